@@ -1,0 +1,41 @@
+"""Train Hugging Face models whose probabilities can be trusted, and show whether they can."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from hf_calib.data.collator import CalibCollator
+    from hf_calib.losses.linear import linear_smoothed_cross_entropy
+    from hf_calib.losses.smoothing import smoothed_cross_entropy
+    from hf_calib.metrics.meter import CalibrationMeter
+    from hf_calib.training.arguments import CalibArguments
+    from hf_calib.training.trainer import CalibTrainer
+
+__all__ = [
+    "CalibArguments",
+    "CalibCollator",
+    "CalibTrainer",
+    "CalibrationMeter",
+    "linear_smoothed_cross_entropy",
+    "smoothed_cross_entropy",
+]
+
+# Imported on first use: Transformers takes seconds to load, and neither the losses nor `--help` need it.
+_MODULES = {
+    "CalibArguments": "training.arguments",
+    "CalibCollator": "data.collator",
+    "CalibTrainer": "training.trainer",
+    "CalibrationMeter": "metrics.meter",
+    "linear_smoothed_cross_entropy": "losses.linear",
+    "smoothed_cross_entropy": "losses.smoothing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""Losses and priors, in plain PyTorch."""

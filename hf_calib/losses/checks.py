@@ -1,0 +1,41 @@
+"""Checks on the labels and the smoothing factor."""
+
+from torch import Tensor
+
+from hf_calib.errors import InputError
+
+IGNORE_INDEX = -100
+
+
+def check_smoothing(smoothing: float, name: str = "smoothing") -> None:
+    if not 0 <= smoothing <= 1:
+        raise InputError(f"{name} is {smoothing}, but must lie in [0, 1]. The usual value is 0.1.")
+
+
+def check_labels(labels: Tensor, num_classes: int) -> None:
+    if labels.is_floating_point():
+        raise InputError(f"Labels must be whole class numbers, but they have the type {labels.dtype}.")
+    labels = labels.long()
+    outside = (labels != IGNORE_INDEX) & ((labels < 0) | (labels >= num_classes))
+    if outside.any():
+        raise InputError(
+            f"Label {int(labels[outside][0])} is outside the model's vocabulary of {num_classes} classes "
+            f"(0 to {num_classes - 1}). Mark ignored positions with {IGNORE_INDEX}; "
+            "after adding tokens, call model.resize_token_embeddings."
+        )
+
+
+def real_rows(values: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor, Tensor]:
+    """The rows of `values` (`[..., width]`) whose label counts, and those labels, both flattened."""
+    if values.shape[:-1] != labels.shape:
+        raise InputError(
+            f"Labels of shape {tuple(labels.shape)} do not fit a tensor of shape {tuple(values.shape)}. "
+            "Give one label for each position, and put classes or features on the last axis."
+        )
+    check_labels(labels, num_classes)
+    labels = labels.to(values.device).long().flatten()
+    values = values.reshape(-1, values.shape[-1])
+    kept = (labels != IGNORE_INDEX).nonzero()[:, 0]
+    if len(kept) == len(labels):
+        return values, labels
+    return values.index_select(0, kept), labels[kept]

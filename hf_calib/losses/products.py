@@ -1,0 +1,41 @@
+"""Matrix products, through the faster of PyTorch's two exact float32 libraries."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+# Below this many multiplications, setting up oneDNN costs more than it saves.
+_SMALLEST_ONEDNN_PRODUCT = 1 << 24
+
+
+@cache
+def _onednn_is_faster() -> bool:
+    # MKL, the default on x86, is tuned for Intel's processors. A fixed rule keeps runs repeatable; timing would not.
+    vendor = str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", ""))
+    return "AMD" in vendor and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
+    return (
+        rows.device.type == "cpu"
+        and rows.dtype == weight.dtype == torch.float32
+        and rows.numel() * len(weight) >= _SMALLEST_ONEDNN_PRODUCT
+        and bool(torch.backends.mkldnn.enabled)
+        and _onednn_is_faster()
+    )
+
+
+def project(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight.T`, outside autograd."""
+    if prefers_onednn(rows, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
+        return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
+    return rows @ weight.T
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` may have the wider type."""
+    if total.dtype == left.dtype and not (left.is_contiguous() and prefers_onednn(left, right.T)):
+        total.addmm_(left, right)
+    else:
+        total += project(left, right.T)

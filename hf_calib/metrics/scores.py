@@ -1,0 +1,53 @@
+"""What a predicted distribution says about its label, one row for each target."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from hf_calib.losses.priors import prior_like
+from hf_calib.losses.smoothing import RULED_OUT, prior_mean
+
+# Logits are scored in chunks that stay in cache; an accelerator prefers few, large kernels.
+_CPU_CHUNK_LOGITS = 1 << 19
+_ACCELERATOR_CHUNK_LOGITS = 1 << 23
+
+
+class Scores(NamedTuple):
+    label: Tensor
+    predicted: Tensor
+    confidence: Tensor
+    nll: Tensor
+    brier: Tensor
+    entropy: Tensor
+    loss: Tensor
+
+    @staticmethod
+    def concatenate(parts: list["Scores"]) -> "Scores":
+        return Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+@torch.no_grad()
+def score(logits: Tensor, labels: Tensor, smoothing: float = 0.0, prior: Tensor | None = None) -> Scores:
+    """Score `[rows, classes]` logits against real labels. Only `loss` depends on the smoothing."""
+    chunk_logits = _CPU_CHUNK_LOGITS if logits.device.type == "cpu" else _ACCELERATOR_CHUNK_LOGITS
+    rows = max(1, chunk_logits // logits.shape[-1])
+    prior = prior_like(prior, logits.shape[-1], logits)
+    with torch.autocast(logits.device.type, enabled=False):
+        chunks = zip(logits.split(rows), labels.split(rows), strict=True)
+        return Scores.concatenate([_score_chunk(*chunk, smoothing, prior) for chunk in chunks])
+
+
+def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor) -> Scores:
+    peak, predicted = logits.max(-1)
+    below_peak = logits - peak[:, None].to(prior.dtype)
+    at_label = below_peak.gather(1, labels[:, None])[:, 0]
+    under_prior = prior_mean(below_peak, logits, prior) if smoothing else None
+    exponentials = below_peak.clamp_min_(RULED_OUT).exp()
+    total = exponentials.sum(-1)
+    log_total = total.log()
+    nll = log_total - at_label
+    entropy = log_total - below_peak.mul_(exponentials).sum(-1) / total
+    brier = exponentials.square_().sum(-1) / total.square() - 2 * (-nll).exp() + 1
+    loss = nll if under_prior is None else (1 - smoothing) * nll + smoothing * (log_total - under_prior)
+    return Scores(labels, predicted, 1 / total, nll, brier.clamp_min(0), entropy, loss)

@@ -1,0 +1,1 @@
+"""The trainer and what it needs to know about a model."""

@@ -1,0 +1,36 @@
+"""Reference values from plain PyTorch in float64. Nothing here imports the library."""
+
+import torch
+import torch.nn.functional as F
+
+
+def dense_loss(logits, labels, smoothing, prior=None):
+    """Mean cross-entropy against the explicit smoothed target."""
+    classes = logits.shape[-1]
+    real = labels != -100
+    prior = torch.ones(classes) if prior is None else prior
+    prior = prior.double().to(logits.device)
+    target = (1 - smoothing) * F.one_hot(labels[real], classes).double() + smoothing * prior / prior.sum()
+    return F.cross_entropy(logits[real].double(), target)
+
+
+def hard_label_metrics(logits, labels, bins=15):
+    real = labels != -100
+    probs, labels = logits[real].double().softmax(-1), labels[real]
+    confidence, predicted = probs.max(-1)
+    correct = (predicted == labels).double()
+    ece = 0.0
+    for low in range(bins):
+        inside = (confidence > low / bins) & (confidence <= (low + 1) / bins)
+        ece += float((correct[inside] - confidence[inside]).sum().abs()) / len(labels)
+    nll = F.nll_loss(probs.log(), labels)
+    return {
+        "nll": float(nll),
+        "perplexity": float(nll.exp()),
+        "accuracy": float(correct.mean()),
+        "confidence": float(confidence.mean()),
+        "ece": ece,
+        "brier": float((probs - F.one_hot(labels, probs.shape[-1])).square().sum(-1).mean()),
+        "entropy": float(torch.special.entr(probs).sum(-1).mean()),
+        "tokens": len(labels),
+    }
