@@ -1,0 +1,46 @@
+"""Which rows share a batch."""
+
+import numpy as np
+
+
+def in_runs(order: np.ndarray, batch_size: int) -> list[list[int]]:
+    return [order[start : start + batch_size].tolist() for start in range(0, len(order), batch_size)]
+
+
+def by_length(lengths: np.ndarray, tie_breaks: np.ndarray | None = None) -> np.ndarray:
+    """Row numbers, longest first, so that running out of memory happens at once.
+
+    With two sides, the target length runs down and up in turn within each source length. Neighbours then stay alike
+    on both sides where the source length changes.
+    """
+    source, target = lengths[:, 0], lengths[:, -1]
+    turn = np.unique(source, return_inverse=True)[1] % 2
+    ties = np.arange(len(lengths)) if tie_breaks is None else tie_breaks
+    return np.lexsort((ties, np.where(turn, target, -target), -source))
+
+
+class TokenBudget:
+    """Batches of rows of like length. Each holds at most `max_tokens`, counting both sides and their padding.
+
+    A row that is longer than the budget gets a batch of its own. The cuts depend on the lengths alone, so every epoch
+    has the same number of batches, which the learning-rate schedule and resuming rely on.
+    """
+
+    def __init__(self, lengths: np.ndarray, max_tokens: int, seed: int, multiple: int = 1) -> None:
+        self.lengths, self.seed = -(-lengths // multiple) * multiple, seed
+        self.oversized_rows = int((self.lengths.sum(1) > max_tokens).sum())
+        self._cuts: list[int] = []
+        start, widths = 0, [0] * lengths.shape[1]
+        for position, row in enumerate(self.lengths[by_length(self.lengths)].tolist()):
+            widths = list(map(max, widths, row))
+            if position > start and sum(widths) * (position - start + 1) > max_tokens:
+                self._cuts.append(position)
+                start, widths = position, row
+
+    def __len__(self) -> int:
+        return len(self._cuts) + 1
+
+    def batches(self, epoch: int) -> list[list[int]]:
+        generator = np.random.default_rng([self.seed, epoch])
+        batches = np.split(by_length(self.lengths, generator.permutation(len(self.lengths))), self._cuts)
+        return [batches[number].tolist() for number in generator.permutation(len(batches))]

@@ -1,0 +1,131 @@
+"""Deal batches out to ranks so that every row is seen exactly once.
+
+Ranks must take equally many steps. Where the batches run out unevenly, a rank gets a filler: one row whose labels are
+all masked. Each batch is read and collated under its own seed, so it is the same on any rank and after resuming.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+
+from hf_calib.data.source import Source, seeded
+from hf_calib.losses.checks import IGNORE_INDEX
+
+FILLER = "is_filler_batch"
+
+
+@dataclass(frozen=True)
+class Deal:
+    """This rank's share. With `one_seed`, all batches are collated under the same seed."""
+
+    rank: int
+    world_size: int
+    seed: int
+    one_seed: bool = False
+
+    def keys(self, epoch: int, number: int) -> tuple[int, ...]:
+        return (self.seed,) if self.one_seed else (self.seed, epoch, number)
+
+
+class _Job(NamedTuple):
+    indices: Sequence[int]
+    keys: tuple[int, ...]
+    is_filler: bool
+
+
+def _as_filler(batch: Any) -> dict[str, Any]:
+    masked = {name: torch.full_like(batch[name], IGNORE_INDEX) for name in ("labels", "shift_labels") if name in batch}
+    return {**batch, **masked, FILLER: True}
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+class _Jobs:
+    def __init__(self, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, deal: Deal) -> None:
+        self.plan, self.num_batches, self.deal, self.epoch = plan, num_batches, deal, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch
+
+    def __len__(self) -> int:
+        return -(-self.num_batches // self.deal.world_size)
+
+    def __iter__(self) -> Iterator[Any]:
+        with seeded(self.deal.seed, self.epoch):
+            batches = self.plan(self.epoch)
+        for step in range(len(self)):
+            number = step * self.deal.world_size + self.deal.rank
+            is_filler = number >= len(batches)
+            yield _Job(batches[-1][:1] if is_filler else batches[number], self.deal.keys(self.epoch, number), is_filler)
+
+
+class _Rows(Dataset):
+    def __init__(self, source: Source) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source.dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.source.dataset[index]
+
+    def __getitems__(self, job: _Job) -> Any:
+        with seeded(*job.keys):
+            batch = self.source.collate(self.source.rows(job.indices))
+        return _as_filler(batch) if job.is_filler else batch
+
+
+class Stream(IterableDataset):
+    """Every rank reads the whole stream, and collates only its own batches."""
+
+    def __init__(self, source: Source, batch_size: int, deal: Deal, drop_last: bool, max_rows: int | None) -> None:
+        self.source, self.batch_size, self.deal = source, batch_size, deal
+        self.drop_last, self.max_rows = drop_last, max_rows
+        self.epoch = self.epochs_before_resuming = 0
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = epoch + self.epochs_before_resuming
+        if hasattr(self.source.dataset, "set_epoch"):
+            self.source.dataset.set_epoch(self.epoch)
+
+    def __iter__(self) -> Iterator[Any]:
+        deal, size, worker = self.deal, self.batch_size, get_worker_info()
+        worker_id = worker.id if worker else 0
+        with seeded(deal.seed, self.epoch, worker_id):
+            rows = islice(self.source.dataset, self.max_rows)
+        for step in count():
+            with seeded(deal.seed, self.epoch, worker_id, step):
+                shared = list(islice(rows, size * deal.world_size))
+            if not shared or (self.drop_last and len(shared) < size * deal.world_size):
+                return
+            own = shared[deal.rank * size : (deal.rank + 1) * size]
+            with seeded(*deal.keys(self.epoch, step * deal.world_size + deal.rank)):
+                batch = self.source.collate(own or shared[:1])
+            yield batch if own else _as_filler(batch)
+
+
+class _SizedStream(Stream):
+    def __len__(self) -> int:
+        steps, rest = divmod(len(self.source.dataset), self.batch_size * self.deal.world_size)
+        return steps + bool(rest and not self.drop_last)
+
+
+def planned_loader(
+    source: Source, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, deal: Deal, **options: Any
+) -> DataLoader:
+    """`plan(epoch)` lists the row numbers of each batch, for all ranks together."""
+    return DataLoader(_Rows(source), batch_sampler=_Jobs(plan, num_batches, deal), collate_fn=_unchanged, **options)
+
+
+def stream_loader(
+    source: Source, batch_size: int, deal: Deal, drop_last: bool = False, max_rows: int | None = None, **options: Any
+) -> DataLoader:
+    kind = _SizedStream if hasattr(source.dataset, "__len__") and max_rows is None else Stream
+    stream = kind(source, batch_size, deal, drop_last, max_rows)
+    return DataLoader(stream, batch_size=None, collate_fn=_unchanged, **options)

@@ -1,0 +1,91 @@
+"""What a batch has to know about the model that will read it."""
+
+import inspect
+from typing import Any, Literal
+
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+
+from hf_calib.errors import InputError
+from hf_calib.losses.checks import IGNORE_INDEX
+
+Task = Literal["seq2seq", "causal", "masked", "other"]
+
+
+def without_wrappers(model: nn.Module) -> Any:
+    """The model inside DDP, DataParallel and `torch.compile`. PEFT stays, since it changes what the model computes."""
+    return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def base_model(model: nn.Module) -> Any:
+    model = without_wrappers(model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def forward_arguments(model: nn.Module) -> set[str]:
+    """Named arguments of `forward`, with those of parent classes that it reaches through `**kwargs`."""
+    names: set[str] = set()
+    for owner in type(base_model(model)).__mro__:
+        if "forward" in vars(owner):
+            parameters = inspect.signature(owner.forward).parameters.values()
+            names |= {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
+            if not any(each.kind == each.VAR_KEYWORD for each in parameters):
+                break
+    return names - {"self"}
+
+
+def is_seq2seq(model: nn.Module) -> bool:
+    return bool(getattr(getattr(base_model(model), "config", None), "is_encoder_decoder", False))
+
+
+def task_of(model: nn.Module, has_mask_token: bool) -> Task:
+    model = base_model(model)
+    if is_seq2seq(model):
+        return "seq2seq"
+    if hasattr(model, "can_generate") and model.can_generate():
+        return "causal"
+    if not hasattr(model, "get_output_embeddings") or model.get_output_embeddings() is None:
+        return "other"
+    return "masked" if has_mask_token else "causal"
+
+
+def needs_positions_when_left_padded(model: nn.Module) -> bool:
+    # RoBERTa and its kin skip padding by themselves, and do not count from zero.
+    counts_its_own = any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules())
+    return "position_ids" in forward_arguments(model) and not counts_its_own and not is_seq2seq(model)
+
+
+def position_limit(model: nn.Module) -> int | None:
+    config = base_model(model).config.get_text_config(decoder=True)
+    limit = getattr(config, "max_target_positions", None) or getattr(config, "max_position_embeddings", None)
+    return limit if limit and limit > 0 else None
+
+
+def with_decoder_inputs(model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+    """Add the decoder inputs that an encoder-decoder model would make from the labels, if they are missing."""
+    labels = batch.get("labels")
+    if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point() or not is_seq2seq(model):
+        return batch
+    if batch.get("decoder_input_ids") is not None or batch.get("decoder_inputs_embeds") is not None:
+        return batch
+    return {**batch, "decoder_input_ids": _shifted_right(base_model(model), labels)}
+
+
+def _shifted_right(model: Any, labels: Tensor) -> Tensor:
+    pad = _decoder_setting(model.config, "pad_token_id")
+    # mBART starts from a row's last real token, and fails on a row that has none.
+    labels = labels.clone()
+    labels[:, 0].masked_fill_((labels == IGNORE_INDEX).all(1), int(pad == 0))
+    if hasattr(model, "prepare_decoder_input_ids_from_labels"):
+        return model.prepare_decoder_input_ids_from_labels(labels=labels)
+    start = _decoder_setting(model.config, "decoder_start_token_id")
+    if start is None:
+        raise InputError("The model has no decoder_start_token_id. Set it in the config, or give decoder_input_ids.")
+    shifted = labels.roll(1, dims=1)
+    shifted[:, 0] = start
+    return shifted.masked_fill(shifted == IGNORE_INDEX, start if pad is None else pad)
+
+
+def _decoder_setting(config: Any, name: str) -> int | None:
+    value = getattr(config, name, None)
+    return getattr(config.get_text_config(decoder=True), name, None) if value is None else value

@@ -1,0 +1,161 @@
+"""The bookkeeping of one pass over an evaluation set."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from accelerate.utils import find_batch_size, recursively_apply, send_to_device
+from torch import Tensor
+from torch.utils.data import DataLoader
+from transformers import EvalPrediction
+from transformers.trainer_pt_utils import nested_concat
+from transformers.trainer_utils import EvalLoopOutput
+
+from hf_calib.data.loading import FILLER
+from hf_calib.errors import InputError
+from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.metrics.meter import CalibrationMeter
+from hf_calib.metrics.scores import Scores
+from hf_calib.training import ranks
+from hf_calib.training.behaviour import has_labels, own_loss_and_logits
+from hf_calib.training.generation import padding_token
+from hf_calib.training.loaders import single_pass_loader
+from hf_calib.training.objective import TokenObjective
+from hf_calib.training.upstream import stock_source
+
+
+class ScoredRows(NamedTuple):
+    """Metrics, and in the dataset's order each row's generated tokens (or None) and the scores of its targets."""
+
+    metrics: dict[str, float]
+    generated: np.ndarray | None
+    scores: list[Scores]
+
+
+def stock_predictions(model: Any, outputs: Any, ignore_keys: list[str] | None) -> Any:
+    """The outputs that the stock trainer hands to `compute_metrics`."""
+    if ignore_keys is None:
+        ignore_keys = getattr(getattr(model, "config", None), "keys_to_ignore_at_inference", ["cache"])
+    if isinstance(outputs, Mapping):
+        kept = tuple(value for name, value in outputs.items() if name not in (*ignore_keys, "loss"))
+    else:
+        kept = (
+            (outputs,) if isinstance(outputs, Tensor) else tuple(outputs[own_loss_and_logits(outputs)[0] is not None :])
+        )
+    return kept[0] if len(kept) == 1 else kept
+
+
+class Evaluation:
+    """Stands in for a loader in the stock loop. It sums the metrics, and sees that each row counts once, in order."""
+
+    def __init__(self, trainer: Any, loader: DataLoader, objective: TokenObjective | None, keep_rows: bool) -> None:
+        args, source = trainer.args, stock_source(loader)
+        order = None
+        if source is not None:
+            # Results that are handed over batch by batch cannot be put back in order.
+            sort = args.eval_do_concat_batches and not args.batch_eval_metrics
+            loader, order = single_pass_loader(trainer, source, args.eval_batch_size, sort)
+        self._loader, self.dataset, self._is_ours = loader, loader.dataset, source is not None
+        self._places = None if order is None else np.argsort(order)
+        self._accelerator, self._objective, self._keep_rows = trainer.accelerator, objective, keep_rows
+        self._generation_pad = padding_token(trainer) if args.predict_with_generate else None
+        self._meter, self._loss, self._loss_weight = CalibrationMeter(), 0.0, 0
+        self._batches: list[list[Scores]] = []
+        self._rows_in_batch = self._rows_seen = 0
+        self._was_scored = False
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        batches = iter(self._loader)
+        while True:
+            with ranks.failing_together():
+                batch = next(batches, None)
+                if self._objective and has_labels(batch):
+                    self._objective.count_targets(batch)  # type: ignore[arg-type]
+            if batch is None:
+                return
+            self._rows_in_batch = self._real_rows(batch)
+            self._rows_seen += self._rows_in_batch
+            yield batch
+
+    def _real_rows(self, batch: Any) -> int:
+        """How many of the batch's first rows count. The others only keep this rank in step."""
+        rows, rank = find_batch_size(batch) or 0, self._accelerator.process_index
+        if self._is_ours:
+            return 0 if batch.pop(FILLER, False) else rows
+        owners = self._accelerator.gather_for_metrics(torch.full((rows,), rank, device=self._accelerator.device))
+        return int((owners == rank).sum())
+
+    def add(self, scores: Scores, targets: Tensor, custom_loss: Tensor | None) -> None:
+        self._was_scored = True
+        per_row = (targets != IGNORE_INDEX).reshape(len(targets), -1).sum(1)[: self._rows_in_batch].tolist()
+        scores = Scores(*(column[: sum(per_row)].cpu() for column in scores))
+        self._meter.add_scores(scores)
+        if custom_loss is None:
+            self._loss += float(scores.loss.sum(dtype=torch.float64))
+            self._loss_weight += sum(per_row)
+        elif per_row:
+            self._loss += float(custom_loss) * len(per_row)
+            self._loss_weight += len(per_row)
+        if self._keep_rows:
+            rows = zip(*(column.split(per_row) for column in scores), strict=True) if per_row else ()
+            self._batches.append([Scores(*(column.clone() for column in row)) for row in rows])
+
+    def gather(self, values: Any) -> Any:
+        """This batch's outputs from all ranks, whose batches may differ in size."""
+        if not self._is_ours:
+            return self._accelerator.gather_for_metrics(values)
+        if isinstance(values, Tensor) and values.ndim == 1:
+            # The stock loop repeats the loss for a full batch.
+            values = values[: self._rows_in_batch]
+        if not ranks.is_distributed():
+            return values
+        parts = ranks.from_all(send_to_device(values, "cpu") if self._rows_in_batch else None)
+        return reduce(nested_concat, (part for part in parts if part is not None))
+
+    def in_order(self, values: Any) -> Any:
+        def reorder(array: np.ndarray) -> np.ndarray:
+            return array if self._places is None or len(array) != len(self._places) else array[self._places]
+
+        return recursively_apply(reorder, values, test_type=lambda value: isinstance(value, np.ndarray))
+
+    def predictions_in_order(self, predictions: Any) -> Any:
+        if self._generation_pad is not None and isinstance(predictions, np.ndarray):
+            # The stock loop joins batches of unequal width with -100, which no tokenizer decodes.
+            predictions = np.where(predictions == IGNORE_INDEX, self._generation_pad, predictions)
+        return self.in_order(predictions)
+
+    def ordering(self, compute_metrics: Callable[..., dict] | None) -> Callable[..., dict] | None:
+        if compute_metrics is None:
+            return None
+
+        def on_ordered_rows(found: EvalPrediction, **options: Any) -> dict:
+            rest = {name: self.in_order(getattr(found, name)) for name in ("label_ids", "inputs", "losses")}
+            return compute_metrics(EvalPrediction(self.predictions_in_order(found.predictions), **rest), **options)
+
+        return on_ordered_rows
+
+    def finish(self, output: EvalLoopOutput, prefix: str) -> EvalLoopOutput:
+        ours = {f"{prefix}_{name}": value for name, value in self._metrics().items()}
+        # A name that `compute_metrics` returns stays the user's. The stock loss is a mean of batch means.
+        theirs = {name: value for name, value in output.metrics.items() if not ours or name != f"{prefix}_loss"}
+        predictions, labels = self.predictions_in_order(output.predictions), self.in_order(output.label_ids)
+        return EvalLoopOutput(predictions, labels, ours | theirs, sum(ranks.from_all(self._rows_seen)))
+
+    def _metrics(self) -> dict[str, float]:
+        if not self._was_scored:
+            return {}
+        meters, losses, weights = zip(*ranks.from_all((self._meter, self._loss, self._loss_weight)), strict=True)
+        metrics = reduce(CalibrationMeter.merge, meters, CalibrationMeter()).compute()
+        if not metrics["tokens"]:
+            raise InputError(f"The evaluation data has no targets to measure: every label is {IGNORE_INDEX}.")
+        return {"loss": sum(losses) / sum(weights), **metrics}
+
+    def row_scores(self) -> list[Scores]:
+        steps = zip(*ranks.from_all(self._batches), strict=True)
+        rows = [row for step in steps for batch in step for row in batch]
+        return rows if self._places is None or not rows else [rows[place] for place in self._places]

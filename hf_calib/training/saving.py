@@ -1,0 +1,188 @@
+"""The half of the trainer that writes: models, checkpoints, the model card and the Hub."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from torch.utils.data import DataLoader
+from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length, rotate_checkpoints
+
+from hf_calib.data.loading import Stream
+from hf_calib.reporting.card import write_model_card
+from hf_calib.reporting.record import PRIOR_NAME, Record
+from hf_calib.training import checkpoints, ranks
+from hf_calib.training.hub import Uploads
+from hf_calib.training.upstream import UpstreamTrainer, overridden
+
+
+class SavingTrainer(UpstreamTrainer):
+    def __init__(self, *, args: Any, **kwargs: Any) -> None:
+        self._uploads = Uploads(args)
+        self._stream: Stream | None = None
+        self._position = (0, 0)  # The stream's epoch, and the batches taken in it.
+        self._resumed_position: dict[str, int] | None = None
+        # The metrics of the latest evaluation of each split, for as long as the weights stay as they were.
+        self._results: dict[str, float] = {}
+        super().__init__(args=args, **kwargs)
+
+    def _record(self) -> Record:
+        raise NotImplementedError
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save the model, its processor, `calibration.json` and the prior. A failed save leaves an earlier one whole."""
+        folder = Path(output_dir or self.args.output_dir)
+        staging = folder / checkpoints.STAGING_NAME
+        if self.args.should_save:
+            shutil.rmtree(staging, ignore_errors=True)
+        with checkpoints.staged(staging, "the model", self.args.output_dir):
+            self._save_stock_model(str(staging))
+            if self.args.should_save:
+                staging.mkdir(parents=True, exist_ok=True)
+                # A pickle of the arguments, with the Hub token in it. Nothing reads it back.
+                (staging / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+                record = self._record()
+                record.save(staging)
+                checkpoints.publish_files(staging, folder)
+                shutil.rmtree(staging)
+                if record.prior is None:
+                    (folder / PRIOR_NAME).unlink(missing_ok=True)
+        if self.args.push_to_hub and not _internal_call:
+            self._push("Model save")
+
+    def _write_checkpoint(self, model: Any, trial: Any) -> None:
+        args, state, run_folder = self.args, self.state, Path(self._run_folder(trial))
+        staging, name = run_folder / checkpoints.STAGING_NAME, f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}"
+        with ranks.failing_together():
+            if args.should_save:
+                shutil.rmtree(staging, ignore_errors=True)
+        with (
+            checkpoints.staged(staging, name, run_folder),
+            overridden(args, output_dir=str(staging), save_total_limit=None, push_to_hub=False),
+        ):
+            self._write_stock_checkpoint(model, trial)
+            written = Path(self._run_folder(trial), name)
+        self.accelerator.wait_for_everyone()
+        best = run_folder / f"{PREFIX_CHECKPOINT_DIR}-{state.best_global_step}"
+        if state.best_global_step == state.global_step or best.exists():
+            state.best_model_checkpoint = str(best)
+        with ranks.failing_together(), checkpoints.staged(staging, name, run_folder):
+            if args.should_save:
+                state.save_to_json(str(written / TRAINER_STATE_NAME))
+                if self._stream is not None:
+                    checkpoints.save_stream_position(written, *self._position)
+                checkpoints.publish_folder(written, run_folder / name)
+                shutil.rmtree(staging)
+                self._drop_old_checkpoints(run_folder)
+        if args.push_to_hub and self.is_world_process_zero():
+            self.callback_handler.on_push_begin(args, state, self.control)
+            self._uploads.push_checkpoint(self.hub_model_id, run_folder / name, state.global_step)
+
+    def _drop_old_checkpoints(self, run_folder: Path) -> None:
+        # An upload may still be reading an older one.
+        if self.args.should_save and not self._uploads.busy:
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(str(run_folder), self.args.save_total_limit, best, use_mtime=True)
+
+    def _find_checkpoint(self, request: Any) -> str | None:
+        self._resumed_position = None
+        if not request:
+            return None
+        checkpoint = checkpoints.checkpoint_to_resume(request, self.args.output_dir)
+        if not self.args.ignore_data_skip:
+            self._resumed_position = checkpoints.load_stream_position(checkpoint)
+        return str(checkpoint)
+
+    def _start_training(self, loader: DataLoader) -> None:
+        self._results, self._position = {}, (0, 0)
+        self._stream = loader.dataset if isinstance(loader.dataset, Stream) and not has_length(loader) else None
+        if self._stream is not None and self._resumed_position:
+            self._stream.epochs_before_resuming = self._resumed_position["epoch"]
+
+    def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
+        # The stock count assumes that a stream never started over.
+        if self._stream is not None and self._resumed_position:
+            num_batches = self._resumed_position["batches"]
+            self._position = (self._resumed_position["epoch"], num_batches)
+        return super().get_resumed_dataloader(dataloader, num_batches)
+
+    def _note_batches(self, number: int) -> None:
+        if self._stream is not None:
+            epoch, batches = self._position
+            self._position = (self._stream.epoch, number + (batches if epoch == self._stream.epoch else 0))
+
+    def _finish_training(self, trial: Any) -> None:
+        state = self.state
+        restored = self.args.load_best_model_at_end and state.best_model_checkpoint is not None
+        for entry in state.log_history:
+            if entry["step"] == (state.best_global_step if restored else state.global_step):
+                self._results |= {name: value for name, value in entry.items() if name.startswith("eval_")}
+        if self.args.push_to_hub:
+            self._uploads.wait()
+            self._drop_old_checkpoints(Path(self._run_folder(trial)))
+
+    def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
+        self.hub_model_id = ranks.from_main(lambda: self._uploads.create_repository(token, private))
+
+    def create_model_card(
+        self,
+        language: str | list[str] | None = None,
+        license: str | None = None,
+        tags: str | list[str] | None = None,
+        model_name: str | None = None,
+        finetuned_from: str | None = None,
+        tasks: str | list[str] | None = None,
+        dataset_tags: str | list[str] | None = None,
+        dataset: str | list[str] | None = None,
+        dataset_args: str | list[str] | None = None,
+        **usage: Any,
+    ) -> None:
+        """Write `README.md`: the objective, hard-label metrics, and how to load the model."""
+        if self.is_world_process_zero():
+            write_model_card(
+                Path(self.args.output_dir),
+                self.model,
+                self._record(),
+                self._results,
+                self.args,
+                repository=self.hub_model_id or self.args.hub_model_id,
+                name=model_name,
+                language=language,
+                license=license,
+                tags=tags,
+                finetuned_from=finetuned_from,
+                task=tasks,
+                dataset_id=dataset_tags,
+                dataset_name=dataset,
+                dataset_config=dataset_args,
+                **usage,
+            )
+
+    def push_to_hub(
+        self,
+        commit_message: str | None = "End of training",
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        private: bool | None = None,
+        **card: Any,
+    ) -> Any:
+        """Save and upload the model, its processor, `calibration.json`, the prior and the model card."""
+        self.save_model(_internal_call=True)
+        if self.hub_model_id is None:
+            self.init_hf_repo(token, private)
+        return self._push(commit_message, blocking, token, revision, **card)
+
+    def _push(
+        self,
+        message: str | None,
+        blocking: bool = True,
+        token: str | None = None,
+        revision: str | None = None,
+        **card: Any,
+    ) -> Any:
+        self.callback_handler.on_push_begin(self.args, self.state, self.control)
+        self.create_model_card(**card)
+        if self.is_world_process_zero():
+            return self._uploads.push_run(self.hub_model_id, message, blocking, token, revision)
+        return None

@@ -1,0 +1,79 @@
+"""Every use of the stock trainer's private members. `tests/training/test_upstream.py` fails when one of them moves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from transformers import Seq2SeqTrainer
+
+from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
+from hf_calib.data.models import forward_arguments
+from hf_calib.data.source import Source
+
+
+@contextmanager
+def overridden(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in values}
+    try:
+        for name, value in values.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+def stock_source(loader: DataLoader) -> Source | None:
+    """The rows and collator behind a loader that the stock trainer built. None for one that a subclass built."""
+    return vars(loader).get("calib_source")
+
+
+def source_of(loader: DataLoader) -> Source:
+    return stock_source(loader) or getattr(loader.dataset, "source", None) or Source(loader.dataset, loader.collate_fn)
+
+
+class UpstreamTrainer(Seq2SeqTrainer):
+    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader:
+        loader = super()._get_dataloader(dataset, *args, **kwargs)
+        # Accelerate may have wrapped or sharded a stream.
+        rows = dataset if isinstance(dataset, IterableDataset) else loader.dataset
+        loader.calib_source = Source(rows, loader.collate_fn)
+        return loader
+
+    def _set_signature_columns_if_needed(self) -> None:
+        # The stock list misses the collator's masks, and everything for a compiled model or a `**kwargs` subclass.
+        columns = {*forward_arguments(self.model), "label", "label_ids", "shift_labels", *self.label_names}
+        if isinstance(self.data_collator, CalibCollator):
+            columns |= set(COLLATOR_COLUMNS)
+        self._signature_columns = sorted(columns)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        self._write_checkpoint(model, trial)
+
+    def _write_checkpoint(self, model: Any, trial: Any) -> None:
+        raise NotImplementedError
+
+    def _write_stock_checkpoint(self, model: Any, trial: Any) -> None:
+        super()._save_checkpoint(model, trial)
+
+    def _run_folder(self, trial: Any) -> str:
+        return self._get_output_dir(trial)
+
+    def _save_stock_model(self, folder: str) -> None:
+        super().save_model(folder, _internal_call=True)
+
+    def _on_device(self, batch: Any) -> dict[str, Any]:
+        return dict(self._prepare_inputs(batch))
+
+    @property
+    def _first_step(self) -> int:
+        return self._initial_global_step
+
+    @property
+    def _rows_per_batch(self) -> int:
+        return self._train_batch_size
+
+    @property
+    def _generation_options(self) -> dict[str, Any]:
+        return getattr(self, "_gen_kwargs", {})
