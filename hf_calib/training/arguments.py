@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
@@ -12,6 +12,11 @@ from hf_calib.metrics.meter import LOWER_IS_BETTER
 
 PRIORS = ("uniform", "unigram")
 SCHEDULES = ("constant", "linear", "cosine")
+
+if TYPE_CHECKING:
+    _WordOrFlag = str | bool
+else:
+    _WordOrFlag = str  # HfArgumentParser reads `str | bool` as `bool`, and would refuse "auto".
 
 
 def option(default: Any, description: str, **parser_settings: Any) -> Any:
@@ -33,7 +38,7 @@ class CalibArguments(Seq2SeqTrainingArguments):
     smoothing_ramp_steps: float | None = option(
         None, "How long the schedule lasts: steps, or below 1 a share of the run. By default the whole run."
     )
-    fused_loss: str | bool = option(
+    fused_loss: _WordOrFlag = option(
         "auto",
         "Compute the loss without the full logits. auto: where that is exact. true: or else stop. false: never.",
         nargs="?",

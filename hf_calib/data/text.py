@@ -1,0 +1,120 @@
+"""Tokenise text for seq2seq, causal and masked models."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from hf_calib.errors import InputError
+from hf_calib.losses.checks import IGNORE_INDEX
+
+logger = logging.getLogger(__name__)
+
+_LINES_AT_ONCE = 1000
+
+
+def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_source: int, max_target: int) -> Dataset:
+    def encode(argument: str, texts: list[str], limit: int) -> tuple[list[list[int]], list[bool]]:
+        rows = tokenizer(**{argument: texts}, verbose=False).input_ids
+        cut = [len(row) > limit for row in rows]
+        for place in np.flatnonzero(cut):
+            # Through the tokenizer, which keeps the closing special tokens.
+            rows[place] = tokenizer(**{argument: texts[place]}, truncation=True, max_length=limit).input_ids
+        return rows, cut
+
+    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
+        sources, source_cut = encode("text", [prefix + text for text in batch["source"]], max_source)
+        targets, target_cut = encode("text_target", batch["target"], max_target)
+        return {"input_ids": sources, "labels": targets, "cut": np.logical_or(source_cut, target_cut).tolist()}
+
+    rows = pairs.map(encode_both, batched=True, remove_columns=pairs.column_names, desc=f"Tokenising {name}")
+    cut = sum(rows["cut"][:])
+    logger.log(
+        logging.WARNING if cut else logging.INFO,
+        f"{name}: {len(rows):,} pairs, {cut:,} truncated (limits: {max_source} source and {max_target} target tokens).",
+    )
+    return rows.remove_columns("cut")
+
+
+def _special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+    encoded = tokenizer("a", return_special_tokens_mask=True)
+    text = np.flatnonzero(np.array(encoded.special_tokens_mask) == 0)
+    return encoded.input_ids[: text[0]], encoded.input_ids[text[-1] + 1 :]
+
+
+def _token_stream(texts: Dataset, tokenizer: Any) -> np.ndarray:
+    """Rows that end in a line break are running text. Any other row is a document, and is closed by EOS or SEP."""
+    closing = [token for token in (tokenizer.eos_token_id, tokenizer.sep_token_id) if token is not None][:1]
+    parts = []
+    for batch in texts.iter(_LINES_AT_ONCE):
+        for is_running, group in groupby(batch["text"], lambda text: text.endswith("\n")):
+            rows = ["".join(group)] if is_running else list(group)
+            for tokens in tokenizer(rows, add_special_tokens=False, verbose=False).input_ids:
+                parts.append(np.array(tokens if is_running else tokens + closing, dtype=np.int32))
+    return np.concatenate(parts)
+
+
+def strided_windows(length: int, size: int, stride: int) -> Iterator[tuple[int, int, int]]:
+    """`(start, first target, end)` of each window. Every position but 0 is a target once, after the rest as context."""
+    done = 1
+    for start in range(0, length, min(stride, size - 1)):
+        if done >= length:
+            return
+        end = min(start + size, length)
+        yield start, done, end
+        done = end
+
+
+def tokenise_text(
+    texts: Dataset, name: str, tokenizer: Any, block_size: int, stride: int | None, masked: bool
+) -> Dataset:
+    """Blocks of one long text. Without a `stride`, blocks for a causal LM share just one token."""
+    before, after = (np.array(tokens, dtype=np.int32) for tokens in _special_tokens_around(tokenizer))
+    stream = _token_stream(texts, tokenizer)
+    size = block_size - len(before) - (len(after) if masked else 0)
+    if size < 2 or len(stream) < 2:
+        raise InputError(f"{name} has {len(stream)} tokens, and a block room for {size}. Both must be at least 2.")
+    rows: dict[str, list[np.ndarray]]
+    if masked:
+        rows = {
+            "input_ids": [np.concatenate([before, stream[at : at + size], after]) for at in range(0, len(stream), size)]
+        }
+    else:
+        rows = {"input_ids": [], "labels": []}
+        for start, first_target, end in strided_windows(len(stream), size, stride or size):
+            tokens = np.concatenate([before, stream[start:end]])
+            is_context = np.arange(len(tokens)) < len(before) + first_target - start
+            rows["input_ids"].append(tokens)
+            rows["labels"].append(np.where(is_context, IGNORE_INDEX, tokens))
+    logger.info(f"{name}: {len(stream):,} tokens in {len(rows['input_ids']):,} blocks of at most {block_size}.")
+    return Dataset.from_dict(rows)
+
+
+def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: int) -> Dataset:
+    """Prompt and completion are tokenised apart, as they are when the model is used. Only the completion is learned."""
+    before = _special_tokens_around(tokenizer)[0]
+    closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
+
+    def encode(texts: Sequence[str]) -> list[list[int]]:
+        return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
+
+    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {"input_ids": [], "completion_mask": [], "cut": []}
+        for prompt, completion in zip(encode(batch["prompt"]), encode(batch["completion"]), strict=True):
+            completion += closing
+            room = block_size - len(before)
+            columns["cut"].append(len(prompt) + len(completion) > room)
+            # A long prompt loses its start, so that something is always left to learn.
+            prompt = before + prompt[-max(room - len(completion), room // 2, 1) :]
+            columns["input_ids"].append((prompt + completion)[:block_size])
+            columns["completion_mask"].append(([0] * len(prompt) + [1] * len(completion))[:block_size])
+        return columns
+
+    encoded = rows.map(encode_both, batched=True, remove_columns=rows.column_names, desc=f"Tokenising {name}")
+    cut = sum(encoded["cut"][:])
+    message = f"{name}: {len(encoded):,} rows, {cut:,} truncated (limit: {block_size} tokens)."
+    logger.log(logging.WARNING if cut else logging.INFO, message)
+    return encoded.remove_columns("cut")

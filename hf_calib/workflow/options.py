@@ -1,0 +1,155 @@
+"""A recipe's settings, from flags and a YAML file."""
+
+import argparse
+import difflib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import yaml
+from transformers import HfArgumentParser
+
+from hf_calib.data.delimited import read_text
+from hf_calib.errors import InputError
+from hf_calib.training.arguments import CalibArguments, option
+
+_UNSET = object()
+
+
+@dataclass
+class RecipeOptions:
+    """The flags that all recipes share."""
+
+    model_name_or_path: str | None = option(None, "A model on the Hub, or a folder that holds one.")
+    dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
+    dataset_name: str | None = option(None, "A dataset on the Hub, in place of files.")
+    dataset_config_name: str | None = option(None, "The dataset's configuration, such as de-en.")
+    train_file: str | None = option(None, "The training data.")
+    validation_file: str | None = option(None, "The validation data. Without it, some training rows are held out.")
+    test_file: str | None = option(None, "The test data.")
+    max_train_samples: int | None = option(None, "Use only the first N training rows.")
+    max_eval_samples: int | None = option(None, "Use only the first N validation rows.")
+    max_predict_samples: int | None = option(None, "Use only the first N test rows.")
+    overwrite_output_dir: bool = option(False, "Replace a run that is already in output_dir.")
+
+    def __post_init__(self) -> None:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if type(value) is int and value < 1:
+                raise InputError(f"--{setting.name} is {value}, but must be at least 1.")
+        if self.dataset_name and (self.train_file or self.validation_file or self.test_file):
+            raise InputError("Both --dataset_name and data files are given. Keep one of the two.")
+
+    @property
+    def has_data(self) -> bool:
+        return bool(self.dataset_name or self.train_file or self.validation_file or self.test_file)
+
+
+@dataclass
+class ScratchOptions(RecipeOptions):
+    """For recipes that can build a small text model."""
+
+    from_scratch: bool = option(False, "Train a small model and its tokenizer from nothing.")
+    vocab_size: int = option(8000, "From scratch: the most tokens that the tokenizer may have.")
+    hidden_size: int = option(256, "From scratch: the model's width, a multiple of 16.")
+    num_layers: int = option(3, "From scratch: the number of layers, in encoder and decoder each.")
+    dropout: float = option(0.1, "From scratch: the dropout rate.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.from_scratch and self.model_name_or_path:
+            raise InputError("Both --from_scratch and --model_name_or_path are given. Keep one of the two.")
+        if self.hidden_size % 16 or not 0 <= self.dropout < 1:
+            raise InputError("--hidden_size must be a multiple of 16, and --dropout must lie in [0, 1).")
+
+
+@dataclass
+class _RecipeArguments(CalibArguments):
+    do_train: bool = option(True, "Train the model.")
+    do_eval: bool = option(True, "Measure the model on the validation data.")
+    do_predict: bool = option(True, "Measure the model on the test data.")
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint's folder. With no value, the last whole one in output_dir.", nargs="?", const="last"
+    )
+
+
+class _Parser(HfArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See --help.")
+
+
+Options = TypeVar("Options", bound=RecipeOptions)
+
+
+def parse(
+    kind: type[Options], argv: Sequence[str] | None, defaults: Callable[[Options], dict[str, Any]]
+) -> tuple[Options, CalibArguments]:
+    """Flags win over the YAML file, which wins over the recipe's `defaults` for the training arguments."""
+    parser = _Parser(
+        (kind, _RecipeArguments),
+        usage="%(prog)s [FILE.yaml] [--flag VALUE ...]",
+        description=kind.__doc__,
+        allow_abbrev=False,
+        formatter_class=argparse.HelpFormatter,
+    )
+    parser.add_argument("--config", help="A YAML file of flags. It may also be the first argument.")
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words and not words[0].startswith("-"):
+        words.insert(0, "--config")
+    given = _given(parser, kind, words)
+    if "config" in given:
+        given = _given(parser, kind, _yaml_as_flags(Path(given.pop("config")))) | given
+    own = {setting.name for setting in fields(kind)}
+    options = kind(**{name: value for name, value in given.items() if name in own})
+    settings = {name: value for name, value in given.items() if name not in own}
+    try:
+        return options, _RecipeArguments(**_common_defaults(settings, defaults(options)) | settings)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def _given(parser: _Parser, kind: type, words: list[str]) -> dict[str, Any]:
+    names = [setting.name for each in (kind, _RecipeArguments) for setting in fields(each)] + ["config"]
+    parsed, unknown = parser.parse_known_args(words, argparse.Namespace(**dict.fromkeys(names, _UNSET)))
+    if unknown:
+        flag = unknown[0].partition("=")[0]
+        alike = difflib.get_close_matches(flag.lstrip("-"), names, 1)
+        raise InputError(f"Unknown flag {flag}. " + (f"Did you mean --{alike[0]}?" if alike else "See --help."))
+    return {name: value for name, value in vars(parsed).items() if value is not _UNSET}
+
+
+def _yaml_as_flags(path: Path) -> list[str]:
+    try:
+        # As text, like flags: YAML would read `no` as false and `1e-4` as a word.
+        settings = yaml.load(read_text(path), yaml.BaseLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"{path} must hold lines of the form `flag: value`.")
+    words = []
+    for name, value in settings.items():
+        if isinstance(value, list):
+            words += [f"--{name}", *map(str, value)]
+        elif value not in ("null", "~"):
+            words.append(f"--{name}={json.dumps(value) if isinstance(value, dict) else value}")
+    return words
+
+
+def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:
+    defaults = {"per_device_eval_batch_size": 32, "logging_steps": 0.1, "warmup_steps": 0.05, "save_total_limit": 2}
+    defaults |= recipe
+    if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
+        defaults.pop("max_tokens_per_batch", None)
+    # A flag for steps implies its strategy, and keeping the best model needs saving and evaluating to coincide.
+    evaluates = given.get("do_eval", True)
+    strategies = {"eval": "epoch" if evaluates else "no", "save": "epoch"}
+    for own, other in (("eval", "save"), ("save", "eval")):
+        follows = given.get("load_best_model_at_end") and f"{own}_steps" not in given
+        if follows and f"{other}_steps" in given:
+            defaults[f"{own}_steps"] = given[f"{other}_steps"]
+        by_steps = f"{own}_steps" in given | defaults
+        defaults[f"{own}_strategy"] = "steps" if by_steps else strategies[own]
+    return defaults

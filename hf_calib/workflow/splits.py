@@ -1,0 +1,103 @@
+"""A recipe's training, validation and test data."""
+
+import logging
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset, load_dataset
+
+from hf_calib.data.files import Layout, read_table, select_columns, without_blank_rows
+from hf_calib.errors import InputError
+from hf_calib.workflow.options import RecipeOptions
+
+logger = logging.getLogger(__name__)
+
+Splits = dict[str, Dataset]
+SAMPLE_NAME = "the bundled English-German sample (model-written)"
+_HUB_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
+_SAMPLE_SPLIT_ROWS = 32
+
+
+def bundled_sample(layouts: Sequence[Layout]) -> Splits:
+    logger.info(f"No data was given, so this run uses {SAMPLE_NAME}.")
+    rows = read_table(Path(str(files("hf_calib.data") / "samples" / "everyday_en_de.tsv")), layouts)
+    parts = np.split(np.arange(len(rows)), [-2 * _SAMPLE_SPLIT_ROWS, -_SAMPLE_SPLIT_ROWS])
+    return {name: rows.select(part) for name, part in zip(_HUB_NAMES, parts, strict=True)}
+
+
+def read_splits(options: RecipeOptions, layouts: Sequence[Layout], read_file: Callable[[Path], Dataset]) -> Splits:
+    """The text columns of each split that was given, without blank rows."""
+    if options.dataset_name:
+        where = {name: (f"{options.dataset_name} ({name})", rows) for name, rows in hub_splits(options).items()}
+        return {
+            name: without_blank_rows(select_columns(rows, layouts, label), label)
+            for name, (label, rows) in where.items()
+        }
+    return {name: without_blank_rows(read_file(path), path) for name, path in given_files(options).items()}
+
+
+def given_files(options: RecipeOptions) -> dict[str, Path]:
+    paths = {"train": options.train_file, "validation": options.validation_file, "test": options.test_file}
+    return {name: Path(path).expanduser() for name, path in paths.items() if path}
+
+
+def hub_splits(options: RecipeOptions) -> Splits:
+    try:
+        found = load_dataset(options.dataset_name, options.dataset_config_name)
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"Cannot load the dataset {options.dataset_name}: {reason} Check its name and your connection."
+        ) from None
+    chosen = {ours: next((name for name in names if name in found), None) for ours, names in _HUB_NAMES.items()}
+    if not any(chosen.values()):
+        raise InputError(f"{options.dataset_name} has no train, validation or test split. Found: {', '.join(found)}.")
+    return {ours: found[name] for ours, name in chosen.items() if name}
+
+
+def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool = False) -> Splits:
+    """Hold out validation rows if need be, apply the limits, and drop the splits that the run will not use.
+
+    With `keep_order` the rows are running text, so the held-out ones are the last.
+    """
+    for name, rows in splits.items():
+        if not len(rows):
+            raise InputError(
+                f"The {name} split is empty: {given_files(options).get(name, options.dataset_name)} has no usable rows."
+            )
+    if args.do_train and "train" not in splits:
+        raise InputError("There is no training data. Give --train_file, or --do_train false to only measure.")
+    if args.do_train and args.do_eval and "validation" not in splits:
+        splits = splits | _hold_out(splits["train"], keep_order)
+    limits = {
+        "train": options.max_train_samples,
+        "validation": options.max_eval_samples,
+        "test": options.max_predict_samples,
+    }
+    used = {
+        "train": args.do_train or args.smoothing_prior == "unigram",
+        "validation": args.do_eval or args.eval_strategy != "no",
+        "test": args.do_predict,
+    }
+    arranged = {
+        name: splits[name].select(range(min(len(splits[name]), limits[name] or len(splits[name]))))
+        for name in _HUB_NAMES
+        if name in splits and used[name]
+    }
+    if not args.do_train and not arranged.keys() - {"train"}:
+        raise InputError("There is nothing to do. Give --validation_file or --test_file to measure, or train.")
+    return arranged
+
+
+def _hold_out(rows: Dataset, keep_order: bool) -> Splits:
+    if len(rows) < 2:
+        raise InputError("One training row is too few to hold out a validation split. Give --validation_file.")
+    size = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(rows))))
+    # Not the run's seed: runs that are compared must be validated on the same rows.
+    order = np.arange(len(rows)) if keep_order else np.random.default_rng(0).permutation(len(rows))
+    logger.info(f"No validation data was given, so {size:,} of the {len(rows):,} training rows are held out.")
+    return {"train": rows.select(np.sort(order[:-size])), "validation": rows.select(np.sort(order[-size:]))}
