@@ -19,7 +19,7 @@ from hf_calib.losses.checks import check_smoothing, real_rows
 from hf_calib.losses.head import LinearHead, TiledHead, product_dtype
 from hf_calib.losses.priors import as_prior, prior_like
 from hf_calib.losses.products import add_product
-from hf_calib.losses.smoothing import LossSums, mean_over_targets
+from hf_calib.losses.smoothing import LossSums, exp_without_underflow, mean_over_targets
 
 
 class _Sweep:
@@ -64,7 +64,7 @@ class _Sweep:
             if self.smoothing:
                 under_prior.addmv_(logits, self.prior[block])
             peak = torch.amax(logits, 1, out=peaks[number])
-            exponentials = torch.exp(logits.sub_(peak[:, None]), out=logits if stored is None else stored)
+            exponentials = exp_without_underflow(logits.sub_(peak[:, None]), out=logits if stored is None else stored)
             torch.sum(exponentials, 1, out=totals[number])
         peak = peaks.amax(0)
         shares = (peaks - peak).exp_()

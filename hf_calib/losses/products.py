@@ -27,8 +27,9 @@ def prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
 
 
 def project(rows: Tensor, weight: Tensor) -> Tensor:
-    """`rows @ weight.T`, outside autograd."""
-    if prefers_onednn(rows, weight) and (weight.is_contiguous() or weight.T.is_contiguous()):
+    """`rows @ weight.T`."""
+    needs_graph = torch.is_grad_enabled() and (rows.requires_grad or weight.requires_grad)
+    if prefers_onednn(rows, weight) and not needs_graph and (weight.is_contiguous() or weight.T.is_contiguous()):
         return torch.ops.mkldnn._linear_pointwise(rows, weight, None, "none", [], "")
     return rows @ weight.T
 

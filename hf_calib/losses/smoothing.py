@@ -3,6 +3,7 @@
 With the target `(1−ε)·onehot(y) + ε·u`, the loss is `(1−ε)·(−log p_y) + ε·(−u·log p)`.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,15 @@ class LossSums(NamedTuple):
 
 def ruled_out(logits: Tensor) -> Tensor:
     return logits <= max(RULED_OUT, torch.finfo(logits.dtype).min)
+
+
+def exp_without_underflow(below_peak: Tensor, out: Tensor | None = None) -> Tensor:
+    """`exp` of logits less their maximum, which it clamps in place.
+
+    Results near the bottom of the type's range take the CPU many times as long, here and in every product that they
+    enter. The floor is e⁻⁴³ in float32, so that even its square stays clear: far too small to move a sum that holds a 1.
+    """
+    return torch.exp(below_peak.clamp_min_(math.log(torch.finfo(below_peak.dtype).tiny) / 2 + 0.6), out=out)
 
 
 def prior_mean(values: Tensor, logits: Tensor, prior: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from hf_calib.losses.priors import prior_like
-from hf_calib.losses.smoothing import RULED_OUT, prior_mean
+from hf_calib.losses.smoothing import exp_without_underflow, prior_mean
 
 # Logits are scored in chunks that stay in cache; an accelerator prefers few, large kernels.
 _CPU_CHUNK_LOGITS = 1 << 19
@@ -43,7 +43,7 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
     below_peak = logits - peak[:, None].to(prior.dtype)
     at_label = below_peak.gather(1, labels[:, None])[:, 0]
     under_prior = prior_mean(below_peak, logits, prior) if smoothing else None
-    exponentials = below_peak.clamp_min_(RULED_OUT).exp()
+    exponentials = exp_without_underflow(below_peak)
     total = exponentials.sum(-1)
     log_total = total.log()
     nll = log_total - at_label

@@ -49,6 +49,9 @@ class CalibArguments(Seq2SeqTrainingArguments):
         "Train on batches of rows of like length, with at most this many tokens on each device: source and target "
         "together, padding included. It takes the place of per_device_train_batch_size; 0 turns it off.",
     )
+    fast_cpu_kernels: bool = option(
+        True, "On the CPU, use faster float32 kernels for linear layers and dropout. Dropout then draws other masks."
+    )
     restore_callback_states_from_checkpoint: bool = option(
         True, "Restore the callbacks' states, such as the patience of early stopping, when resuming."
     )

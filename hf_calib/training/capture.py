@@ -19,11 +19,14 @@ from hf_calib.training.behaviour import HeadRecipe, own_loss_and_logits
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    earlier = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
         yield
     finally:
         del vars(module)["forward"]
+        if earlier is not None:
+            vars(module)["forward"] = earlier
 
 
 def depend_on(tensor: Tensor) -> Tensor:

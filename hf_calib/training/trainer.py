@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase
@@ -22,6 +24,7 @@ from hf_calib.reporting.record import Record
 from hf_calib.training import checkpoints, preparation, ranks
 from hf_calib.training.arguments import completed, smoothing_at, smooths
 from hf_calib.training.behaviour import has_labels
+from hf_calib.training.cpu_kernels import fast_cpu_kernels
 from hf_calib.training.evaluation import Evaluation, ScoredRows, stock_predictions
 from hf_calib.training.generation import generate
 from hf_calib.training.loaders import training_loader
@@ -175,7 +178,13 @@ class CalibTrainer(SavingTrainer):
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         # Left to the stock guess unless our `compute_loss` runs: a subclass may have replaced it.
         self.loss_is_scaled_for_ga: bool | None = type(self).loss_is_scaled_for_ga
-        return super().training_step(model, inputs, num_items_in_batch)
+        with self._kernels(model):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def _kernels(self, model: nn.Module) -> AbstractContextManager[None]:
+        is_compiled = self.args.torch_compile or is_compiled_module(self.model) or is_compiled_module(model)
+        applies = self.args.fast_cpu_kernels and self.args.device.type == "cpu" and not is_compiled
+        return fast_cpu_kernels(self.model) if applies else nullcontext()
 
     def compute_loss(
         self, model: nn.Module, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
@@ -271,7 +280,8 @@ class CalibTrainer(SavingTrainer):
                 loss, predictions, labels = super().prediction_step(model, dict(inputs), not wants_logits, ignore_keys)
         if objective is not None and is_scored:
             keep_logits = wants_logits and predictions is None
-            scores, outputs = objective.scores(model, inputs, self.args.label_smoothing_factor, keep_logits)
+            with self._kernels(model):
+                scores, outputs = objective.scores(model, inputs, self.args.label_smoothing_factor, keep_logits)
             if self._evaluation is not None:
                 self._evaluation.add(scores, objective.targets(inputs), loss)
             loss = scores.loss.sum() / max(1, len(scores.loss)) if loss is None else loss

@@ -1,0 +1,57 @@
+import json
+
+import pytest
+import sentencepiece
+import transformers
+
+from hf_calib.data.languages import set_languages, source_prefix
+from tests import tiny
+
+
+def m2m100_tokenizer(folder):
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(["a b c"]),
+        model_prefix=str(folder / "pieces"),
+        model_type="char",
+        vocab_size=7,
+        minloglevel=2,
+    )
+    (folder / "vocab.json").write_text(
+        json.dumps({word: number for number, word in enumerate(["<s>", "<pad>", "</s>", "<unk>", "▁", "a"])})
+    )
+    return transformers.M2M100Tokenizer(str(folder / "vocab.json"), str(folder / "pieces.model"))
+
+
+@pytest.mark.parametrize("asked", [("fr", "de"), ("fr_XX", "deu_Latn")])
+@pytest.mark.parametrize(
+    ("build", "source", "target", "setting"),
+    [
+        (lambda folder: transformers.MBartTokenizer(), "fr_XX", "de_DE", "decoder_start_token_id"),
+        (lambda folder: transformers.MBart50Tokenizer(), "fr_XX", "de_DE", "forced_bos_token_id"),
+        (lambda folder: transformers.NllbTokenizer(), "fra_Latn", "deu_Latn", "forced_bos_token_id"),
+        (m2m100_tokenizer, "__fr__", "__de__", "forced_bos_token_id"),
+    ],
+)
+def test_language_codes_reach_both_sides_and_generation(tmp_path, build, source, target, setting, asked):
+    tokenizer, model = build(tmp_path), tiny.model("mbart")
+    set_languages(tokenizer, model, *asked)
+    source, target = tokenizer.convert_tokens_to_ids([source, target])
+    assert tokenizer.unk_token_id not in (source, target)
+    assert getattr(model.generation_config, setting) == target
+    tokenizer.save_pretrained(tmp_path / "saved")
+    for each in (tokenizer, type(tokenizer).from_pretrained(tmp_path / "saved")):
+        encoded = each("a", text_target="a")
+        assert source in encoded.input_ids
+        assert target in encoded.labels
+
+
+def test_an_unknown_language_lists_the_known():
+    with pytest.raises(ValueError, match=r"does not know the language 'xx'.*de_DE"):
+        set_languages(transformers.MBartTokenizer(), tiny.model("mbart"), "en", "xx")
+
+
+def test_prefixes():
+    config = tiny.config("t5")
+    assert source_prefix(config, "fr", "de_DE", None) == "translate French to German: "
+    assert source_prefix(config, "fr", "de", "") == source_prefix(config, "fr", "de", None) == ""
+    assert source_prefix(tiny.config("bart"), "fr", "de", None) == ""

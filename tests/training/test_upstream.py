@@ -1,0 +1,36 @@
+"""The private members of the stock trainer that `hf_calib.training.upstream` relies on."""
+
+import inspect
+
+import pytest
+from transformers import Seq2SeqTrainer, Trainer
+
+
+@pytest.mark.parametrize(
+    ("method", "first_arguments", "caller"),
+    [
+        ("_get_dataloader", ["dataset"], "get_train_dataloader"),
+        ("_set_signature_columns_if_needed", [], "_remove_unused_columns"),
+        ("_save_checkpoint", ["model", "trial"], "_maybe_log_save_evaluate"),
+        ("_get_output_dir", ["trial"], "_save_checkpoint"),
+        ("_prepare_inputs", ["inputs"], "prediction_step"),
+        ("save_model", ["output_dir", "_internal_call"], "_save_checkpoint"),
+    ],
+)
+def test_method_is_still_there_and_called(method, first_arguments, caller):
+    arguments = list(inspect.signature(getattr(Trainer, method)).parameters)
+    assert arguments[1 : 1 + len(first_arguments)] == first_arguments
+    assert f"self.{method}(" in inspect.getsource(getattr(Trainer, caller))
+
+
+@pytest.mark.parametrize(
+    ("attribute", "owner"),
+    [
+        ("_train_batch_size", Trainer),
+        ("_signature_columns", Trainer),
+        ("_initial_global_step", Trainer),
+        ("_gen_kwargs", Seq2SeqTrainer),
+    ],
+)
+def test_attribute_is_still_set(attribute, owner):
+    assert f"self.{attribute} = " in inspect.getsource(owner)
