@@ -132,7 +132,7 @@ def gradient_error(model: Any, kind: str, objective: TokenObjective) -> float:
         buffer.data.copy_(value)
     torch.manual_seed(1)
     terms, _ = objective.terms(model, batch, SMOOTHING)
-    loss = (terms.label_loss + terms.aux_loss) / terms.count
+    loss = terms.loss / terms.targets
     found = torch.autograd.grad(loss, parameters, materialize_grads=True)
     noise = 1e-3 * max(each.norm() for each in wanted)
     errors = [(ours - theirs).norm() / (theirs.norm() + noise) for ours, theirs in zip(found, wanted, strict=True)]

@@ -7,8 +7,11 @@ if TYPE_CHECKING:
     from hf_calib.data.collator import CalibCollator
     from hf_calib.losses.linear import linear_smoothed_cross_entropy
     from hf_calib.losses.smoothing import smoothed_cross_entropy
+    from hf_calib.metrics.desmoothing import Desmoother
+    from hf_calib.metrics.intervals import wilson_interval
     from hf_calib.metrics.meter import CalibrationMeter
     from hf_calib.training.arguments import CalibArguments
+    from hf_calib.training.inference import apply_calibration
     from hf_calib.training.trainer import CalibTrainer
 
 __all__ = [
@@ -16,12 +19,18 @@ __all__ = [
     "CalibCollator",
     "CalibTrainer",
     "CalibrationMeter",
+    "Desmoother",
+    "apply_calibration",
     "linear_smoothed_cross_entropy",
     "smoothed_cross_entropy",
+    "wilson_interval",
 ]
 
 # Imported on first use: Transformers takes seconds to load, and neither the losses nor `--help` need it.
 _MODULES = {
+    "Desmoother": "metrics.desmoothing",
+    "apply_calibration": "training.inference",
+    "wilson_interval": "metrics.intervals",
     "CalibArguments": "training.arguments",
     "CalibCollator": "data.collator",
     "CalibTrainer": "training.trainer",

@@ -17,11 +17,11 @@ from datasets import Dataset
 
 from hf_calib import CalibCollator, CalibTrainer
 from hf_calib.data import files, text
-from hf_calib.errors import InputError
+from hf_calib.errors import InputError, messages_only
 from hf_calib.training.arguments import option
 from hf_calib.workflow import models, splits, tokens
 from hf_calib.workflow.options import ScratchOptions, parse
-from hf_calib.workflow.run import PREFIXES, Run, recipe
+from hf_calib.workflow.run import PREFIXES, Run
 
 DEFAULT_MODELS = {"causal": "distilbert/distilgpt2", "masked": "distilbert/distilbert-base-uncased"}
 DEFAULT_BLOCK_SIZE = 512
@@ -74,9 +74,7 @@ def build_model(options: Options, training_rows: Dataset | None) -> tuple[str, A
     kind = options.task or (models.language_model_kind(name) if name else "causal")
     if options.from_scratch:
         if options.use_lora or training_rows is None:
-            raise InputError(
-                "--from_scratch trains a whole new model. It cannot go with --use_lora or --do_train false."
-            )
+            raise InputError("--from_scratch trains a whole new model, so it cannot go with --use_lora.")
         texts = chain.from_iterable(training_rows[column] for column in training_rows.column_names)
         return kind, *models.from_scratch(kind, texts, options)
     model, tokenizer = models.pretrained(name or DEFAULT_MODELS[kind], kind, options.dtype)
@@ -85,16 +83,20 @@ def build_model(options: Options, training_rows: Dataset | None) -> tuple[str, A
     return kind, model, tokenizer
 
 
-@recipe
+@messages_only()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     run = Run(options, args)
     texts = read_rows(options)
     has_prompts = {name: "prompt" in rows.column_names for name, rows in texts.items()}
     texts = splits.arrange(texts, options, args, keep_order=not any(has_prompts.values()))
+    if len(set(has_prompts.values())) > 1:
+        raise InputError("Some splits have prompts and completions, and others plain text. Give all in one form.")
+    prompted = any(has_prompts.values())
+    run.results |= splits.warn_of_overlap(texts, *(("prompt", "a prompt", 0) if prompted else ("text", "a text", 5)))
 
     kind, model, tokenizer = build_model(options, texts.get("train"))
-    if kind == "masked" and any(has_prompts.values()):
+    if kind == "masked" and prompted:
         raise InputError("Prompts and completions need a causal model. Give a masked one a column of text.")
     default_size = DEFAULT_BLOCK_SIZE if options.has_data else 64
     block_size = models.length_limit(model, tokenizer, "--block_size", options.block_size, default_size)
@@ -103,7 +105,7 @@ def main(argv: Sequence[str] | None) -> None:
         raise InputError(f"--stride {stride} is longer than the block of {block_size} tokens, and would skip text.")
 
     def tokenise(name: str) -> Dataset:
-        if has_prompts.get(name, has_prompts.get("train")):
+        if prompted:
             return text.tokenise_completions(texts[name], name, tokenizer, block_size)
         return text.tokenise_text(
             texts[name], name, tokenizer, block_size, None if name == "train" else stride, kind == "masked"
@@ -122,7 +124,7 @@ def main(argv: Sequence[str] | None) -> None:
         run.announce(f"Measuring on the {split} data")
         scored = trainer.score_rows(rows[split], PREFIXES[split])
         tokens.keep_predictions(
-            run, trainer, split, scored, {"text": tokenizer.batch_decode(rows[split]["input_ids"][:])}
+            run, trainer, split, rows[split], scored, {"text": tokenizer.batch_decode(rows[split]["input_ids"][:])}
         )
     run.finish(trainer, before, dataset=None if options.has_data else splits.SAMPLE_NAME, example_input="The weather")
 

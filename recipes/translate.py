@@ -16,13 +16,14 @@ from transformers import EvalPrediction
 
 from hf_calib import CalibTrainer
 from hf_calib.data import files, languages, text
-from hf_calib.errors import InputError
+from hf_calib.errors import InputError, messages_only
+from hf_calib.metrics.desmoothing import Desmoother
 from hf_calib.metrics.translation import translation_scores
 from hf_calib.training.arguments import option
 from hf_calib.training.evaluation import ScoredRows
 from hf_calib.workflow import models, splits, tokens
 from hf_calib.workflow.options import ScratchOptions, parse
-from hf_calib.workflow.run import PREFIXES, Run, recipe
+from hf_calib.workflow.run import PREFIXES, Run
 
 DEFAULT_MODEL = "google-t5/t5-small"
 DEFAULT_LENGTH = 256
@@ -32,11 +33,14 @@ DEFAULT_LENGTH = 256
 class Options(ScratchOptions):
     """Train a translation model with label smoothing. With no arguments: t5-small, on a small bundled sample."""
 
+    extra_metrics = ("bleu", "chrf")
+
     source_lang: str = option("en", "The source's language code, which also names its column or file extension.")
     target_lang: str = option("de", "The same for the target.")
     source_prefix: str | None = option(None, "Text to put before each source. T5 gets its usual one by default.")
     max_source_length: int | None = option(None, f"Truncate sources to this many tokens; {DEFAULT_LENGTH} by default.")
     max_target_length: int | None = option(None, f"Truncate targets to this many tokens; {DEFAULT_LENGTH} by default.")
+    desmooth: bool = option(False, "Undo the smoothing when generating with the trained model.")
     num_beams: int = option(4, "The beam size of generation.")
 
 
@@ -71,11 +75,13 @@ def read_pairs(options: Options) -> splits.Splits:
     return splits.read_splits(options, layouts, read)
 
 
-@recipe
+@messages_only()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     run = Run(options, args)
     pairs = splits.arrange(read_pairs(options), options, args)
+    run.results |= splits.warn_of_overlap(pairs, "source", "a source sentence")
+    source, target = languages.iso_code(options.source_lang), languages.iso_code(options.target_lang)
 
     if options.from_scratch:
         model, tokenizer = models.from_scratch(
@@ -104,14 +110,16 @@ def main(argv: Sequence[str] | None) -> None:
         def scores(found: EvalPrediction) -> dict[str, Any]:
             # Against the references as they were written, not as they were tokenised and truncated.
             translations = tokens.decoded(tokenizer, found.predictions)
-            return translation_scores(translations, pairs[split]["target"][:], languages.iso_code(options.target_lang))
+            return translation_scores(translations, pairs[split]["target"][:], target)
 
         args.predict_with_generate, trainer.compute_metrics = translate, scores if translate else None
 
     def measure(split: str, prefix: str, translate: bool = True) -> ScoredRows:
         run.announce(f"Measuring on the {split} data" + (", before training" if prefix == "before" else ""))
         score_translations_of(split, translate)
-        return trainer.score_rows(rows[split], prefix)
+        desmooths = options.desmooth and prefix != "before"
+        processors = [Desmoother(args.label_smoothing_factor, trainer.prior)] if desmooths else None
+        return trainer.score_rows(rows[split], prefix, logits_processor=processors)
 
     measured = [split for split in PREFIXES if split in rows]
     # A new model's translations are noise, and slow to generate since they never end.
@@ -119,15 +127,23 @@ def main(argv: Sequence[str] | None) -> None:
     score_translations_of("validation", translate_while_training)
     run.train(trainer)
     for split in measured:
-        tokens.keep_translations(run, trainer, split, measure(split, PREFIXES[split]), pairs[split])
+        scored = measure(split, PREFIXES[split])
+        translations = tokens.decoded(tokenizer, scored.generated)
+        texts = {
+            "source": pairs[split]["source"][:],
+            "reference": pairs[split]["target"][:],
+            "prediction": translations,
+        }
+        tokens.keep_predictions(run, trainer, split, rows[split], scored, texts, target_language=target)
+        tokens.keep_translations(run, split, translations, pairs[split])
     run.finish(
         trainer,
         before,
         tasks="translation",
         tags=["translation"],
-        language=[languages.iso_code(options.source_lang), languages.iso_code(options.target_lang)],
+        language=[source, target],
         dataset=None if options.has_data else splits.SAMPLE_NAME,
-        example_input=prefix + ("A dog runs through the park." if options.source_lang.startswith("en") else "Berlin"),
+        example_input=prefix + ("A dog runs through the park." if source == "en" else "Berlin"),
     )
 
 

@@ -20,3 +20,31 @@ def real_data():
     if not folder:
         pytest.skip("HF_CALIB_DATA does not name the folder of real data")
     return Path(folder).resolve()
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A loopback Hub that this process and its children talk to, with a dummy token and no stored one."""
+    from huggingface_hub import constants
+
+    from tests.hub_server import TOKEN, Hub
+
+    server = Hub()
+    environment = {
+        "HF_ENDPOINT": server.url,
+        "HF_TOKEN": TOKEN,
+        "HF_HUB_DISABLE_XET": "1",
+        "HF_HOME": str(tmp_path / "hf_home"),
+        "NO_PROXY": "127.0.0.1",
+    }
+    for name, value in environment.items():
+        monkeypatch.setenv(name, value)
+    for name, value in {
+        "ENDPOINT": server.url,
+        "HF_HUB_DISABLE_XET": True,
+        "HF_TOKEN_PATH": str(tmp_path / "none"),
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    yield server
+    server.shutdown()
+    server.server_close()

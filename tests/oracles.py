@@ -1,5 +1,6 @@
 """Reference values from plain PyTorch in float64. Nothing here imports the library."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -34,3 +35,20 @@ def hard_label_metrics(logits, labels, bins=15):
         "entropy": float(torch.special.entr(probs).sum(-1).mean()),
         "tokens": len(labels),
     }
+
+
+def simulated(generator, rows, classes, temperature):
+    """Logits that are calibrated once divided by `temperature`, and their labels."""
+    logits = 2 * generator.standard_normal((rows, classes))
+    return temperature * logits, (logits + generator.gumbel(size=logits.shape)).argmax(1)
+
+
+def binned_gaps(confidence, hits, right_edges=None):
+    """The share of the rows in each filled bin, and its accuracy less its confidence."""
+    right_edges = np.arange(1, 16) / 15 if right_edges is None else right_edges
+    bins = [
+        (confidence > low) & (confidence <= high) for low, high in zip([-1, *right_edges], right_edges, strict=False)
+    ]
+    return np.array(
+        [[inside.mean(), hits[inside].mean() - confidence[inside].mean()] for inside in bins if inside.any()]
+    ).T

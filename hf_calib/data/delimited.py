@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+from hf_calib.data.opening import read_text
 from hf_calib.errors import InputError
 
 _SEPARATORS = (",", "\t", ";", "|")
@@ -16,17 +17,9 @@ _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 Line = tuple[int, list[str]]
 
 
-def read_text(path: Path) -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path} is not UTF-8 text (line {line}). Save it again as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it again as UTF-8.")
-    return text
+def is_index_column(plain: str) -> bool:
+    """Row numbers, as pandas and R write them."""
+    return bool(re.fullmatch(r"|unnamed:_\d+|_index_level_\d+_|index|#|row", plain))
 
 
 def plain_name(column: str) -> str:

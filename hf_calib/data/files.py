@@ -2,22 +2,23 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
-from datasets import Dataset
+from datasets import Dataset, load_dataset
 
-from hf_calib.data.delimited import plain_name, read_delimited, read_text
+from hf_calib.data.delimited import plain_name, read_delimited
+from hf_calib.data.opening import read_parquet, read_text, require_file
 from hf_calib.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 # Each wanted column, with the names that it may have in a file. A reader takes the first layout that it finds.
 Layout = Mapping[str, Sequence[str]]
-TABLE_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet")
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet")
 LINE = "line"
 
 
@@ -50,25 +51,12 @@ def _require_columns(where: Any, found: Sequence[str], layouts: Sequence[Layout]
     return chosen
 
 
-def require_file(path: Path, *also_tried: Path) -> None:
-    if path.is_file():
-        return
-    folder = path if path.is_dir() else path.parent
-    names = sorted(each.name for each in folder.iterdir() if each.is_file()) if folder.is_dir() else None
-    there = f"{folder} does not exist" if names is None else f"Found in {folder}: {', '.join(names[:20]) or 'no files'}"
-    raise InputError(f"No such file: {' or '.join(map(str, (path, *also_tried)))}. {there}.")
-
-
 def read_table(path: Path, layouts: Sequence[Layout]) -> Dataset:
     require_file(path)
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        try:
-            table = pq.read_table(path)
-        except pa.ArrowException as error:
-            raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-        return select_columns(Dataset(table), layouts, path)
-    if suffix in (".json", ".jsonl", ".ndjson"):
+        return select_columns(Dataset(read_parquet(path)), layouts, path)
+    if suffix in _JSON_SUFFIXES:
         return _read_json(path, layouts)
     if suffix not in (".csv", ".tsv", ".txt"):
         raise InputError(f"{path} is not of a known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
@@ -78,7 +66,8 @@ def read_table(path: Path, layouts: Sequence[Layout]) -> Dataset:
     return Dataset.from_dict({wanted: [cells[place] for cells in rows] for wanted, place in places.items()})
 
 
-def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
+def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place in the file. A nested `translation` is flattened."""
     text = read_text(path)
     is_array = text.lstrip().startswith("[")
     records: list[tuple[str, Any]] = []
@@ -95,13 +84,18 @@ def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
             records += [(f"{path}, item {place}", record) for place, record in enumerate(parsed or (), 1)]
         elif parsed is not None:
             records.append((f"{path}, line {number}", parsed))
-    columns: dict[str, list[str | None]] = {}
-    chosen_for: dict[tuple[str, ...], dict[str, str]] = {}
     for where, record in records:
         if not isinstance(record, dict):
             raise InputError(f'{where} is not a JSON object. Write each row as {{"column": "text", ...}}.')
         if isinstance(record.get("translation"), dict):
             record = {f"translation.{name}": value for name, value in record.pop("translation").items()} | record
+        yield where, record
+
+
+def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
+    columns: dict[str, list[str | None]] = {}
+    chosen_for: dict[tuple[str, ...], dict[str, str]] = {}
+    for where, record in _json_records(path):
         if tuple(record) not in chosen_for:
             chosen_for[tuple(record)] = chosen = _require_columns(where, list(record), layouts)
             layouts = [layout for layout in layouts if layout.keys() == chosen.keys()]
@@ -180,3 +174,31 @@ def without_blank_rows(dataset: Dataset, where: Any) -> Dataset:
             f"the first of them row {partly_blank[0]:,}."
         )
     return dataset if len(kept) == len(dataset) else dataset.select(kept)
+
+
+def read_whole_table(path: Path, likely_columns: Sequence[str]) -> Dataset:
+    """Every column. The header is the first line with one of the likely columns, or else with several cells."""
+    require_file(path)
+    if path.suffix.lower() == ".parquet":
+        return Dataset(read_parquet(path))
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        records = [record for _, record in _json_records(path)]
+        names = dict.fromkeys(name for record in records for name in record)
+        return Dataset.from_dict(
+            {name: [None if each.get(name) is None else str(each[name]) for each in records] for name in names}
+        )
+    likely = set(map(plain_name, likely_columns))
+    for is_header in (lambda names: bool(likely & {*names}), lambda names: sum(map(bool, names)) > 1, any):
+        header, lines = read_delimited(path, is_header)
+        if is_header([plain_name(name) for name in header]):
+            break
+    rows = [cells for _, cells in lines]
+    return Dataset.from_dict({name: [cells[place] for cells in rows] for place, name in enumerate(header)})
+
+
+def load_hub_dataset(name: str, config_name: str | None) -> dict[str, Dataset]:
+    try:
+        return dict(load_dataset(name, config_name))
+    except Exception as error:
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(f"Cannot load the dataset {name}: {reason} Check its name and your connection.") from None

@@ -12,7 +12,7 @@ from hf_calib.losses.smoothing import RULED_OUT, ruled_out
 
 _SMALLEST_BUDGET_BYTES = 128 << 20
 # The rest of the budget is for the temporaries of one block.
-_TILE_SHARE_OF_BUDGET = 0.7
+_TILE_SHARE_OF_BUDGET = 0.5
 _MOST_ROWS = 1024
 _CPU_BLOCK_CLASSES = 2048
 _ACCELERATOR_BLOCKS = 8

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import real_rows
+from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.scores import Scores, score
 
 LOWER_IS_BETTER = ("nll", "perplexity", "ece", "brier", "entropy")
@@ -70,3 +71,8 @@ class CalibrationMeter:
             "entropy": float(entropy),
             "tokens": int(count),
         }
+
+    def reliability(self) -> Reliability:
+        return Reliability(
+            self._counts.numpy().copy(), (self._confidence / self._counts).numpy(), (self._hits / self._counts).numpy()
+        )

@@ -1,6 +1,8 @@
 """What a predicted distribution says about its label, one row for each target."""
 
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,20 +24,27 @@ class Scores(NamedTuple):
     entropy: Tensor
     loss: Tensor
 
-    @staticmethod
-    def concatenate(parts: list["Scores"]) -> "Scores":
-        return Scores(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+Columns = TypeVar("Columns", bound=tuple[Tensor, ...])
+
+
+def concatenated(parts: Sequence[Columns]) -> Columns:
+    return type(parts[0])(*(torch.cat(column) for column in zip(*parts, strict=True)))
+
+
+def _in_chunks(measure: Callable[[Tensor, Tensor], Columns], logits: Tensor, labels: Tensor) -> Columns:
+    chunk_logits = _CPU_CHUNK_LOGITS if logits.device.type == "cpu" else _ACCELERATOR_CHUNK_LOGITS
+    rows = max(1, chunk_logits // logits.shape[-1])
+    with torch.autocast(logits.device.type, enabled=False):
+        return concatenated([measure(*chunk) for chunk in zip(logits.split(rows), labels.split(rows), strict=True)])
 
 
 @torch.no_grad()
 def score(logits: Tensor, labels: Tensor, smoothing: float = 0.0, prior: Tensor | None = None) -> Scores:
     """Score `[rows, classes]` logits against real labels. Only `loss` depends on the smoothing."""
-    chunk_logits = _CPU_CHUNK_LOGITS if logits.device.type == "cpu" else _ACCELERATOR_CHUNK_LOGITS
-    rows = max(1, chunk_logits // logits.shape[-1])
-    prior = prior_like(prior, logits.shape[-1], logits)
-    with torch.autocast(logits.device.type, enabled=False):
-        chunks = zip(logits.split(rows), labels.split(rows), strict=True)
-        return Scores.concatenate([_score_chunk(*chunk, smoothing, prior) for chunk in chunks])
+    return _in_chunks(
+        partial(_score_chunk, smoothing=smoothing, prior=prior_like(prior, logits.shape[-1], logits)), logits, labels
+    )
 
 
 def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor) -> Scores:
@@ -51,3 +60,25 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
     brier = exponentials.square_().sum(-1) / total.square() - 2 * (-nll).exp() + 1
     loss = nll if under_prior is None else (1 - smoothing) * nll + smoothing * (log_total - under_prior)
     return Scores(labels, predicted, 1 / total, nll, brier.clamp_min(0), entropy, loss)
+
+
+class Derivatives(NamedTuple):
+    """For each target, the slope and the curvature of its NLL with respect to the inverse temperature."""
+
+    slope: Tensor
+    curvature: Tensor
+
+
+@torch.no_grad()
+def nll_derivatives(logits: Tensor, labels: Tensor, beta: float) -> Derivatives:
+    def of_chunk(logits: Tensor, labels: Tensor) -> Derivatives:
+        below_peak = (
+            logits - logits.amax(-1, keepdim=True).to(torch.promote_types(logits.dtype, torch.float32))
+        ) * beta
+        at_label = below_peak.gather(1, labels[:, None])[:, 0]
+        weights = exp_without_underflow(below_peak)
+        total = weights.sum(-1)
+        mean = weights.mul_(below_peak).sum(-1) / total
+        return Derivatives((mean - at_label) / beta, (weights.mul_(below_peak).sum(-1) / total - mean**2) / beta**2)
+
+    return _in_chunks(of_chunk, logits, labels)

@@ -4,10 +4,8 @@ from typing import Any
 
 import datasets
 import evaluate
-import sacrebleu
 
-# sacreBLEU's default splits at spaces, which these languages do not write between words.
-_TOKENIZERS = {"zh": "zh", "ja": "char", "th": "char"}
+from hf_calib.metrics.bleu import scorers
 
 
 class _SacreBleuMetric(evaluate.Metric):
@@ -16,9 +14,6 @@ class _SacreBleuMetric(evaluate.Metric):
     def __init__(self, target_language: str = "", **options: Any) -> None:
         self.target_language = target_language
         super().__init__(**{"keep_in_memory": True, **options})
-
-    def scorer(self) -> Any:
-        raise NotImplementedError
 
     def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
@@ -30,7 +25,7 @@ class _SacreBleuMetric(evaluate.Metric):
         )
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, Any]:
-        scorer = self.scorer()
+        scorer = scorers(self.target_language)[self.key]
         score = scorer.corpus_score(predictions, [references]).score
         return {self.key: score, f"{self.key}_signature": str(scorer.get_signature())}
 
@@ -38,15 +33,9 @@ class _SacreBleuMetric(evaluate.Metric):
 class Bleu(_SacreBleuMetric):
     key = "bleu"
 
-    def scorer(self) -> sacrebleu.BLEU:
-        return sacrebleu.BLEU(tokenize=_TOKENIZERS.get(self.target_language))
-
 
 class Chrf(_SacreBleuMetric):
     key = "chrf"
-
-    def scorer(self) -> sacrebleu.CHRF:
-        return sacrebleu.CHRF()
 
 
 def translation_scores(translations: list[str], references: list[str], target_language: str) -> dict[str, Any]:

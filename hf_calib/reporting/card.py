@@ -12,20 +12,12 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.models.auto import modeling_auto
 
 from hf_calib.data.models import base_model, task_of, without_wrappers
+from hf_calib.reporting.names import METRIC_NAMES
 from hf_calib.reporting.record import Record
 
-METRIC_NAMES = {
-    "nll": "NLL (nats per target)",
-    "perplexity": "Perplexity",
-    "accuracy": "Accuracy",
-    "confidence": "Mean confidence",
-    "ece": "ECE (15 bins)",
-    "brier": "Brier score",
-    "entropy": "Entropy (nats)",
-    "bleu": "BLEU",
-    "chrf": "chrF",
-}
-_SPLIT_NAMES = {"eval": "validation"}
+DIAGRAM_NAME = "reliability.png"
+_CALIBRATED = "test, after scaling"
+_SPLIT_NAMES = {"eval": "validation", "test_calibrated": _CALIBRATED}
 _HUB_TASKS = {"seq2seq": "text2text-generation", "causal": "text-generation", "masked": "fill-mask"}
 _OTHER_TASKS = {
     "SequenceClassification": "text-classification",
@@ -94,6 +86,7 @@ def write_model_card(
     dataset_id: Any,
     dataset_name: Any,
     dataset_config: Any,
+    diagram: bytes | None = None,
     example_input: str = "A dog runs through the park.",
 ) -> None:
     model = without_wrappers(model)
@@ -120,6 +113,7 @@ def write_model_card(
             ],
         }
         for split, metrics in splits.items()
+        if split != _CALIBRATED
     ]
     smoothed = bool(record.objective["label_smoothing_factor"])
     own_tags = ["hf_calib", *(["label-smoothing"] if smoothed else []), "generated_from_trainer"]
@@ -152,5 +146,9 @@ def write_model_card(
         auto_class=auto_class,
         location=repository or ".",
         example_input=example_input,
+        temperature=record.temperatures["temperature"],
+        diagram=diagram and DIAGRAM_NAME,
     )
+    if diagram:
+        (folder / DIAGRAM_NAME).write_bytes(diagram)
     (folder / "README.md").write_text(text + "\n", encoding="utf-8")

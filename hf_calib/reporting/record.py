@@ -24,6 +24,7 @@ class Record:
     objective: dict[str, Any]
     prior: Tensor | None = None
     temperatures: dict[str, float | None] = field(default_factory=lambda: dict.fromkeys(_TEMPERATURES))
+    threshold: float | None = None
 
     def save(self, folder: str | Path) -> None:
         prior_path = Path(folder, PRIOR_NAME)
@@ -37,6 +38,7 @@ class Record:
             "objective": self.objective,
             "prior_file": None if self.prior is None else PRIOR_NAME,
             "temperatures": self.temperatures,
+            "threshold": self.threshold,
         }
         Path(folder, RECORD_NAME).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
 
@@ -48,7 +50,7 @@ class Record:
             version = content["format_version"]
             if version <= FORMAT_VERSION:
                 prior = load_file(Path(folder, content["prior_file"]))["prior"] if content["prior_file"] else None
-                return cls(dict(content["objective"]), prior, dict(content["temperatures"]))
+                return cls(dict(content["objective"]), prior, dict(content["temperatures"]), content.get("threshold"))
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             raise InputError(f"{path} or its prior cannot be read ({error!r}). Restore it from the run.") from None
         raise InputError(

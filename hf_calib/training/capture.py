@@ -69,9 +69,9 @@ class HeadCapture:
     def run(
         self, model: nn.Module, inputs: Mapping[str, Any], compute: Callable[[Tensor, LinearHead], Any]
     ) -> tuple[Any, Any]:
-        """The model's outputs, and the named tuple that `compute` returned.
+        """The model's outputs, and the tuple that `compute` returned, whose first tensor alone may need gradients.
 
-        That is None if a compiled graph went past the layer. The outputs then hold the real logits.
+        The tuple is None if a compiled graph went past the layer. The outputs then hold the real logits.
         """
         self._compute = compute
         try:
@@ -100,4 +100,4 @@ class HeadCapture:
         result = self._compute(hidden, head)
         # FSDP2 frees the offset's memory when the layer returns.
         self._results.append((result, head._replace(offset=None if offset is None else offset.detach().clone())))
-        return stand_in(hidden, self._telltale_logits) + depend_on(result.loss)
+        return stand_in(hidden, self._telltale_logits) + depend_on(result[0])

@@ -1,5 +1,6 @@
 """Checkpoints that are whole or absent, and what is checked on resuming from one."""
 
+import copy
 import json
 import logging
 import os
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
+from transformers import PreTrainedModel
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from hf_calib.data.source import seeded
 from hf_calib.errors import InputError, StorageError
 from hf_calib.reporting.record import RECORD_NAME, Record
 
@@ -84,9 +87,6 @@ def staged(staging: Path, what: str, run_folder: str | Path) -> Iterator[None]:
     """Explain a write under `staging` that the disk refuses, and give the space back."""
     try:
         yield
-    except StorageError:
-        shutil.rmtree(staging, ignore_errors=True)
-        raise
     except Exception as error:
         # safetensors, tokenizers and torch.save each report a failed write as an error of their own.
         signs = ("os error", "file write failed", "unexpected pos", "iostream error")
@@ -128,3 +128,20 @@ def publish_files(written: Path, folder: Path) -> None:
         target = folder / path.relative_to(written)
         target.parent.mkdir(exist_ok=True)
         path.replace(target)
+
+
+def has_renamed_weights(checkpoint: str, model: Any) -> bool:
+    """Transformers saves some families, such as Mixtral and ViT, under older names, which its trainer then skips."""
+    if not isinstance(model, PreTrainedModel):
+        return False
+    names: set[str] = set()
+    for path in Path(checkpoint).glob("model*.safetensors"):
+        with safe_open(path, "pt") as saved:
+            names.update(saved.keys())
+    return not names <= model.state_dict().keys()
+
+
+def load_renamed_weights(checkpoint: str, model: Any) -> None:
+    with seeded(0):
+        saved = type(model).from_pretrained(checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype)
+    model.load_state_dict(saved.state_dict())

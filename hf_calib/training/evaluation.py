@@ -16,6 +16,7 @@ from transformers.trainer_utils import EvalLoopOutput
 from hf_calib.data.loading import FILLER
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.meter import CalibrationMeter
 from hf_calib.metrics.scores import Scores
 from hf_calib.training import ranks
@@ -65,6 +66,7 @@ class Evaluation:
         self._batches: list[list[Scores]] = []
         self._rows_in_batch = self._rows_seen = 0
         self._was_scored = False
+        self.reliability: Reliability | None = None
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -90,9 +92,13 @@ class Evaluation:
         owners = self._accelerator.gather_for_metrics(torch.full((rows,), rank, device=self._accelerator.device))
         return int((owners == rank).sum())
 
+    def real_targets(self, targets: Tensor) -> list[int]:
+        """The number of targets in each row of this batch that counts."""
+        return (targets != IGNORE_INDEX).reshape(len(targets), -1).sum(1)[: self._rows_in_batch].tolist()
+
     def add(self, scores: Scores, targets: Tensor, custom_loss: Tensor | None) -> None:
         self._was_scored = True
-        per_row = (targets != IGNORE_INDEX).reshape(len(targets), -1).sum(1)[: self._rows_in_batch].tolist()
+        per_row = self.real_targets(targets)
         scores = Scores(*(column[: sum(per_row)].cpu() for column in scores))
         self._meter.add_scores(scores)
         if custom_loss is None:
@@ -150,7 +156,8 @@ class Evaluation:
         if not self._was_scored:
             return {}
         meters, losses, weights = zip(*ranks.from_all((self._meter, self._loss, self._loss_weight)), strict=True)
-        metrics = reduce(CalibrationMeter.merge, meters, CalibrationMeter()).compute()
+        merged = reduce(CalibrationMeter.merge, meters, CalibrationMeter())
+        metrics, self.reliability = merged.compute(), merged.reliability()
         if not metrics["tokens"]:
             raise InputError(f"The evaluation data has no targets to measure: every label is {IGNORE_INDEX}.")
         return {"loss": sum(losses) / sum(weights), **metrics}

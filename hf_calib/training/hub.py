@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError
 from transformers.trainer_utils import HubStrategy
 
 from hf_calib.errors import InputError, StorageError
@@ -13,7 +14,15 @@ from hf_calib.errors import InputError, StorageError
 logger = logging.getLogger(__name__)
 
 # These hold local paths, the token, or rows of the user's data.
-_KEPT_LOCAL = ("_*", "checkpoint-*", "trainer_state.json", "training_args.bin", "*_predictions.*", "*_translations.*")
+_KEPT_LOCAL = (
+    "_*",
+    "checkpoint-*",
+    "trainer_state.json",
+    "training_args.bin",
+    "*_predictions.*",
+    "*_translations.*",
+    "report.html",
+)
 _ONLY_FOR_RESUMING = (
     "optimizer*",
     "scheduler*",
@@ -38,13 +47,23 @@ class Uploads:
             raise InputError(f"Pushing to {name} needs a Hugging Face token, and none was found. {remedy}")
         private = args.hub_private_repo if private is None else private
         try:
-            return self._api.create_repo(name, token=token, private=private, exist_ok=True).repo_id
+            repository = self._api.create_repo(name, token=token, private=private, exist_ok=True).repo_id
+            self._check_write_access(repository, token)
+            return repository
         except Exception as error:
-            if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+            if _is_refusal(error):
                 raise InputError(f"The Hub refused the token for {name}. {remedy}") from None
             raise InputError(
                 f"Could not create {name} on the Hub ({_gist(error)}). Check hub_model_id and the connection."
             ) from error
+
+    def _check_write_access(self, repository: str, token: str | None) -> None:
+        # Any token may "create" a public repository that exists already. A mirror may lack this call.
+        try:
+            self._api.auth_check(repository, token=token, write=True)
+        except HfHubHTTPError as error:
+            if _is_refusal(error):
+                raise
 
     @property
     def busy(self) -> bool:
@@ -104,3 +123,7 @@ class Uploads:
 
 def _gist(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _is_refusal(error: Exception) -> bool:
+    return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403)

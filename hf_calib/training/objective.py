@@ -1,7 +1,7 @@
 """The forward pass of a token model, as sums that the trainer normalises."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from hf_calib.losses.checks import IGNORE_INDEX, check_labels, real_rows
 from hf_calib.losses.head import LinearHead, logit_tiles
 from hf_calib.losses.linear import fused_loss_sums
 from hf_calib.losses.smoothing import LossSums, smoothed_loss_sums
-from hf_calib.metrics.scores import Scores, score
+from hf_calib.metrics.scores import Columns, concatenated
 from hf_calib.training.behaviour import Behaviour, at_targets, has_labels, own_loss_and_logits, without_labels
 from hf_calib.training.capture import HeadCapture, depend_on
 
@@ -21,12 +21,11 @@ logger = logging.getLogger(__name__)
 
 
 class Terms(NamedTuple):
-    """Sums over a batch's real targets. The auxiliary loss is a mean, so it enters once for each target."""
+    """Sums over a batch's real targets: the whole loss, and the parts that are logged by name."""
 
-    label_loss: Tensor
-    nll: Tensor
-    aux_loss: Tensor
-    count: Tensor  # type: ignore[assignment]
+    loss: Tensor
+    parts: dict[str, Tensor]
+    targets: Tensor
 
 
 class TokenObjective:
@@ -37,10 +36,6 @@ class TokenObjective:
     @property
     def is_fused(self) -> bool:
         return self._capture is not None
-
-    @property
-    def has_auxiliary_loss(self) -> bool:
-        return self.behaviour.needs_labels or bool(self.behaviour.auxiliary_weights)
 
     def targets(self, batch: Mapping[str, Any]) -> Tensor:
         return self.behaviour.alignment.targets(batch)
@@ -64,42 +59,50 @@ class TokenObjective:
             return fused_loss_sums(at_targets(hidden, targets), head, targets, smoothing, self.prior)
 
         outputs, sums = self._forward(model, batch, None if keep_logits else fused)
-        own_loss, logits = own_loss_and_logits(outputs)
+        logits = own_loss_and_logits(outputs)[1]
         assert logits is not None
         if sums is None:
             sums = smoothed_loss_sums(at_targets(logits, targets), targets, smoothing, self.prior)
         else:
             sums = sums._replace(loss=sums.loss + depend_on(logits))
-        auxiliary = sums.nll.new_zeros(())
-        for name, weight in self.behaviour.auxiliary_weights.items():
-            auxiliary = auxiliary + weight * outputs[name].mean().to(auxiliary.device) * count.to(auxiliary.device)
-        if self.behaviour.needs_labels and own_loss is not None:
-            auxiliary = self._own_loss_beyond_cross_entropy(own_loss.mean(), logits, batch)
-        return Terms(sums.loss, sums.nll, auxiliary, count), outputs
+        return self._with_auxiliary_loss(Terms(sums.loss, {"nll": sums.nll}, count), outputs, batch), outputs
 
-    def _own_loss_beyond_cross_entropy(self, own_loss: Tensor, logits: Tensor, batch: Mapping[str, Any]) -> Tensor:
-        own_targets = self.targets(self._inputs(batch))
-        nll = smoothed_loss_sums(at_targets(logits, own_targets), own_targets, 0.0, None).loss
-        return (own_loss - nll / (own_targets != IGNORE_INDEX).sum()) * (self.targets(batch) != IGNORE_INDEX).sum()
+    def _with_auxiliary_loss(self, terms: Terms, outputs: Any, batch: Mapping[str, Any]) -> Terms:
+        """The model's own extra loss is a mean, so it enters the sum once for each target."""
+        own_loss, logits = own_loss_and_logits(outputs)
+        if self.behaviour.needs_labels and own_loss is not None and logits is not None:
+            own_targets = self.targets(self._inputs(batch))
+            nll = smoothed_loss_sums(at_targets(logits, own_targets), own_targets, 0.0, None).loss
+            mean = own_loss.mean() - nll / (own_targets != IGNORE_INDEX).sum()
+        elif self.behaviour.auxiliary_weights:
+            mean = sum(weight * outputs[name].mean() for name, weight in self.behaviour.auxiliary_weights.items())
+        else:
+            return terms
+        auxiliary = (mean * terms.targets.to(mean.device)).to(terms.loss.device)
+        return Terms(terms.loss + auxiliary, terms.parts | {"aux_loss": auxiliary}, terms.targets)
 
     @torch.no_grad()
-    def scores(
-        self, model: nn.Module, batch: Mapping[str, Any], smoothing: float, keep_logits: bool = False
-    ) -> tuple[Scores, Any]:
-        """One score for each real target, row by row, and the model's outputs."""
+    def measure(
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Any],
+        of_logits: Callable[[Tensor, Tensor], Columns],
+        keep_logits: bool = False,
+    ) -> tuple[Columns, Any]:
+        """What `of_logits` says of each real target's logits and label, row by row, and the model's outputs."""
         targets, num_classes = self.targets(batch), self.behaviour.num_classes
 
-        def fused(hidden: Tensor, head: LinearHead) -> Scores:
+        def fused(hidden: Tensor, head: LinearHead) -> Columns:
             rows, labels = real_rows(at_targets(hidden, targets), targets, num_classes)
             tiles = logit_tiles(rows, labels, head) if len(labels) else [(rows.new_empty(0, num_classes), labels)]
-            return Scores.concatenate([score(*tile, smoothing, self.prior) for tile in tiles])
+            return concatenated([of_logits(*tile) for tile in tiles])
 
-        outputs, scores = self._forward(model, batch, None if keep_logits else fused)
-        if scores is None:
+        outputs, found = self._forward(model, batch, None if keep_logits else fused)
+        if found is None:
             logits = own_loss_and_logits(outputs)[1]
             assert logits is not None
-            scores = score(*real_rows(at_targets(logits, targets), targets, num_classes), smoothing, self.prior)
-        return scores, outputs
+            found = of_logits(*real_rows(at_targets(logits, targets), targets, num_classes))
+        return found, outputs
 
     def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         inputs = with_decoder_inputs(self.model, dict(batch))

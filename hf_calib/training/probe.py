@@ -43,7 +43,7 @@ def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> 
     def run(behaviour: Behaviour) -> tuple[float, dict[str, Tensor]]:
         def loss() -> Tensor:
             terms, _ = TokenObjective(model, behaviour).terms(model, batch, 0.0)
-            return (terms.label_loss + terms.aux_loss) / terms.count
+            return terms.loss / terms.targets
 
         return loss_and_gradient_sketches(model, loss)
 

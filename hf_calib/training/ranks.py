@@ -69,10 +69,13 @@ def check_arrangement(trainer: Any) -> str:
     """Refuse arrangements that split a batch or a layer over devices. Return why fusing is off, if it is."""
     state = trainer.accelerator.state
     deepspeed, fsdp = getattr(state, "deepspeed_plugin", None), getattr(state, "fsdp_plugin", None)
+    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
     refused = {
         "Tensor parallelism": trainer.get_tp_size() > 1,
         "Context parallelism": trainer.get_cp_size() > 1,
         "Sequence parallelism": trainer.get_sp_size() > 1,
+        "Pipeline parallelism": (getattr(split, "pp_size", None) or 1) > 1,
+        "Expert parallelism": (getattr(split, "ep_size", None) or 1) > 1,
         "DeepSpeed ZeRO-3": deepspeed is not None and deepspeed.zero_stage == 3,
     }
     for name, in_use in refused.items():
@@ -84,3 +87,12 @@ def check_arrangement(trainer: Any) -> str:
         "DataParallel": trainer.args.n_gpu > 1,
     }
     return next((f"fusing is untested under {name}" for name, in_use in untested.items() if in_use), "")
+
+
+def share_batch_statistics(model: nn.Module) -> None:
+    """Give every rank the first one's BatchNorm statistics, which are the ones that get saved."""
+    if is_distributed():
+        for module in model.modules():
+            if getattr(module, "track_running_stats", False):
+                for buffer in module.buffers(recurse=False):
+                    dist.broadcast(buffer, 0)

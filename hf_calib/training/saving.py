@@ -1,6 +1,7 @@
 """The half of the trainer that writes: models, checkpoints, the model card and the Hub."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,10 @@ from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length, rotate_checkpoints
 
 from hf_calib.data.loading import Stream
+from hf_calib.data.models import without_wrappers
+from hf_calib.metrics.calibration import Reliability
 from hf_calib.reporting.card import write_model_card
+from hf_calib.reporting.plots import reliability_diagram
 from hf_calib.reporting.record import PRIOR_NAME, Record
 from hf_calib.training import checkpoints, ranks
 from hf_calib.training.hub import Uploads
@@ -17,6 +21,8 @@ from hf_calib.training.upstream import UpstreamTrainer, overridden
 
 
 class SavingTrainer(UpstreamTrainer):
+    _is_checkpointing = False
+
     def __init__(self, *, args: Any, **kwargs: Any) -> None:
         self._uploads = Uploads(args)
         self._stream: Stream | None = None
@@ -24,6 +30,8 @@ class SavingTrainer(UpstreamTrainer):
         self._resumed_position: dict[str, int] | None = None
         # The metrics of the latest evaluation of each split, for as long as the weights stay as they were.
         self._results: dict[str, float] = {}
+        self._reliability: tuple[int, Reliability | None] = (0, None)  # With the step at which it was measured.
+        self._saved_in: set[Path] = set()
         super().__init__(args=args, **kwargs)
 
     def _record(self) -> Record:
@@ -32,23 +40,47 @@ class SavingTrainer(UpstreamTrainer):
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model, its processor, `calibration.json` and the prior. A failed save leaves an earlier one whole."""
         folder = Path(output_dir or self.args.output_dir)
+        if self._is_checkpointing:
+            self._write_model(folder)
+            return
         staging = folder / checkpoints.STAGING_NAME
         if self.args.should_save:
             shutil.rmtree(staging, ignore_errors=True)
-        with checkpoints.staged(staging, "the model", self.args.output_dir):
-            self._save_stock_model(str(staging))
+        with checkpoints.staged(staging, "the model", folder):
+            self._write_model(staging)
             if self.args.should_save:
-                staging.mkdir(parents=True, exist_ok=True)
-                # A pickle of the arguments, with the Hub token in it. Nothing reads it back.
-                (staging / TRAINING_ARGS_NAME).unlink(missing_ok=True)
-                record = self._record()
-                record.save(staging)
+                (folder / PRIOR_NAME).unlink(missing_ok=True)
                 checkpoints.publish_files(staging, folder)
                 shutil.rmtree(staging)
-                if record.prior is None:
-                    (folder / PRIOR_NAME).unlink(missing_ok=True)
+        if not self.is_in_train:
+            self._saved_in.add(folder)
         if self.args.push_to_hub and not _internal_call:
             self._push("Model save")
+
+    def _write_model(self, folder: Path) -> None:
+        self._save_stock_model(str(folder))
+        if self.args.should_save:
+            folder.mkdir(parents=True, exist_ok=True)
+            # A pickle of the arguments, with the Hub token in it. Nothing reads it back.
+            (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
+            self._record().save(folder)
+
+    def _load_weights(self, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
+        model = without_wrappers(self.model)
+        if not (self.is_deepspeed_enabled or self.is_fsdp_enabled) and checkpoints.has_renamed_weights(
+            checkpoint, model
+        ):
+            checkpoints.load_renamed_weights(checkpoint, model)
+        else:
+            # Through a compiled model, every name would miss by its prefix.
+            with overridden(self, model=self.model if self.is_fsdp_enabled else model):
+                load_as_stock()
+
+    def _update_saved_records(self) -> None:
+        """Wherever these same weights were saved."""
+        for folder in self._saved_in if self.args.should_save else ():
+            if folder.is_dir():
+                self._record().save(folder)
 
     def _write_checkpoint(self, model: Any, trial: Any) -> None:
         args, state, run_folder = self.args, self.state, Path(self._run_folder(trial))
@@ -58,6 +90,7 @@ class SavingTrainer(UpstreamTrainer):
                 shutil.rmtree(staging, ignore_errors=True)
         with (
             checkpoints.staged(staging, name, run_folder),
+            overridden(self, _is_checkpointing=True),
             overridden(args, output_dir=str(staging), save_total_limit=None, push_to_hub=False),
         ):
             self._write_stock_checkpoint(model, trial)
@@ -94,7 +127,7 @@ class SavingTrainer(UpstreamTrainer):
         return str(checkpoint)
 
     def _start_training(self, loader: DataLoader) -> None:
-        self._results, self._position = {}, (0, 0)
+        self._results, self._position, self._reliability, self._saved_in = {}, (0, 0), (0, None), set()
         self._stream = loader.dataset if isinstance(loader.dataset, Stream) and not has_length(loader) else None
         if self._stream is not None and self._resumed_position:
             self._stream.epochs_before_resuming = self._resumed_position["epoch"]
@@ -114,8 +147,11 @@ class SavingTrainer(UpstreamTrainer):
     def _finish_training(self, trial: Any) -> None:
         state = self.state
         restored = self.args.load_best_model_at_end and state.best_model_checkpoint is not None
+        step = state.best_global_step if restored else state.global_step
+        if self._reliability[0] != step:
+            self._reliability = (0, None)
         for entry in state.log_history:
-            if entry["step"] == (state.best_global_step if restored else state.global_step):
+            if entry["step"] == step:
                 self._results |= {name: value for name, value in entry.items() if name.startswith("eval_")}
         if self.args.push_to_hub:
             self._uploads.wait()
@@ -139,6 +175,8 @@ class SavingTrainer(UpstreamTrainer):
     ) -> None:
         """Write `README.md`: the objective, hard-label metrics, and how to load the model."""
         if self.is_world_process_zero():
+            if "diagram" not in usage and self._reliability[1] is not None:
+                usage["diagram"] = reliability_diagram({"latest evaluation": self._reliability[1]})
             write_model_card(
                 Path(self.args.output_dir),
                 self.model,

@@ -1,7 +1,8 @@
 """Every use of the stock trainer's private members. `tests/training/test_upstream.py` fails when one of them moves."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -10,6 +11,8 @@ from transformers import Seq2SeqTrainer
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
 from hf_calib.data.models import forward_arguments
 from hf_calib.data.source import Source
+from hf_calib.errors import InputError
+from hf_calib.training.ranks import is_sharded
 
 
 @contextmanager
@@ -61,7 +64,46 @@ class UpstreamTrainer(Seq2SeqTrainer):
         return self._get_output_dir(trial)
 
     def _save_stock_model(self, folder: str) -> None:
-        super().save_model(folder, _internal_call=True)
+        if self._is_sharded_by_hand:
+            from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+
+            self._save(
+                folder,
+                get_model_state_dict(self.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)),
+            )
+        else:
+            super().save_model(folder, _internal_call=True)
+
+    @property
+    def _is_sharded_by_hand(self) -> bool:
+        return is_sharded(self.model) and not (self.is_fsdp_enabled or self.is_distributed_loading_by_transformers)
+
+    def _accept_sharding_by_hand(self) -> None:
+        """Keep Accelerate from wrapping a model in DDP when `fully_shard` has been applied to it already."""
+        if self._is_sharded_by_hand:
+            if self.args.save_strategy != "no" and not self.args.save_only_model:
+                raise InputError(
+                    "The optimiser of a model that was sharded by hand cannot be checkpointed. "
+                    "Set save_only_model=True or save_strategy='no', or let an FSDP2 configuration shard it."
+                )
+            self.model._is_accelerate_prepared = True
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+        self._load_weights(
+            resume_from_checkpoint, partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        )
+
+    def _load_best_model(self) -> None:
+        self._load_weights(self.state.best_model_checkpoint, super()._load_best_model)
+
+    def _load_weights(self, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
+        raise NotImplementedError
+
+    def _model_for_inference(self) -> Any:
+        """The model on its device and under autocast, as the stock evaluation loop would have it."""
+        return (
+            self.model if self.accelerator._models else self.accelerator.prepare_model(self.model, evaluation_mode=True)
+        )
 
     def _on_device(self, batch: Any) -> dict[str, Any]:
         return dict(self._prepare_inputs(batch))

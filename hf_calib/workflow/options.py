@@ -7,21 +7,27 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import yaml
 from transformers import HfArgumentParser
+from transformers.hf_argparser import string_to_bool
 
-from hf_calib.data.delimited import read_text
+from hf_calib.data.opening import read_text
 from hf_calib.errors import InputError
+from hf_calib.metrics.meter import LOWER_IS_BETTER
 from hf_calib.training.arguments import CalibArguments, option
 
 _UNSET = object()
+_METRICS = ("loss", "accuracy", "confidence", *LOWER_IS_BETTER)
 
 
 @dataclass
 class RecipeOptions:
     """The flags that all recipes share."""
+
+    extra_metrics: ClassVar[tuple[str, ...]] = ()
+    summary_metrics: ClassVar[tuple[str, ...]] = ("perplexity", "nll", "accuracy", "confidence", "ece", "bleu", "chrf")
 
     model_name_or_path: str | None = option(None, "A model on the Hub, or a folder that holds one.")
     dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
@@ -95,6 +101,10 @@ def parse(
         allow_abbrev=False,
         formatter_class=argparse.HelpFormatter,
     )
+    for action in parser._actions:
+        # Transformers makes flags that default to None ask for a value.
+        if action.type is string_to_bool and action.nargs is None:
+            action.nargs, action.const = "?", True
     parser.add_argument("--config", help="A YAML file of flags. It may also be the first argument.")
     words = list(sys.argv[1:] if argv is None else argv)
     if words and not words[0].startswith("-"):
@@ -106,9 +116,15 @@ def parse(
     options = kind(**{name: value for name, value in given.items() if name in own})
     settings = {name: value for name, value in given.items() if name not in own}
     try:
-        return options, _RecipeArguments(**_common_defaults(settings, defaults(options)) | settings)
+        args = _RecipeArguments(**_common_defaults(settings, defaults(options)) | settings)
     except ValueError as error:
         raise InputError(str(error)) from None
+    if getattr(options, "from_scratch", False) and not args.do_train:
+        raise InputError("--from_scratch cannot go with --do_train false: an untrained model has nothing to measure.")
+    known = (*_METRICS, *options.extra_metrics)
+    if (args.metric_for_best_model or "loss").removeprefix("eval_") not in known:
+        raise InputError(f"--metric_for_best_model is {args.metric_for_best_model!r}. Choose from {', '.join(known)}.")
+    return options, args
 
 
 def _given(parser: _Parser, kind: type, words: list[str]) -> dict[str, Any]:

@@ -3,18 +3,22 @@
 import json
 import logging
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
 import datasets
 from transformers import set_seed
 
-from hf_calib.errors import InputError, StorageError
-from hf_calib.reporting.card import METRIC_NAMES
+from hf_calib.data.prediction_files import read_predictions
+from hf_calib.data.run_predictions import write_run_predictions
+from hf_calib.errors import InputError
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.reporting.analysis import Analysis, analyse
+from hf_calib.reporting.findings import findings
+from hf_calib.reporting.names import METRIC_NAMES, figure
+from hf_calib.reporting.page import Section, diagram_of, report_page
 from hf_calib.reporting.tables import text_table
 from hf_calib.training import checkpoints, ranks
 from hf_calib.training.preparation import show_messages
@@ -26,7 +30,16 @@ RESULTS_NAME = "all_results.json"
 PREFIXES = {"validation": "eval", "test": "test"}
 # What an earlier run may have left that the new one might not replace. Anything else in the folder is the user's.
 _LEFTOVERS = (
-    *(RESULTS_NAME, "checkpoint-*", "*_predictions.parquet", "*_translations.txt", "trainer_state.json"),
+    *(
+        RESULTS_NAME,
+        "checkpoint-*",
+        "*_predictions.parquet",
+        "*_translations.txt",
+        "trainer_state.json",
+        "report.html",
+        "reliability.png",
+        "robustness.json",
+    ),
     *(
         "adapter_config.json",
         "adapter_model.safetensors",
@@ -35,22 +48,6 @@ _LEFTOVERS = (
         "model*.safetensors*",
     ),
 )
-_SUMMARY = ("perplexity", "nll", "accuracy", "confidence", "ece", "bleu", "chrf")
-
-Main = Callable[[Sequence[str] | None], None]
-
-
-def recipe(main: Main) -> Main:
-    """Let a fault that the user can mend end the program with its message alone."""
-
-    @wraps(main)
-    def without_traceback(argv: Sequence[str] | None) -> None:
-        try:
-            main(argv)
-        except (InputError, StorageError) as error:
-            sys.exit(f"Error: {error}")
-
-    return without_traceback
 
 
 class Run:
@@ -61,6 +58,8 @@ class Run:
         set_seed(args.seed)
         self.options, self.args, self.folder = options, args, Path(args.output_dir)
         self.results: dict[str, Any] = {}
+        self.sections: list[Section] = []
+        self._kept: dict[str, Path] = {}
         self._checkpoint = ranks.from_main(self._check_folder)
 
     def _check_folder(self) -> Path | None:
@@ -98,7 +97,7 @@ class Run:
         logger.info(f"{step}.")
 
     def train(self, trainer: Any) -> None:
-        """Train, unless told not to, and save. An earlier run goes only now, when the new one's input has passed."""
+        """Train, save, and fit a temperature. An earlier run goes only now, when the new one's input has passed."""
         with ranks.failing_together():
             if self.args.should_save and self.options.overwrite_output_dir:
                 self._remove_leftovers()
@@ -109,59 +108,89 @@ class Run:
         if self.args.do_train:
             with self.writing("the training log"):
                 trainer.save_state()
+        if self.args.do_eval and trainer.eval_dataset is not None:
+            self.announce("Fitting a temperature on the validation data")
+            trainer.fit_temperature()
 
     def _remove_leftovers(self) -> None:
         for path in [path for pattern in _LEFTOVERS for path in self.folder.glob(pattern)]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager
-    def writing(self, what: str) -> Iterator[None]:
+    def writing(self, what: str) -> Iterator[bool]:
+        """Yields whether this is the rank that writes."""
         with ranks.failing_together(), checkpoints.staged(self.folder / checkpoints.STAGING_NAME, what, self.folder):
-            yield
+            yield self.args.process_index == 0
 
-    def finish(self, trainer: Any, before: Mapping[str, Any], **card: Any) -> None:
-        """Write the results and the model card, print the summary, and push if asked to."""
+    def keep(self, split: str, predictions: Predictions) -> None:
+        self._kept[split] = self.folder / f"{split}_predictions.parquet"
+        with self.writing("the predictions") as is_writer:
+            if is_writer:
+                write_run_predictions(self._kept[split], predictions)
+
+    def analysis(self, **options: Any) -> Analysis | None:
+        """Read back from the files, so that it is what `hf-calib report` would say of this run."""
+        found = {split: read_predictions(path) for split, path in self._kept.items()}
+        if "test" in found:
+            return analyse(found["test"], found.get("validation"), **options)
+        return analyse(found["validation"]) if found else None
+
+    def finish(self, trainer: Any, before: Mapping[str, Any], analysis: Analysis | None = None, **card: Any) -> None:
+        """Write the report, the model card and the results, print the summary, and push if asked to."""
         card |= {"dataset_tags": self.options.dataset_name, "dataset_args": self.options.dataset_config_name}
         self.results |= before
-        with self.writing("the results"):
-            if trainer.is_world_process_zero():
+        if trainer.temperature is not None:
+            self.results["temperature"] = trainer.temperature
+        with self.writing("the results") as is_writer:
+            if is_writer:
+                analysis = analysis or self.analysis()
+                if analysis is not None:
+                    title = (
+                        f"{self.folder.absolute().name}, on the {'test' if 'test' in self._kept else 'validation'} data"
+                    )
+                    page = report_page(title, analysis, trainer.state.log_history, self.sections)
+                    (self.folder / "report.html").write_text(page, encoding="utf-8")
+                    card["diagram"] = diagram_of(analysis)
                 trainer.create_model_card(**card)
                 (self.folder / RESULTS_NAME).write_text(json.dumps(self.results, indent=2) + "\n", encoding="utf-8")
-                print(self._summary())
+                print(self._summary(findings(analysis)[:1] if analysis else []))
         if self.args.push_to_hub:
             commit = trainer.push_to_hub(**card)
             if commit is not None:
                 print(f"Pushed to {commit.repo_url}")
 
-    def _summary(self) -> str:
-        lines, results = [], self.results
-        measured = [split for split, prefix in PREFIXES.items() if f"{prefix}_nll" in results]
-        columns = {split: PREFIXES[split] for split in measured}
-        if "before_nll" in results:
-            last = measured[-1]
-            columns = {f"{last}, before": "before", f"{last}, after": columns.pop(last)} | {
-                f"{split}, after": prefix for split, prefix in columns.items()
-            }
+    def _summary(self, remarks: list[str]) -> str:
+        results, lines = self.results, []
+        split, prefix = next(
+            ((split, prefix) for split, prefix in reversed(PREFIXES.items()) if f"{prefix}_nll" in results), ("", "")
+        )
+        titles = {
+            "before": "before training",
+            prefix: "after training" if self.args.do_train else "measured",
+            "test_calibrated": "with its temperature",
+            "teacher": "teacher",
+        }
+        columns = {key: title for key, title in titles.items() if f"{key}_nll" in results}
         rows = [
-            [METRIC_NAMES[name], *(_figure(results.get(f"{prefix}_{name}"), name) for prefix in columns.values())]
-            for name in _SUMMARY
-            if any(f"{prefix}_{name}" in results for prefix in columns.values())
+            [
+                METRIC_NAMES[name],
+                *(figure(results[f"{key}_{name}"], name) if f"{key}_{name}" in results else "-" for key in columns),
+            ]
+            for name in self.options.summary_metrics
+            if f"{prefix}_{name}" in results
         ]
         if rows:
-            lines += ["", text_table([["", *columns], *rows])]
-        signatures = {name.split("_")[1]: value for name, value in results.items() if name.endswith("_signature")}
-        lines += [f"{METRIC_NAMES[name]} signature: {value}" for name, value in signatures.items()]
+            lines += ["", text_table([[f"On the {split} data", *columns.values()], *rows]), ""]
+        lines += [
+            f"{METRIC_NAMES[name]} signature: {results[key]}"
+            for name in ("bleu", "chrf")
+            if (key := f"{prefix}_{name}_signature") in results
+        ]
         outputs = [
             path.name
-            for pattern in ("*_translations.txt", "*_predictions.parquet")
-            for path in sorted(self.folder.glob(pattern))
+            for pattern in ("report.html", RESULTS_NAME, f"{split}_translations.txt", f"{split}_predictions.parquet")
+            for path in self.folder.glob(pattern)
         ]
-        lines += [
-            "",
-            f"Saved in {self.folder}: the model, its card (README.md), calibration.json, {', '.join([RESULTS_NAME, *outputs])}",
-        ]
-        return "\n".join(lines)
-
-
-def _figure(value: float | None, name: str) -> str:
-    return "-" if value is None else f"{value:,.2f}" if name in ("perplexity", "bleu", "chrf") else f"{value:.4f}"
+        return "\n".join(
+            [*lines, *remarks, "", f"Saved in {self.folder}: the model and its card, {', '.join(outputs)}"]
+        )

@@ -1,16 +1,17 @@
 """A recipe's training, validation and test data."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from datasets import Dataset, load_dataset
+from datasets import Dataset
 
-from hf_calib.data.files import Layout, read_table, select_columns, without_blank_rows
+from hf_calib.data.files import Layout, load_hub_dataset, read_table, select_columns, without_blank_rows
 from hf_calib.errors import InputError
+from hf_calib.metrics.leakage import repeated_rows, row_key
 from hf_calib.workflow.options import RecipeOptions
 
 logger = logging.getLogger(__name__)
@@ -46,13 +47,7 @@ def given_files(options: RecipeOptions) -> dict[str, Path]:
 
 
 def hub_splits(options: RecipeOptions) -> Splits:
-    try:
-        found = load_dataset(options.dataset_name, options.dataset_config_name)
-    except Exception as error:
-        reason = " ".join(str(error).split())[:400]
-        raise InputError(
-            f"Cannot load the dataset {options.dataset_name}: {reason} Check its name and your connection."
-        ) from None
+    found = load_hub_dataset(str(options.dataset_name), options.dataset_config_name)
     chosen = {ours: next((name for name in names if name in found), None) for ours, names in _HUB_NAMES.items()}
     if not any(chosen.values()):
         raise InputError(f"{options.dataset_name} has no train, validation or test split. Found: {', '.join(found)}.")
@@ -101,3 +96,24 @@ def _hold_out(rows: Dataset, keep_order: bool) -> Splits:
     order = np.arange(len(rows)) if keep_order else np.random.default_rng(0).permutation(len(rows))
     logger.info(f"No validation data was given, so {size:,} of the {len(rows):,} training rows are held out.")
     return {"train": rows.select(np.sort(order[:-size])), "validation": rows.select(np.sort(order[-size:]))}
+
+
+def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> dict[str, int]:
+    """Count the measured rows whose input is also trained on. Short lines, such as headings, repeat innocently."""
+
+    def keys(rows: Dataset) -> Iterator[bytes | None]:
+        for batch in rows.select_columns(column).with_format("arrow").iter(10_000):
+            for cell in batch[column].to_pylist():
+                cell = cell["bytes"] or Path(cell["path"]).read_bytes() if isinstance(cell, dict) else cell
+                yield None if least_words and len(cell.split()) < least_words else row_key(cell)
+
+    counts = {}
+    for name in (name for name in ("validation", "test") if name in splits and "train" in splits):
+        repeated = repeated_rows(filter(None, keys(splits["train"])), list(keys(splits[name])))
+        counts[f"{name}_rows_also_in_train"] = len(repeated)
+        if repeated:
+            logger.warning(
+                f"Leakage: {len(repeated):,} of the {len(splits[name]):,} {name} rows have {what} that also occurs in "
+                f"training, the first of them row {repeated[0] + 1:,}. Such rows flatter the figures."
+            )
+    return counts

@@ -3,6 +3,7 @@
 import inspect
 
 import pytest
+from accelerate import Accelerator
 from transformers import Seq2SeqTrainer, Trainer
 
 
@@ -12,6 +13,9 @@ from transformers import Seq2SeqTrainer, Trainer
         ("_get_dataloader", ["dataset"], "get_train_dataloader"),
         ("_set_signature_columns_if_needed", [], "_remove_unused_columns"),
         ("_save_checkpoint", ["model", "trial"], "_maybe_log_save_evaluate"),
+        ("_load_from_checkpoint", ["resume_from_checkpoint", "model"], "train"),
+        ("_load_best_model", [], "_finalize_training"),
+        ("_save", ["output_dir", "state_dict"], "save_model"),
         ("_get_output_dir", ["trial"], "_save_checkpoint"),
         ("_prepare_inputs", ["inputs"], "prediction_step"),
         ("save_model", ["output_dir", "_internal_call"], "_save_checkpoint"),
@@ -34,3 +38,8 @@ def test_method_is_still_there_and_called(method, first_arguments, caller):
 )
 def test_attribute_is_still_set(attribute, owner):
     assert f"self.{attribute} = " in inspect.getsource(owner)
+
+
+@pytest.mark.parametrize("name", ["self._models", "_is_accelerate_prepared"])
+def test_accelerate_still_tracks_prepared_models(name):
+    assert name in inspect.getsource(Accelerator.prepare_model)

@@ -1,0 +1,172 @@
+"""Runs that `test_ranks.py` makes on one process and, through this script, on two."""
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+
+import datasets
+import torch
+from torch.distributed.fsdp import fully_shard
+from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCallback
+
+from hf_calib import CalibArguments, CalibTrainer
+from tests import tiny
+
+RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+
+
+def lopsided(family, count):
+    rows = tiny.rows(family, count)
+    for row in rows[2:4]:  # With sequential batches of two, the second rank's first batch has no targets.
+        row["labels"] = [-100] * len(row["labels"])
+    return rows
+
+
+def epoch(folder, family, rows=None, model=None, accumulation=1, stream=False, **settings):
+    """Every update's gradients, the logs, the prior and the metrics. One process accumulates what two ranks share."""
+    model, gradients = model or tiny.model(family), []
+    rows = datasets.Dataset.from_list(rows or lopsided(family, 9))
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *args, **kwargs):
+            gradients.append(tiny.gradients(model))
+
+    defaults = {
+        **tiny.ONE_SGD_STEP,
+        "max_steps": 3 if stream else -1,
+        "num_train_epochs": 1,
+        "learning_rate": 0.05,
+        "callbacks": [Watch()],
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
+        "train_sampling_strategy": "sequential",
+        "gradient_accumulation_steps": accumulation * 2 // RANKS,
+        "label_smoothing_factor": 0.1,
+        "smoothing_prior": "unigram",
+    }
+    rows = rows.to_iterable_dataset(num_shards=3) if stream else rows
+    trainer = tiny.trainer(folder, model, rows, rows, **defaults | settings)
+    trainer.train()
+    logs = [[log["loss"], log["nll"]] for log in trainer.state.log_history if "loss" in log]
+    metrics = {name: value for name, value in trainer.evaluate().items() if "time" not in name and "second" not in name}
+    metrics.pop("epoch")
+    metrics["temperature"] = trainer.fit_temperature()
+    trainer.save_model()
+    trainer.accelerator.wait_for_everyone()
+    metrics["saved"] = type(tiny.model(family)).from_pretrained(folder).state_dict()
+    return {
+        "gradients": gradients,
+        "logs": logs,
+        "prior": trainer.prior,
+        "metrics": metrics,
+        "fused": trainer.uses_fused_loss,
+    }
+
+
+def sharded(folder, tied, head_apart):
+    model = tiny.model("llama", tie_word_embeddings=tied)
+    if RANKS > 1:
+        CalibArguments(str(folder), use_cpu=True)  # Connects the ranks.
+        if head_apart:
+            fully_shard([model.model.embed_tokens, model.lm_head] if tied else model.lm_head)
+        for module in (*model.model.layers, model):
+            fully_shard(module)
+    return epoch(folder, "llama", model=model, accumulation=2)
+
+
+def sharded_on_loading(folder):
+    from transformers.distributed import DistributedConfig
+
+    args = CalibArguments(str(folder), use_cpu=True)
+    with args.main_process_first():
+        if RANK == 0:
+            tiny.model("llama").save_pretrained(folder / "start")
+    options = {"distributed_config": DistributedConfig(fsdp_size=2)} if RANKS > 1 else {}
+    return epoch(folder, "llama", model=AutoModelForCausalLM.from_pretrained(folder / "start", **options))
+
+
+def generation(folder, stream):
+    seen = []
+    settings = {"predict_with_generate": True, "per_device_eval_batch_size": 2, "generation_max_length": 6}
+    trainer = tiny.trainer(
+        folder, tiny.model("bart"), compute_metrics=lambda found: seen.append(found) or {}, **settings
+    )
+    rows = datasets.Dataset.from_list(tiny.rows("bart", 9))
+    scored = trainer.score_rows(rows.to_iterable_dataset() if stream else rows)
+    return {
+        "generated": torch.tensor(scored.generated),
+        "seen": [torch.tensor(seen[0].predictions), torch.tensor(seen[0].label_ids)],
+        "nll": [row.nll for row in scored.scores],
+        "perplexity": scored.metrics["test_perplexity"],
+    }
+
+
+def own_loader(folder):
+    class OwnLoader(CalibTrainer):
+        def get_eval_dataloader(self, rows=None):
+            return self.accelerator.prepare(torch.utils.data.DataLoader(rows, 4, collate_fn=self.data_collator))
+
+    metrics = tiny.trainer(folder, tiny.model("t5"), kind=OwnLoader).evaluate(tiny.rows("t5", 11))
+    return [metrics["eval_tokens"], metrics["eval_nll"]]
+
+
+def bad_label_on_one_rank(folder, action):
+    rows = tiny.rows("t5", 12)
+    rows[10]["labels"][0] = 99
+    stream = datasets.Dataset.from_list(rows).to_iterable_dataset()
+    trainer = tiny.trainer(folder, tiny.model("t5"), stream, stream, max_steps=6, per_device_train_batch_size=2)
+    try:
+        getattr(trainer, action)()
+    except ValueError as error:
+        return "Label 99 is outside" in str(error)
+    return False
+
+
+def resumed(folder):
+    """The weights of a whole run, less those of one that was resumed halfway."""
+    weights = []
+    for checkpoint in (None, folder / "checkpoint-3"):
+        settings = {"save_strategy": "steps", "save_steps": 3, "max_tokens_per_batch": 40, "smoothing_prior": "unigram"}
+        trainer = tiny.trainer(
+            folder,
+            tiny.model("t5", dropout_rate=0.1),
+            tiny.rows("t5", 21),
+            max_steps=8,
+            label_smoothing_factor=0.1,
+            learning_rate=0.01,
+            **settings,
+        )
+        trainer.train(checkpoint)
+        weights.append(torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach())
+    return 1000 * (weights[0] - weights[1])
+
+
+SCENARIOS = {
+    "seq2seq": partial(epoch, family="t5"),
+    "causal, accumulated": partial(epoch, family="gpt2", accumulation=2),
+    "untied, shuffled": partial(epoch, family="llama", train_sampling_strategy="random", num_train_epochs=2),
+    "masked, trainable bias": partial(epoch, family="esm"),
+    "unfused": partial(epoch, family="bart", fused_loss=False),
+    "experts": partial(epoch, family="mixtral"),
+    "stock collator": partial(epoch, family="mbart", data_collator=DataCollatorForSeq2Seq(tiny.tokenizer())),
+    "token budget": partial(epoch, family="t5", rows=lopsided("t5", 13), max_tokens_per_batch=45),
+    "stream": partial(epoch, family="t5", stream=True),
+    "one row": partial(epoch, family="gpt2", rows=tiny.rows("gpt2", 1)),
+    "FSDP2, tied": partial(sharded, tied=True, head_apart=False),
+    "FSDP2, untied": partial(sharded, tied=False, head_apart=False),
+    "FSDP2, untied, head apart": partial(sharded, tied=False, head_apart=True),
+    "FSDP2 on loading": sharded_on_loading,
+    "generation": partial(generation, stream=False),
+    "generation from a stream": partial(generation, stream=True),
+    "own loader": own_loader,
+    "bad label in training": partial(bad_label_on_one_rank, action="train"),
+    "bad label in evaluation": partial(bad_label_on_one_rank, action="evaluate"),
+    "resumed": resumed,
+}
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    for name, scenario in SCENARIOS.items():
+        print(name, file=sys.stderr)
+        torch.save(scenario(out / name), out / f"{name}.{RANK}.pt")
