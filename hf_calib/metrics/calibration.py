@@ -58,9 +58,19 @@ class Binned:
         bounds = wilson_bounds(accuracy, np.maximum(counts / design_effect, 1), z)
         return Reliability(counts, ratio(self.confidence[0], counts), accuracy, *bounds)
 
+    def _gaps(self, scale: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The gaps in the data and in each draw, draws of their error, and the part of them that is not noise."""
+        gaps = np.nan_to_num(ratio(self.hits - self.confidence, scale))
+        errors, confidence = gaps - gaps[0], self.confidence[0]
+        # A bin without a single miss shows no variation, yet a calibrated model would have some.
+        calibrated = np.nan_to_num(ratio(confidence * (1 - ratio(confidence, self.counts[0])), scale[0] ** 2))
+        missing = np.sqrt(np.maximum(0, calibrated - errors.var(0)))
+        errors += missing * np.random.default_rng(0).standard_normal(errors.shape)
+        # Pulled toward zero rather than cut off: a gap that only just stands out may still be small.
+        return gaps, errors, np.sign(gaps[0]) * np.maximum(0, np.abs(gaps[0]) - _NOISE_ERRORS * errors.std(0))
+
     def l1_parts(self) -> np.ndarray:
-        gaps = np.nan_to_num(ratio(self.hits - self.confidence, self.total))
-        errors, firm = _errors_and_firm_gaps(gaps)
+        gaps, errors, firm = self._gaps(self.total)
         return np.stack(
             [np.abs(gaps).sum(1), np.abs(firm + errors).sum(1) - np.abs(firm).sum(), errors @ np.sign(gaps[0])]
         )
@@ -79,8 +89,7 @@ class Binned:
     def debiased_rms_error(self) -> Estimate:
         """The root mean square gap, less each bin's sampling variance (Kumar, Liang and Ma, 2019)."""
         counts, accuracy = self.counts[0], ratio(self.hits[0], self.counts[0])
-        gaps = np.nan_to_num(ratio(self.hits - self.confidence, np.sqrt(self.counts * self.total)))
-        errors, firm = _errors_and_firm_gaps(gaps)
+        gaps, errors, firm = self._gaps(np.sqrt(self.counts * self.total))
         norms = np.linalg.norm(gaps, axis=1)
         inflation = np.linalg.norm(firm + errors, axis=1) - np.linalg.norm(firm)
         plain = _norm_estimate(np.stack([norms, inflation, errors @ gaps[0] / max(norms[0], 1e-300)]))
@@ -89,19 +98,12 @@ class Binned:
         return Estimate(value) if plain.low is None else Estimate(value, min(plain.low, value), plain.high)
 
 
-def _errors_and_firm_gaps(gaps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    errors = gaps - gaps[0]
-    # Pulled toward zero rather than cut off: a gap that only just stands out may still be small.
-    firm = np.sign(gaps[0]) * np.maximum(0, np.abs(gaps[0]) - _NOISE_ERRORS * errors.std(0))
-    return errors, firm
-
-
 def _norm_estimate(parts: np.ndarray) -> Estimate:
     value, (draws, inflation, along_gaps) = float(parts[0, 0]), parts[:, 1:]
     if not len(draws):
         return Estimate(value)
     low, high = value - max(0, np.quantile(inflation, 0.975)), value - min(0, np.quantile(along_gaps, 0.025))
-    return Estimate(value, max(0.0, float(low)), min(1.0, float(high)), draws, inflation)
+    return Estimate(value, max(0.0, float(low)), min(1.0, float(high)), draws, (inflation, along_gaps))
 
 
 def classwise_ece(bootstrap: Bootstrap, probs: np.ndarray, labels: np.ndarray, num_bins: int) -> Estimate:

@@ -52,10 +52,10 @@ def difference(a: Estimate, b: Estimate, direction: int) -> Difference:
     low, high = paired.low, paired.high
     if low is None or high is None:
         return Difference(a.value, b.value, value)
-    if a.inflation is not None and b.inflation is not None:
-        # Noise inflates the better calibrated side more, so the interval also takes in the one that allows for that.
-        least, most = np.quantile(a.inflation - b.inflation, [0.025, 0.975])
-        low, high = min(low, float(value - most)), max(high, float(value - least))
+    if a.error_bounds is not None and b.error_bounds is not None and high > low:
+        # Noise inflates the better calibrated side more, and which one that is may not show.
+        low = min(low, value - float(np.quantile(a.error_bounds[0] - b.error_bounds[1], 0.975)))
+        high = max(high, value - float(np.quantile(a.error_bounds[1] - b.error_bounds[0], 0.025)))
     # A difference in the last digits of float32 is no finding.
     margin = 1e-6 * max(abs(a.value), abs(b.value))
     sign = direction * ((low > margin) - (high < -margin))

@@ -35,8 +35,8 @@ class Estimate:
     low: float | None = None
     high: float | None = None
     draws: np.ndarray | None = field(default=None, repr=False, compare=False)
-    # For a figure that noise inflates: draws of its error, were the parts that look like noise truly zero.
-    inflation: np.ndarray | None = field(default=None, repr=False, compare=False)
+    # For a figure that noise inflates: draws of the most and of the least that its error may be.
+    error_bounds: tuple[np.ndarray, np.ndarray] | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def from_draws(cls, values: np.ndarray) -> "Estimate":

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
 from hf_calib.errors import InputError, StorageError
@@ -96,3 +97,8 @@ def share_batch_statistics(model: nn.Module) -> None:
             if getattr(module, "track_running_stats", False):
                 for buffer in module.buffers(recurse=False):
                     dist.broadcast(buffer, 0)
+
+
+def shares_gradients(model: nn.Module) -> bool:
+    """Whether a wrapper around the model, other than that of `torch.compile`, keeps the ranks in step."""
+    return extract_model_from_parallel(model, keep_torch_compile=False) is not getattr(model, "_orig_mod", model)

@@ -138,6 +138,7 @@ class CalibTrainer(MeasuringTrainer):
         objective = self._objective_for(source_of(dataloader))
         if objective is not None:
             self._setup.check_stored_labels(source_of(dataloader))
+        self._allow_wrapping()
         self._start_training(dataloader)
         self._is_training, self._unlogged, self._last_logged_step, self.temperature = True, {}, 0, None
         return super().set_initial_training_values(args, dataloader)

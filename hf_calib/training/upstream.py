@@ -12,6 +12,7 @@ from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
 from hf_calib.data.models import forward_arguments
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
+from hf_calib.training import ranks
 from hf_calib.training.ranks import is_sharded
 
 
@@ -87,6 +88,12 @@ class UpstreamTrainer(Seq2SeqTrainer):
                     "Set save_only_model=True or save_strategy='no', or let an FSDP2 configuration shard it."
                 )
             self.model._is_accelerate_prepared = True
+
+    def _allow_wrapping(self) -> None:
+        """Evaluating marks a model as prepared. Accelerate would then leave it out of DDP, and ranks would drift apart."""
+        if self.args.world_size > 1 and not is_sharded(self.model) and not ranks.shares_gradients(self.model_wrapped):
+            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model_wrapped = self.model
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         self._load_weights(

@@ -160,7 +160,7 @@ def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str,
     if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
         defaults.pop("max_tokens_per_batch", None)
     # A flag for steps implies its strategy, and keeping the best model needs saving and evaluating to coincide.
-    evaluates = given.get("do_eval", True)
+    evaluates = given.get("do_eval", True) and given.get("do_train", True)
     strategies = {"eval": "epoch" if evaluates else "no", "save": "epoch"}
     for own, other in (("eval", "save"), ("save", "eval")):
         follows = given.get("load_best_model_at_end") and f"{own}_steps" not in given

@@ -23,7 +23,7 @@ def lopsided(family, count):
     return rows
 
 
-def epoch(folder, family, rows=None, model=None, accumulation=1, stream=False, **settings):
+def epoch(folder, family, rows=None, model=None, accumulation=1, stream=False, evaluate_first=False, **settings):
     """Every update's gradients, the logs, the prior and the metrics. One process accumulates what two ranks share."""
     model, gradients = model or tiny.model(family), []
     rows = datasets.Dataset.from_list(rows or lopsided(family, 9))
@@ -47,6 +47,8 @@ def epoch(folder, family, rows=None, model=None, accumulation=1, stream=False, *
     }
     rows = rows.to_iterable_dataset(num_shards=3) if stream else rows
     trainer = tiny.trainer(folder, model, rows, rows, **defaults | settings)
+    if evaluate_first:
+        trainer.evaluate()
     trainer.train()
     logs = [[log["loss"], log["nll"]] for log in trainer.state.log_history if "loss" in log]
     metrics = {name: value for name, value in trainer.evaluate().items() if "time" not in name and "second" not in name}
@@ -144,6 +146,7 @@ def resumed(folder):
 
 SCENARIOS = {
     "seq2seq": partial(epoch, family="t5"),
+    "evaluated before training": partial(epoch, family="t5", evaluate_first=True),
     "causal, accumulated": partial(epoch, family="gpt2", accumulation=2),
     "untied, shuffled": partial(epoch, family="llama", train_sampling_strategy="random", num_train_epochs=2),
     "masked, trainable bias": partial(epoch, family="esm"),

@@ -58,7 +58,7 @@ def test_a_kill_at_any_file_operation_loses_only_the_steps_since_the_last_checkp
         trainer.train()
 
     resumed_from = []
-    for operation in count(0, 5):
+    for operation in count(0, 4):
         folder = tmp_path / str(operation)
         code = exit_code_of_fork(train_until_killed)
         if code == 0:
