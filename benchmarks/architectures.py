@@ -18,7 +18,7 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from hf_calib.training.objective import TokenObjective
+from hf_calib.training.objective import Step, TokenObjective
 from hf_calib.training.probe import NotCrossEntropy, probe
 
 KINDS = {
@@ -37,14 +37,19 @@ _SIZES = {
     4: "num_attention_heads n_head n_heads num_heads num_key_value_heads num_kv_heads encoder_attention_heads "
     "decoder_attention_heads num_encoder_attention_heads num_decoder_attention_heads num_experts num_local_experts "
     "n_routed_experts moe_num_experts rotary_dim linear_num_key_heads linear_num_value_heads",
-    8: "head_dim d_kv d_head dim_head kv_channels kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim v_head_dim "
-    "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim mamba_d_state mamba_chunk_size mamba_n_heads",
+    8: "head_dim d_kv d_head dim_head kv_channels kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim "
+    "v_head_dim "
+    "hidden_size_per_layer_input linear_key_head_dim linear_value_head_dim mamba_d_state mamba_chunk_size "
+    "mamba_n_heads",
     2: "num_experts_per_tok moe_topk moe_k",
     1: "n_group topk_group",
 }
 SMALL = {name: size for size, names in _SIZES.items() for name in names.split()}
 NEEDED = ("vocab_size", "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts")
-DEPTHS = "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers num_encoder_layers depth"
+DEPTHS = (
+    "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers num_decoder_layers "
+    "num_encoder_layers depth"
+)
 
 
 def tiny_settings(config: Any, depth: int | None, narrow: bool) -> dict[str, Any]:
@@ -103,7 +108,7 @@ def build(kind: str, family: str) -> Any:
 
 
 def gradient_error(model: Any, kind: str, objective: TokenObjective) -> float:
-    """The worst relative error of the loss or of any gradient, against the model's own loss with dense smoothing added."""
+    """The worst relative error of the loss or a gradient, against the model's own loss with dense smoothing."""
     batch, prior = batch_for(kind, 1), objective.prior
     stock_batch = dict(batch)
     if kind == "seq2seq" and hasattr(model, "prepare_decoder_input_ids_from_labels"):
@@ -131,7 +136,7 @@ def gradient_error(model: Any, kind: str, objective: TokenObjective) -> float:
     for buffer, value in buffers:
         buffer.data.copy_(value)
     torch.manual_seed(1)
-    terms, _ = objective.terms(model, batch, SMOOTHING)
+    terms, _ = objective.terms(model, batch, Step(SMOOTHING))
     loss = terms.loss / terms.targets
     found = torch.autograd.grad(loss, parameters, materialize_grads=True)
     noise = 1e-3 * max(each.norm() for each in wanted)
@@ -174,7 +179,8 @@ def main(families: list[str]) -> None:
             print(f"{kind:8} {family:28} {outcome} {remark}", flush=True)
     built = outcomes.total() - outcomes["does not build"]
     print(
-        f"\n{dict(outcomes)}\n{outcomes['fused']} of the {built} that build run fused: {outcomes['fused'] / max(1, built):.1%}"
+        f"\n{dict(outcomes)}\n{outcomes['fused']} of the {built} that build run fused: "
+        f"{outcomes['fused'] / max(1, built):.1%}"
     )
     sys.exit(bool(outcomes["WRONG"] or outcomes["FAILED"]))
 

@@ -2,7 +2,7 @@
 
     python benchmarks/coverage.py [--trials 400]
 
-The truth comes from two million rows, with each row's true probabilities in place of a drawn label where that is possible.
+The truth comes from two million rows, with their true probabilities in place of labels where possible.
 """
 
 import argparse

@@ -82,7 +82,10 @@ def meters(rows: int, rounds: int) -> None:
 
 def command(*words: object) -> tuple[float, float]:
     """Seconds, and peak resident MiB as Linux counts it."""
-    script = "import sys, atexit, hf_calib.cli; atexit.register(lambda: print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])); hf_calib.cli.main()"
+    script = (
+        "import sys, atexit, hf_calib.cli; atexit.register(lambda: "
+        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])); hf_calib.cli.main()"
+    )
     start = now()
     done = subprocess.run([sys.executable, "-c", script, *map(str, words)], capture_output=True, check=True)
     return now() - start, int(done.stdout.split()[-1]) / 1024

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from hf_calib.training.arguments import CalibArguments
     from hf_calib.training.inference import apply_calibration
     from hf_calib.training.trainer import CalibTrainer
+    from hf_calib.vision.csg import cumulative_spectral_gradient
+    from hf_calib.vision.head import analytic_temperature
 
 __all__ = [
     "CalibArguments",
@@ -20,7 +22,9 @@ __all__ = [
     "CalibTrainer",
     "CalibrationMeter",
     "Desmoother",
+    "analytic_temperature",
     "apply_calibration",
+    "cumulative_spectral_gradient",
     "linear_smoothed_cross_entropy",
     "smoothed_cross_entropy",
     "wilson_interval",
@@ -28,6 +32,8 @@ __all__ = [
 
 # Imported on first use: Transformers takes seconds to load, and neither the losses nor `--help` need it.
 _MODULES = {
+    "cumulative_spectral_gradient": "vision.csg",
+    "analytic_temperature": "vision.head",
     "Desmoother": "metrics.desmoothing",
     "apply_calibration": "training.inference",
     "wilson_interval": "metrics.intervals",

@@ -11,6 +11,9 @@ from hf_calib.errors import messages_only
 _RECIPES = {
     "translate": "train a translation model",
     "language-model": "train a causal or masked language model",
+    "classify-images": "train an image classifier",
+    "classify-text": "train a text classifier",
+    "distill": "distil an image classifier under mixup",
 }
 _PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV or Parquet table"
 
@@ -56,7 +59,15 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--label_column", help="by default label, category, class, target or y")
     audit.add_argument("--source_lang", default="en", help="for line-aligned files (default: en)")
     audit.add_argument("--target_lang", default="de", help="for line-aligned files (default: de)")
-    for each in (report, compare, audit):
+
+    robustness = commands.add_parser("robustness", help="measure an image classifier under the common corruptions")
+    robustness.add_argument("model", help="a saved classifier's folder or repository")
+    robustness.add_argument("--test_file", help="the images to corrupt: a folder of classes, or a Parquet file")
+    robustness.add_argument("--label_column")
+    robustness.add_argument("--corruptions_dir", help="or an unpacked CIFAR-10-C or CIFAR-100-C")
+    robustness.add_argument("--max_corruption_samples", type=int, help="images for each corruption and severity")
+    robustness.add_argument("--html", type=Path, metavar="PAGE", help="also write a page with the heat map")
+    for each in (report, compare, audit, robustness):
         each.add_argument("--json", action="store_true", help="print JSON in place of tables")
     return parser
 
@@ -67,7 +78,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         import_module(f"hf_calib.recipes.{words[0].replace('-', '_')}").main(words[1:])
         return
     flags = _parser().parse_args(words)
-    module = import_module("hf_calib.workflow.audit" if flags.command == "audit" else "hf_calib.workflow.commands")
+    module = import_module(
+        f"hf_calib.workflow.{'commands' if flags.command in ('report', 'compare') else flags.command}"
+    )
     with messages_only():
         getattr(module, flags.command)(flags)
 

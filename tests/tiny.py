@@ -5,6 +5,7 @@ import string
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
@@ -130,6 +131,8 @@ def trainer(folder, model, train=None, evaluate=None, arguments=CalibArguments, 
         "compute_loss_func",
         "callbacks",
         "model_init",
+        "teacher",
+        "teacher_processing_class",
     )
     extras = {"processing_class": tokenizer()} | {name: settings.pop(name) for name in own if name in settings}
     args = arguments(str(folder), **{"use_cpu": True, "disable_tqdm": True, "save_strategy": "no", **settings})
@@ -168,3 +171,42 @@ def expected_gradients(model, loss):
 
 def assert_same_gradients(found, expected):
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=2e-6)
+
+
+def classifier(family, names="abcd", size=8):
+    layers = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+        "patch_size": 4,
+    }
+    shapes = {
+        "swin": {"embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2, "patch_size": 4},
+        "convnext": {"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2, "patch_size": 2},
+        "resnet": {"embedding_size": 8, "hidden_sizes": [8, 8, 8, 16], "depths": [1, 1, 1, 1], "layer_type": "basic"},
+    }
+    torch.manual_seed(0)
+    settings = {
+        **shapes.get(family, layers),
+        "image_size": size,
+        "initializer_range": 0.2,
+        "id2label": dict(enumerate(names)),
+    }
+    settings["architectures"] = ["DeiTForImageClassification"] if family == "deit" else []
+    return transformers.AutoModelForImageClassification.from_config(AutoConfig.for_model(family, **settings))
+
+
+def image_processor(size=8, mean=(0.5,) * 3, std=(0.5,) * 3):
+    return transformers.ViTImageProcessorPil(size={"height": size, "width": size}, image_mean=mean, image_std=std)
+
+
+def images(count=8, size=8):
+    pixels = torch.randn(count, 3, size, size, generator=torch.Generator().manual_seed(0))
+    return [
+        {"pixel_values": each, "labels": [0, 1, 2, 0, 3, 1, 2, 0][number % 8]} for number, each in enumerate(pixels)
+    ]
+
+
+def stored_prior(folder):
+    return load_file(folder / "calibration" / "prior.safetensors")["prior"]

@@ -42,7 +42,7 @@ def find_columns(found: Iterable[str], layouts: Sequence[Layout]) -> dict[str, s
     return None
 
 
-def _require_columns(where: Any, found: Sequence[str], layouts: Sequence[Layout]) -> dict[str, str]:
+def require_columns(where: Any, found: Sequence[str], layouts: Sequence[Layout]) -> dict[str, str]:
     chosen = find_columns(found, layouts)
     if chosen is None:
         wanted = ", or ".join(" and ".join(repr(names[0]) for names in layout.values()) for layout in layouts)
@@ -61,7 +61,7 @@ def read_table(path: Path, layouts: Sequence[Layout]) -> Dataset:
     if suffix not in (".csv", ".tsv", ".txt"):
         raise InputError(f"{path} is not of a known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
     header, lines = read_delimited(path, lambda names: find_columns(names, layouts) is not None)
-    places = {wanted: header.index(name) for wanted, name in _require_columns(path, header, layouts).items()}
+    places = {wanted: header.index(name) for wanted, name in require_columns(path, header, layouts).items()}
     rows = [cells for _, cells in lines]
     return Dataset.from_dict({wanted: [cells[place] for cells in rows] for wanted, place in places.items()})
 
@@ -97,7 +97,7 @@ def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
     chosen_for: dict[tuple[str, ...], dict[str, str]] = {}
     for where, record in _json_records(path):
         if tuple(record) not in chosen_for:
-            chosen_for[tuple(record)] = chosen = _require_columns(where, list(record), layouts)
+            chosen_for[tuple(record)] = chosen = require_columns(where, list(record), layouts)
             layouts = [layout for layout in layouts if layout.keys() == chosen.keys()]
         for wanted, name in chosen_for[tuple(record)].items():
             if not isinstance(record[name], str | None):
@@ -108,22 +108,18 @@ def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
 
 def select_columns(dataset: Dataset, layouts: Sequence[Layout], where: Any) -> Dataset:
     dataset = dataset.flatten()
-    chosen = _require_columns(where, dataset.column_names, layouts)
-    table = dataset.select_columns(list(chosen.values())).with_format("arrow")[:]
-    columns = {}
-    for wanted, name in chosen.items():
-        column = table[name]
-        if pa.types.is_nested(column.type):
-            raise InputError(f"{where}: {name} must hold text, but holds {column.type}.")
-        if hasattr(dataset.features[name], "names"):
-            column = pa.array(
-                [
-                    None if label is None or label < 0 else dataset.features[name].names[label]
-                    for label in column.to_pylist()
-                ]
-            )
-        columns[wanted] = column.cast(pa.large_string())
-    return Dataset(pa.table(columns))
+    chosen = require_columns(where, dataset.column_names, layouts)
+    return Dataset(pa.table({wanted: as_text(dataset, name, where) for wanted, name in chosen.items()}))
+
+
+def as_text(dataset: Dataset, name: str, where: Any) -> pa.Array:
+    """Class numbers become their names, where the dataset has those."""
+    column = dataset.select_columns(name).with_format("arrow")[:][name]
+    if pa.types.is_nested(column.type):
+        raise InputError(f"{where}: {name} must hold text, but holds {column.type}.")
+    if names := getattr(dataset.features[name], "names", None):
+        column = pa.array([None if label is None or label < 0 else names[label] for label in column.to_pylist()])
+    return column.cast(pa.large_string())
 
 
 def read_aligned(stem: Path, extensions: Layout) -> Dataset:

@@ -33,7 +33,8 @@ def read_predictions(path: Path, positive_label: str | None = None) -> Predictio
     found = _read(path, positive_label)
     if found.num_classes > MOST_CLASSES and not found.is_tokens:
         raise InputError(
-            f"{path} has {found.num_classes:,} classes, and the limit is {MOST_CLASSES:,}. Is the right column the label?"
+            f"{path} has {found.num_classes:,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Is the right column the label?"
         )
     return found
 
@@ -97,7 +98,8 @@ def _read_arrays(path: Path) -> Predictions:
     labels, values = (each[:, 0] if each.shape[1:] == (1,) else each for each in (labels, values))
     if labels.ndim != 1 or values.ndim not in (1, 2) or len(labels) != len(values):
         raise InputError(
-            f"{path} has {shapes}. Give [rows] with [rows, classes], or [rows, positions] with [rows, positions, classes]."
+            f"{path} has {shapes}. "
+            "Give [rows] with [rows, classes], or [rows, positions] with [rows, positions, classes]."
         )
 
     def where(place: int) -> str:

@@ -1,6 +1,5 @@
 """Make predictions of a table's columns: binary, a column for each class, or the top class alone."""
 
-import os.path
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -107,7 +106,8 @@ class PredictionTable:
         for cell, key in keys.items():
             if key in ("", "nan"):
                 raise InputError(
-                    f"{self._first(place, cell)}: {self.header[place].strip()} is missing or NaN. Fill it in, or remove the row."
+                    f"{self._first(place, cell)}: {self.header[place].strip()} is missing or NaN. "
+                    "Fill it in, or remove the row."
                 )
         return keys
 
@@ -139,14 +139,16 @@ class PredictionTable:
             said_no = np.array([_class_key(cell) == pair[0] for cell in self.columns[roles["predicted"]]])
             if said_no.any() and probs.min() >= 0.5:
                 raise InputError(
-                    f"{self.name}: {self.header[roles['probability']]} is never below 0.5, so it seems to be that of the "
+                    f"{self.name}: {self.header[roles['probability']]} is never below 0.5, so it seems to be "
+                    "that of the "
                     "predicted class. If so, name it confidence. If not, remove the column of predictions."
                 )
         return Predictions.from_probs(probs, labels, class_names=dict(enumerate(pair)), texts=texts)
 
     def _by_class(self, label: int, places: list[int], texts: dict[str, list[str]]) -> Predictions:
         titles = [self.header[place].strip() for place in places]
-        prefix = _CLASS_PREFIX.match(os.path.commonprefix([plain_name(title) for title in titles]) + "0")
+        prefixes = [_CLASS_PREFIX.match(plain_name(title)) for title in titles]
+        prefix = prefixes[0] if len({each and each[0] for each in prefixes}) == 1 else None
         names = [title[prefix.end() :] if prefix else title for title in titles]
         found, classes = set(self._spellings(label).values()), [_class_key(name) for name in names]
         # Labels name a column, with or without its prefix, or else count the columns from 0.

@@ -1,7 +1,7 @@
 """Tokenise text for seq2seq, causal and masked models."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -30,13 +30,7 @@ def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_s
         targets, target_cut = encode("text_target", batch["target"], max_target)
         return {"input_ids": sources, "labels": targets, "cut": np.logical_or(source_cut, target_cut).tolist()}
 
-    rows = pairs.map(encode_both, batched=True, remove_columns=pairs.column_names, desc=f"Tokenising {name}")
-    cut = sum(rows["cut"][:])
-    logger.log(
-        logging.WARNING if cut else logging.INFO,
-        f"{name}: {len(rows):,} pairs, {cut:,} truncated (limits: {max_source} source and {max_target} target tokens).",
-    )
-    return rows.remove_columns("cut")
+    return _mapped(pairs, encode_both, name, "pairs", f"limits: {max_source} source and {max_target} target tokens")
 
 
 def _special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
@@ -51,7 +45,8 @@ def _token_stream(texts: Dataset, tokenizer: Any) -> np.ndarray:
     parts = []
     for batch in texts.iter(_LINES_AT_ONCE):
         for is_running, group in groupby(batch["text"], lambda text: text.endswith("\n")):
-            rows = ["".join(group)] if is_running else list(group)
+            rows = list(group)
+            rows = ["".join(rows)] if is_running else rows
             for tokens in tokenizer(rows, add_special_tokens=False, verbose=False).input_ids:
                 parts.append(np.array(tokens if is_running else tokens + closing, dtype=np.int32))
     return np.concatenate(parts)
@@ -113,8 +108,25 @@ def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: i
             columns["completion_mask"].append(([0] * len(prompt) + [1] * len(completion))[:block_size])
         return columns
 
-    encoded = rows.map(encode_both, batched=True, remove_columns=rows.column_names, desc=f"Tokenising {name}")
+    return _mapped(rows, encode_both, name, "rows", f"limit: {block_size} tokens")
+
+
+def tokenise_texts(rows: Dataset, name: str, tokenizer: Any, limit: int) -> Dataset:
+    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
+        whole = tokenizer(batch["text"], verbose=False).input_ids
+        return {
+            **tokenizer(batch["text"], truncation=True, max_length=limit),
+            "cut": [len(row) > limit for row in whole],
+        }
+
+    return _mapped(rows, encode, name, "texts", f"limit: {limit} tokens")
+
+
+def _mapped(rows: Dataset, encode: Callable[[Any], Any], name: str, unit: str, limits: str) -> Dataset:
+    """Apply `encode`, and say for how many rows its column `cut` is true."""
+    encoded = rows.map(encode, batched=True, remove_columns=rows.column_names, desc=f"Tokenising {name}")
     cut = sum(encoded["cut"][:])
-    message = f"{name}: {len(encoded):,} rows, {cut:,} truncated (limit: {block_size} tokens)."
-    logger.log(logging.WARNING if cut else logging.INFO, message)
+    logger.log(
+        logging.WARNING if cut else logging.INFO, f"{name}: {len(encoded):,} {unit}, {cut:,} truncated ({limits})."
+    )
     return encoded.remove_columns("cut")

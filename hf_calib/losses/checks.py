@@ -39,3 +39,17 @@ def real_rows(values: Tensor, labels: Tensor, num_classes: int) -> tuple[Tensor,
     if len(kept) == len(labels):
         return values, labels
     return values.index_select(0, kept), labels[kept]
+
+
+def check_soft_labels(labels: Tensor, num_classes: int) -> None:
+    """Each row is a distribution over the classes, or all -100."""
+    if labels.ndim != 2 or labels.shape[1] != num_classes or not are_distributions(labels):
+        raise InputError(
+            f"Float labels must be rows of {num_classes} probabilities that sum to 1. For several labels at once, set "
+            "problem_type='multi_label_classification' in the model's config."
+        )
+
+
+def are_distributions(labels: Tensor) -> bool:
+    rows = labels[(labels != IGNORE_INDEX).any(-1)].float()
+    return bool((rows >= 0).all() and ((rows.sum(-1) - 1).abs() < 0.01).all())

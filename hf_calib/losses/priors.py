@@ -1,6 +1,7 @@
 """The distributions that labels are smoothed toward."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,11 +9,13 @@ from torch import Tensor
 from hf_calib.errors import InputError
 
 
-def as_prior(weights: Tensor | Sequence[float], num_classes: int | None = None) -> Tensor:
-    """Check non-negative weights, and scale them to sum to 1 in float64."""
+def as_prior(weights: Any, num_classes: int | None = None) -> Tensor:
+    """Check non-negative weights, and scale them to sum to 1 in float64. A square matrix has a prior in each row."""
     prior = torch.as_tensor(weights, dtype=torch.float64, device="cpu").detach()
-    if prior.ndim != 1:
-        raise InputError(f"The prior has shape {tuple(prior.shape)}. Give a vector with one weight for each class.")
+    if (prior.ndim != 1 and prior.shape != prior.shape[:1] * 2) or not prior.ndim:
+        raise InputError(
+            f"The prior has shape {tuple(prior.shape)}. Give one weight for each class, or a square matrix."
+        )
     if num_classes is not None and len(prior) != num_classes:
         raise InputError(
             f"The prior has length {len(prior)}, but the model has {num_classes} classes. Give one weight for each "
@@ -20,13 +23,13 @@ def as_prior(weights: Tensor | Sequence[float], num_classes: int | None = None) 
         )
     for fault, found in (("not finite", ~prior.isfinite()), ("negative", prior < 0)):
         if found.any():
-            index = int(found.nonzero()[0])
             raise InputError(
-                f"The prior is {fault} at class {index} ({float(prior[index])}). Give finite weights of 0 or more."
+                f"The prior is {fault} at class {int(found.nonzero()[0, 0])} ({float(prior[found][0])}). "
+                "Give finite weights of 0 or more."
             )
-    if prior.sum() == 0:
-        raise InputError("The prior is zero everywhere. Give at least one class a positive weight.")
-    return prior / prior.sum()
+    if (prior.sum(-1) == 0).any():
+        raise InputError("The prior, or a row of it, is zero everywhere. Give at least one class a positive weight.")
+    return prior / prior.sum(-1, keepdim=True)
 
 
 def unigram_prior(counts: Tensor, *, pseudo_count: float, exponent: float, excluded: Sequence[int] = ()) -> Tensor:
@@ -43,3 +46,38 @@ def prior_like(prior: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
     if prior is None:
         return torch.full((num_classes,), 1 / num_classes, dtype=dtype, device=like.device)
     return prior.to(like.device, dtype)
+
+
+def _over_other_classes(weights: Tensor) -> Tensor:
+    return as_prior(weights.double().fill_diagonal_(0))
+
+
+def confusion_prior(confusion: Any, pseudo_count: float = 0.1) -> Tensor:
+    """Smooth each class toward those that it is mistaken for. `confusion` has counts, with true classes in rows."""
+    return _over_other_classes(torch.as_tensor(confusion) + pseudo_count)
+
+
+def hierarchy_prior(ancestors: Sequence[Sequence[str]], decay: float = 0.5) -> Tensor:
+    """Smooth toward relatives. Each class has its ancestors, broadest first; each one not shared costs a `decay`."""
+    depth = max(map(len, ancestors))
+    shared = torch.zeros(len(ancestors), len(ancestors))
+    for level in range(1, depth + 1):
+        groups: dict[Any, int] = {}
+        group = torch.tensor(
+            [
+                groups.setdefault(tuple(path[:level]) if len(path) >= level else row, len(groups))
+                for row, path in enumerate(ancestors)
+            ]
+        )
+        shared += group[:, None] == group
+    return _over_other_classes(decay ** (depth - shared))
+
+
+def similarity_prior(embeddings: Any, temperature: float = 0.1) -> Tensor:
+    """Smooth toward like classes: a softmax over the cosines of their embeddings, which are in rows."""
+    directions = torch.nn.functional.normalize(torch.as_tensor(embeddings).double(), dim=1)
+    return as_prior((directions @ directions.T / temperature).fill_diagonal_(-torch.inf).softmax(1))
+
+
+def for_labels(prior: Tensor, labels: Tensor) -> Tensor:
+    return prior[labels] if prior.ndim == 2 else prior

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_calib.losses.checks import IGNORE_INDEX, check_smoothing, real_rows
-from hf_calib.losses.priors import as_prior, prior_like
+from hf_calib.losses.priors import as_prior, for_labels, prior_like
 
 # Models rule a class out with -inf or their type's lowest number. No real logit comes near this.
 RULED_OUT = -1e30
@@ -31,7 +31,7 @@ def exp_without_underflow(below_peak: Tensor, out: Tensor | None = None) -> Tens
     """`exp` of logits less their maximum, which it clamps in place.
 
     Results near the bottom of the type's range take the CPU many times as long, here and in every product that they
-    enter. The floor is e⁻⁴³ in float32, so that even its square stays clear: far too small to move a sum that holds a 1.
+    enter. The floor is e⁻⁴³ in float32, so that even its square stays clear: too small to move a sum that holds a 1.
     """
     return torch.exp(below_peak.clamp_min_(math.log(torch.finfo(below_peak.dtype).tiny) / 2 + 0.6), out=out)
 
@@ -53,7 +53,7 @@ def smoothed_loss_sums(logits: Tensor, labels: Tensor, smoothing: float, prior: 
     nll = -log_probs.gather(1, labels[:, None]).sum()
     if smoothing == 0:
         return LossSums(nll, nll.detach())
-    toward_prior = -prior_mean(log_probs, logits, prior_like(prior, num_classes, log_probs)).sum()
+    toward_prior = -prior_mean(log_probs, logits, for_labels(prior_like(prior, num_classes, log_probs), labels)).sum()
     return LossSums((1 - smoothing) * nll + smoothing * toward_prior, nll.detach())
 
 

@@ -24,6 +24,8 @@ class Desmoother:
             raise InputError(f"floor is {floor}, but must lie in (0, 1).")
         self.smoothing, self.floor = smoothing, floor
         self.prior = None if prior is None else as_prior(prior)
+        if self.prior is not None and self.prior.ndim != 1:
+            raise InputError("Smoothing toward a prior for each class cannot be undone. Use a temperature.")
 
     def log_probs(self, logits: Tensor) -> Tensor:
         num_classes = logits.shape[-1]

@@ -82,7 +82,7 @@ class Bootstrap:
         self._weights = np.array([np.ones(self._size), *(np.bincount(row, minlength=self._size) for row in picks)])
 
     def sums(self, values: np.ndarray | None, categories: np.ndarray, count: int) -> np.ndarray:
-        """`[1 + draws, count]`: the sum of `values` (or the number of targets) in each category. Row 0 is the data's."""
+        """`[1 + draws, count]`: the sum of `values`, or the targets, in each category. Row 0 is the data's."""
         cells = np.bincount(self._blocks * count + categories, values, self._size * count)
         return self._weights @ cells.reshape(self._size, count)
 

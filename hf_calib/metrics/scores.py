@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from hf_calib.losses.priors import prior_like
+from hf_calib.losses.priors import for_labels, prior_like
 from hf_calib.losses.smoothing import exp_without_underflow, prior_mean
 
 # Logits are scored in chunks that stay in cache; an accelerator prefers few, large kernels.
@@ -51,7 +51,7 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
     peak, predicted = logits.max(-1)
     below_peak = logits - peak[:, None].to(prior.dtype)
     at_label = below_peak.gather(1, labels[:, None])[:, 0]
-    under_prior = prior_mean(below_peak, logits, prior) if smoothing else None
+    under_prior = prior_mean(below_peak, logits, for_labels(prior, labels)) if smoothing else None
     exponentials = exp_without_underflow(below_peak)
     total = exponentials.sum(-1)
     log_total = total.log()

@@ -128,7 +128,8 @@ def _choose_threshold(validation: Predictions, rule: ThresholdRule | None, notes
 def _check_same_classes(test: Predictions, validation: Predictions) -> None:
     if test.num_classes != validation.num_classes:
         raise InputError(
-            f"The test data has {test.num_classes} classes and the validation data {validation.num_classes}. Give predictions of the same model."
+            f"The test data has {test.num_classes} classes and the validation data {validation.num_classes}. "
+            "Give predictions of the same model."
         )
 
 

@@ -21,7 +21,8 @@ def findings(analysis: Analysis) -> list[str]:
         worse = " That is worse than the frequencies alone." if difference(nll, entropy, -1).verdict == "B" else ""
         perplexity = f", a perplexity of {in_words(figures['perplexity'], ',.2f')}" if found.is_tokens else ""
         lines.append(
-            f"Its NLL is {in_words(nll)} nats{perplexity}. Knowing only the labels' frequencies would give {entropy.value:.3f}.{worse}"
+            f"Its NLL is {in_words(nll)} nats{perplexity}. "
+            f"Knowing only the labels' frequencies would give {entropy.value:.3f}.{worse}"
         )
     if "bleu" in figures:
         lines.append(f"BLEU is {in_words(figures['bleu'], '.1f')}, and chrF {in_words(figures['chrf'], '.1f')}.")
@@ -35,7 +36,8 @@ def findings(analysis: Analysis) -> list[str]:
     if analysis.threshold is not None:
         origin = "as given" if analysis.rule is None else f"chosen on validation data for {analysis.rule}"
         lines.append(
-            f"At a threshold of {analysis.threshold:.4g}, {origin}, precision is {in_words(figures['precision'], '.1%')} "
+            f"At a threshold of {analysis.threshold:.4g}, {origin}, precision is "
+            f"{in_words(figures['precision'], '.1%')} "
             f"and recall {in_words(figures['recall'], '.1%')}."
         )
     return lines + analysis.notes
@@ -50,7 +52,10 @@ def _trust(analysis: Analysis) -> str:
     if gap.low > 0 or gap.high < 0:
         degree = "slightly " if ece.high < _SMALL_ERROR else ""
         side, relation = ("over", "above") if gap.low > 0 else ("under", "below")
-        return f"The model is {degree}{side}confident: its confidence is on average {100 * abs(gap.value):.1f} points {relation} its accuracy. {error}."
+        return (
+            f"The model is {degree}{side}confident: "
+            f"its confidence is on average {100 * abs(gap.value):.1f} points {relation} its accuracy. {error}."
+        )
     if ece.high < _SMALL_ERROR:
         return f"The model's confidence can be trusted on data like this: {error}."
     if ece.low > 0:
@@ -80,9 +85,10 @@ def verdicts(comparison: Comparison) -> list[str]:
     counts = comparison.disagreement
     if "both_right" in counts:
         lines.append(
-            "Only A is right on {only_a_right:,} targets, and only B on {only_b_right:,}. Both are right on {both_right:,}, and both wrong on {both_wrong:,}.".format(
-                **counts
-            )
+            (
+                "Only A is right on {only_a_right:,} targets, and only B on {only_b_right:,}. "
+                "Both are right on {both_right:,}, and both wrong on {both_wrong:,}."
+            ).format(**counts)
         )
     if "different_translations" in counts:
         lines.append(f"{counts['different_translations']:,} translations differ.")

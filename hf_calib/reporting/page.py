@@ -15,7 +15,10 @@ from hf_calib.reporting import plots, tables
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.findings import findings, verdicts
 
-_RELIABILITY = "Each point is a bin of confidence, with the 95% interval of its accuracy. On the diagonal, confidence can be taken at its word."
+_RELIABILITY = (
+    "Each point is a bin of confidence, with the 95% interval of its accuracy. "
+    "On the diagonal, confidence can be taken at its word."
+)
 _RISK = "The error rate if the model answered only where it is most confident."
 
 
@@ -46,7 +49,8 @@ def report_page(
         Section("Reliability", _RELIABILITY, diagram_of(analysis)),
         Section(
             "Figures",
-            f"Intervals come from {how}. Calibration errors use {analysis.num_bins} bins. Noise inflates them, and their intervals allow for that.",
+            f"Intervals come from {how}. Calibration errors use {analysis.num_bins} bins. "
+            "Noise inflates them, and their intervals allow for that.",
             table=tables.metrics_table(analysis),
         ),
         Section(
@@ -57,7 +61,10 @@ def report_page(
         *more,
     ]
     if found.is_tokens:
-        caution = "Rare tokens are hard whatever the model believes, so expect a gap at the rare end even from a calibrated model."
+        caution = (
+            "Rare tokens are hard whatever the model believes, so expect a gap at the rare end even from a "
+            "calibrated model."
+        )
         sections.append(Section("By position and frequency", caution, plots.calibration_by_token(found)))
     if analysis.sweep is not None and analysis.threshold is not None:
         picture = plots.threshold_sweep(analysis.sweep, analysis.threshold)
@@ -87,7 +94,7 @@ def report_page(
     )
     if analysis.per_class:
         sections.append(Section("By class", table=tables.class_table(analysis)))
-    return _render(title, findings(analysis), sections)
+    return render(title, findings(analysis), sections)
 
 
 def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Predictions], num_bins: int) -> str:
@@ -102,10 +109,10 @@ def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Pred
         Section("Reliability", _RELIABILITY, plots.reliability_diagram(bins)),
         Section("Risk and coverage", _RISK, plots.risk_coverage_curves(curves)),
     ]
-    return _render(title, verdicts(comparison), sections)
+    return render(title, verdicts(comparison), sections)
 
 
-def _render(title: str, findings: Sequence[str], sections: Sequence[Section]) -> str:
+def render(title: str, findings: Sequence[str], sections: Sequence[Section]) -> str:
     environment = Environment(
         loader=PackageLoader("hf_calib.reporting"),
         autoescape=True,

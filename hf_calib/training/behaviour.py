@@ -26,6 +26,8 @@ class Alignment:
         if batch.get("shift_labels") is not None:
             return batch["shift_labels"]
         labels = batch["labels"]
+        if labels.is_floating_point():  # Soft labels are measured by their likeliest class.
+            return labels.argmax(-1).masked_fill(labels[..., 0] == IGNORE_INDEX, IGNORE_INDEX)
         if not self.shifts:
             return labels
         return F.pad(labels if self.predicts_first_label else labels[..., 1:], (0, 1), value=IGNORE_INDEX)
@@ -68,6 +70,7 @@ class Behaviour:
     needs_labels: bool = False
     head: HeadRecipe | None = None
     why_unfused: str = ""
+    one_label_per_row: bool = False
 
 
 def own_loss_and_logits(outputs: Any) -> tuple[Tensor | None, Tensor | None]:

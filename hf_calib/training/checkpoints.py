@@ -19,18 +19,25 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 from hf_calib.data.source import seeded
 from hf_calib.errors import InputError, StorageError
 from hf_calib.reporting.record import RECORD_NAME, Record
+from hf_calib.training.arguments import COUNTED_PRIORS, MACS_SETTINGS, class_terms_in_use
 
 logger = logging.getLogger(__name__)
 
 STAGING_NAME = "_saving"  # The Hub upload skips names that start with an underscore.
 _STREAM_POSITION_NAME = "stream_position.json"
 _UNIGRAM_SETTINGS = ("smoothing_prior", "prior_pseudo_count", "prior_exponent", "prior_max_stream_rows")
+_HEAD_SETTINGS = ("head_temperature", "head_norm")
 _SCHEDULE_SETTINGS = ("label_smoothing_factor", "smoothing_schedule", "smoothing_start", "smoothing_ramp_steps")
 
 
-def objective_settings(args: Any, prior_is_given: bool) -> dict[str, Any]:
-    counts = args.smoothing_prior == "unigram" and not prior_is_given
-    settings = {name: getattr(args, name) for name in _SCHEDULE_SETTINGS + (_UNIGRAM_SETTINGS if counts else ())}
+def objective_settings(args: Any, prior_is_given: bool, has_teacher: bool) -> dict[str, Any]:
+    """The settings of each part of the objective that is on."""
+    names = [*_SCHEDULE_SETTINGS, *class_terms_in_use(args)]
+    names += _UNIGRAM_SETTINGS if args.smoothing_prior in COUNTED_PRIORS else ()
+    names += MACS_SETTINGS if args.macs else ()
+    names += _HEAD_SETTINGS if args.head_temperature else ()
+    names += ("distill_weight", "distill_temperature") if has_teacher and args.distill_weight else ()
+    settings = {name: getattr(args, name) for name in names}
     return {**settings, "smoothing_prior": "given" if prior_is_given else args.smoothing_prior}
 
 
@@ -55,14 +62,18 @@ def checkpoint_to_resume(request: str | os.PathLike | bool, output_dir: str) -> 
 
 def prior_to_carry_over(checkpoint: Path, now: Record) -> torch.Tensor | None:
     """Say how the objective differs from the checkpoint's, and return its unigram prior if that still applies."""
-    if not (checkpoint / RECORD_NAME).exists():
+    then = Record.load(checkpoint) if (checkpoint / RECORD_NAME).exists() else Record({})
+    changed = [name for name in then.objective | now.objective if then.objective.get(name) != now.objective.get(name)]
+    if {*changed} & {*_HEAD_SETTINGS}:
+        settings = ", ".join(f"{name}={then.objective.get(name)}" for name in _HEAD_SETTINGS)
+        raise InputError(
+            f"{checkpoint} was trained with {settings}. Resuming needs the same head; or start a new run from it."
+        )
+    if not then.objective:
         logger.warning(f"{checkpoint} has no {RECORD_NAME}, so its objective cannot be compared with this run's.")
         return None
-    then = Record.load(checkpoint)
     changes = [
-        f"{name} was {then.objective[name]} and is now {value}"
-        for name, value in now.objective.items()
-        if then.objective.get(name, value) != value
+        f"{name} was {then.objective.get(name, 'off')} and is now {now.objective.get(name, 'off')}" for name in changed
     ]
     both_given = then.objective.get("smoothing_prior") == now.objective["smoothing_prior"] == "given"
     if both_given and then.prior is not None and now.prior is not None and not torch.equal(then.prior, now.prior):
@@ -70,7 +81,7 @@ def prior_to_carry_over(checkpoint: Path, now: Record) -> torch.Tensor | None:
     if changes:
         logger.warning(f"Resuming under a different objective: {'; '.join(changes)}. The new settings apply.")
     same_counting = all(then.objective.get(name) == now.objective.get(name) for name in _UNIGRAM_SETTINGS)
-    return then.prior if same_counting and now.objective["smoothing_prior"] == "unigram" else None
+    return then.prior if same_counting and now.objective["smoothing_prior"] in COUNTED_PRIORS else None
 
 
 def save_stream_position(checkpoint: Path, epoch: int, batches: int) -> None:

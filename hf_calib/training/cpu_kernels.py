@@ -51,11 +51,11 @@ def _dropout(layer: nn.Dropout, input: Tensor) -> Tensor:
 
 
 @contextmanager
-def fast_cpu_kernels(model: nn.Module) -> Iterator[None]:
+def fast_cpu_kernels(*models: nn.Module) -> Iterator[None]:
     """Keep the backward pass inside too: activation checkpointing must draw the same masks again."""
     kernels: dict[type, Any] = {nn.Linear: _linear, nn.Dropout: _dropout}
     with ExitStack() as stack:
-        for module in model.modules():
+        for module in (module for model in models for module in model.modules()):
             weight = getattr(module, "weight", None)
             # Quantised and sharded weights are subclasses with products of their own.
             if type(module) in kernels and "forward" not in vars(module) and type(weight) in (nn.Parameter, type(None)):

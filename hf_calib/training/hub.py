@@ -30,6 +30,7 @@ _ONLY_FOR_RESUMING = (
     "rng_state*",
     "stream_position.json",
     "*_fsdp*",
+    "calibration/head.safetensors",
     "README.md",
 )
 

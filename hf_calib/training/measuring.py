@@ -1,9 +1,11 @@
 """The half of the trainer that measures: evaluation, prediction and the fitted temperature."""
 
 import logging
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from itertools import starmap
+from typing import Any, NamedTuple
 
 import torch
 from accelerate.utils import is_compiled_module
@@ -28,6 +30,11 @@ from hf_calib.training.upstream import overridden, source_of
 logger = logging.getLogger(__name__)
 
 
+class Labelled(NamedTuple):
+    logits: Tensor
+    labels: Tensor
+
+
 class MeasuringTrainer(SavingTrainer):
     _setup: Setup
     _is_training = False
@@ -35,6 +42,7 @@ class MeasuringTrainer(SavingTrainer):
     _kept_rows: list[Scores] | None = None
     _logit_divisor: float | None = None
     temperature: float | None = None
+    threshold: float | None = None
 
     @property
     def _loss_is_custom(self) -> bool:
@@ -54,7 +62,8 @@ class MeasuringTrainer(SavingTrainer):
     def _kernels(self, model: nn.Module) -> AbstractContextManager[None]:
         is_compiled = self.args.torch_compile or is_compiled_module(self.model) or is_compiled_module(model)
         applies = self.args.fast_cpu_kernels and self.args.device.type == "cpu" and not is_compiled
-        return fast_cpu_kernels(self.model) if applies else nullcontext()
+        teacher = [] if self._setup.teacher is None else [self._setup.teacher.model]
+        return fast_cpu_kernels(self.model, *teacher) if applies else nullcontext()
 
     def evaluation_loop(
         self,
@@ -135,6 +144,11 @@ class MeasuringTrainer(SavingTrainer):
             output = self.predict(dataset, metric_key_prefix=metric_key_prefix, **generation_options)
         return ScoredRows(output.metrics, output.predictions if generates else None, scores)
 
+    def set_threshold(self, threshold: float) -> None:
+        """Keep a binary classifier's decision threshold, to be saved in `calibration.json`."""
+        self.threshold = threshold
+        self._update_saved_records()
+
     def fit_temperature(self, eval_dataset: Any = None) -> float:
         """The temperature that gives the validation data its lowest NLL, found in a few passes without storing logits.
 
@@ -151,15 +165,20 @@ class MeasuringTrainer(SavingTrainer):
         was_training = model.training
         ranks.share_batch_statistics(model.eval())
 
-        def derivatives(beta: float) -> tuple[float, float]:
-            evaluation, sums = Evaluation(self, loader, objective, keep_rows=False), torch.zeros(3, dtype=torch.float64)
+        def over_targets(of_logits: Callable[[Tensor, Tensor], Any]) -> Iterator[list[Tensor]]:
+            evaluation = Evaluation(self, loader, objective, keep_rows=False)
             for batch in map(self._on_device, evaluation):
                 with self._kernels(model):
-                    found, _ = objective.measure(model, batch, partial(nll_derivatives, beta=beta))
-                real = sum(evaluation.real_targets(objective.targets(batch)))
-                sums += torch.tensor(
-                    [*(float(column[:real].cpu().double().sum()) for column in found), real], dtype=sums.dtype
-                )
+                    found, _ = objective.measure(model, batch, of_logits)
+                yield [column[: sum(evaluation.real_targets(objective.targets(batch)))] for column in found]
+
+        # A classifier's logits are small, so one pass through the model serves every step.
+        kept = list(over_targets(Labelled)) if objective.behaviour.one_label_per_row else None
+
+        def derivatives(beta: float) -> tuple[float, float]:
+            at_beta, sums = partial(nll_derivatives, beta=beta), torch.zeros(3, dtype=torch.float64)
+            for slopes, curvatures in over_targets(at_beta) if kept is None else starmap(at_beta, kept):
+                sums += torch.stack([slopes, curvatures, torch.ones_like(slopes)]).cpu().double().sum(1)
             slope, curvature, targets = torch.stack(ranks.from_all(sums)).sum(0).tolist()
             if not targets:
                 raise InputError("The validation data has no targets to fit a temperature on.")

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,15 @@ from torch import Tensor, nn
 from hf_calib.data.models import with_decoder_inputs
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX, check_labels, real_rows
+from hf_calib.losses.classes import distillation
+from hf_calib.losses.distillation import DistillingSweep, Teaching
 from hf_calib.losses.head import LinearHead, logit_tiles
-from hf_calib.losses.linear import fused_loss_sums
-from hf_calib.losses.smoothing import LossSums, smoothed_loss_sums
+from hf_calib.losses.linear import Sweep, swept_sums
+from hf_calib.losses.smoothing import smoothed_loss_sums
 from hf_calib.metrics.scores import Columns, concatenated
 from hf_calib.training.behaviour import Behaviour, at_targets, has_labels, own_loss_and_logits, without_labels
 from hf_calib.training.capture import HeadCapture, depend_on
+from hf_calib.training.teacher import Teacher
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +32,18 @@ class Terms(NamedTuple):
     targets: Tensor
 
 
+class Step(NamedTuple):
+    """What changes from batch to batch. Only a training step has a `seed`, for its mixing and noise."""
+
+    smoothing: float
+    seed: tuple[int, ...] = ()
+    mean_weight: float = 1.0
+
+
 class TokenObjective:
+    teacher: Teacher | None = None
+    distill_weight, distill_temperature = 0.0, 1.0
+
     def __init__(self, model: nn.Module, behaviour: Behaviour, prior: Tensor | None = None) -> None:
         self.model, self.behaviour, self.prior = model, behaviour, prior
         self._capture = behaviour.head and HeadCapture(model, behaviour.head, behaviour.num_classes)
@@ -48,24 +63,43 @@ class TokenObjective:
         check_labels(targets, self.behaviour.num_classes)
         return int((targets != IGNORE_INDEX).sum())
 
+    def total_weight(self, batch: Mapping[str, Any]) -> float:
+        """What the label loss is divided by."""
+        return float((self.targets(batch) != IGNORE_INDEX).sum())
+
     def terms(
-        self, model: nn.Module, batch: Mapping[str, Any], smoothing: float, keep_logits: bool = False
+        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
     ) -> tuple[Terms, Any]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
-        targets = self.targets(batch)
-        count = (targets != IGNORE_INDEX).sum()
+        targets, num_classes = self.targets(batch), self.behaviour.num_classes
+        teacher, kind = self.teacher if self.distill_weight else None, Sweep
+        if teacher is not None and self._capture and not keep_logits:
+            hidden, head = teacher.hidden_and_head(batch, targets)
+            teaching = Teaching(
+                real_rows(hidden, targets, num_classes)[0], head, self.distill_weight, self.distill_temperature
+            )
+            kind = partial(DistillingSweep, teaching)  # type: ignore[assignment]
 
-        def fused(hidden: Tensor, head: LinearHead) -> LossSums:
-            return fused_loss_sums(at_targets(hidden, targets), head, targets, smoothing, self.prior)
+        def fused(hidden: Tensor, head: LinearHead) -> tuple[Tensor, ...]:
+            return swept_sums(at_targets(hidden, targets), head, targets, step.smoothing, self.prior, kind)
 
         outputs, sums = self._forward(model, batch, None if keep_logits else fused)
-        logits = own_loss_and_logits(outputs)[1]
-        assert logits is not None
-        if sums is None:
-            sums = smoothed_loss_sums(at_targets(logits, targets), targets, smoothing, self.prior)
+        logits: Any = own_loss_and_logits(outputs)[1]
+        if sums is not None:
+            sums = (sums[0] + depend_on(logits), *sums[1:])
         else:
-            sums = sums._replace(loss=sums.loss + depend_on(logits))
-        return self._with_auxiliary_loss(Terms(sums.loss, {"nll": sums.nll}, count), outputs, batch), outputs
+            sums = smoothed_loss_sums(at_targets(logits, targets), targets, step.smoothing, self.prior)
+            if teacher is not None:
+                pair = (
+                    real_rows(at_targets(each, targets), targets, num_classes)[0]
+                    for each in (logits, teacher.logits(batch))
+                )
+                distilled = distillation(next(pair), next(pair).to(logits.device), self.distill_temperature).sum()
+                sums = (torch.lerp(sums.loss, distilled, self.distill_weight), sums.nll, sums.loss, distilled)
+        parts = dict(zip(("nll", "label_loss", "distill_loss"), sums[1:], strict=False))
+        return self._with_auxiliary_loss(
+            Terms(sums[0], parts, (targets != IGNORE_INDEX).sum()), outputs, batch
+        ), outputs
 
     def _with_auxiliary_loss(self, terms: Terms, outputs: Any, batch: Mapping[str, Any]) -> Terms:
         """The model's own extra loss is a mean, so it enters the sum once for each target."""
@@ -108,6 +142,8 @@ class TokenObjective:
         inputs = with_decoder_inputs(self.model, dict(batch))
         if not self.behaviour.needs_labels:
             return without_labels(inputs)
+        if "labels" in inputs and inputs["labels"].is_floating_point():
+            inputs["labels"] = self.targets(batch)
         if (self.targets(batch) == IGNORE_INDEX).all():
             # The model's own mean over no targets is NaN. Any labels will do, since the result is weighted by zero.
             return {**without_labels(inputs), "labels": torch.zeros_like(inputs["labels"])}

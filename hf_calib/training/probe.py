@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from hf_calib.data.models import forward_arguments, is_seq2seq, with_decoder_inputs
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.checks import IGNORE_INDEX, are_distributions
 from hf_calib.losses.smoothing import ruled_out, smoothed_cross_entropy
 from hf_calib.training.behaviour import Alignment, Behaviour, at_targets, own_loss_and_logits, without_labels
 from hf_calib.training.capture import forward_replaced
 from hf_calib.training.head_probe import CannotFuse, LayerCall, find_head, fit_head, logits_and_linear_calls
-from hf_calib.training.objective import TokenObjective
+from hf_calib.training.objective import Step, TokenObjective
 from hf_calib.training.trials import first_difference, loss_and_gradient_sketches, shrunk, trial
 
 
@@ -32,17 +32,24 @@ def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> 
         head = find_head(logits, calls)
     except CannotFuse as reason:
         why_unfused = why_unfused or str(reason)
+    if logits.ndim == 2:
+        why_unfused = "it is a classifier, whose logits are small"
     given_labels, batch = batch["labels"], {**batch, "labels": _random_labels(model, batch, logits)}
     alignment = _find_alignment(model, batch, head)
     has_own_loss = alignment is not None
-    plain = Behaviour(logits.shape[-1], alignment or _guess_alignment(batch, given_labels), why_unfused=why_unfused)
+    plain = Behaviour(
+        logits.shape[-1],
+        alignment or _guess_alignment(batch, given_labels),
+        why_unfused=why_unfused,
+        one_label_per_row=logits.ndim == 2,
+    )
     labelled = replace(plain, needs_labels=True, why_unfused="its loss has a part that it computes only from labels")
     if needs_labels:
         return labelled
 
     def run(behaviour: Behaviour) -> tuple[float, dict[str, Tensor]]:
         def loss() -> Tensor:
-            terms, _ = TokenObjective(model, behaviour).terms(model, batch, 0.0)
+            terms, _ = TokenObjective(model, behaviour).terms(model, batch, Step(0.0))
             return terms.loss / terms.targets
 
         return loss_and_gradient_sketches(model, loss)
@@ -76,6 +83,8 @@ def _with_plain_labels(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, 
     problem_type = getattr(getattr(model, "config", None), "problem_type", None)
     if not isinstance(labels, Tensor):
         raise NotCrossEntropy(f"its batches have no tensor named labels, only {sorted(batch)}")
+    if labels.is_floating_point() and labels.ndim == 2 and labels.shape[1] > 1 and are_distributions(labels):
+        labels = labels.argmax(1)
     if labels.is_floating_point() or problem_type in ("regression", "multi_label_classification"):
         raise NotCrossEntropy("it is a regression or multi-label model, or its labels are not whole numbers")
     return with_decoder_inputs(model, {**without_labels(batch), "labels": labels.long()})

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +12,22 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, has_length, rotate
 
 from hf_calib.data.loading import Stream
 from hf_calib.data.models import without_wrappers
+from hf_calib.data.source import Source
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.reporting.card import write_model_card
 from hf_calib.reporting.plots import reliability_diagram
 from hf_calib.reporting.record import PRIOR_NAME, Record
 from hf_calib.training import checkpoints, ranks
+from hf_calib.training.head_swap import HeadSwap
 from hf_calib.training.hub import Uploads
 from hf_calib.training.upstream import UpstreamTrainer, overridden
 
 
 class SavingTrainer(UpstreamTrainer):
     _is_checkpointing = False
+    _head: HeadSwap | None = None
+    _resumed_from: str | None = None
+    head_temperature: float | None = None
 
     def __init__(self, *, args: Any, **kwargs: Any) -> None:
         self._uploads = Uploads(args)
@@ -38,7 +44,7 @@ class SavingTrainer(UpstreamTrainer):
         raise NotImplementedError
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save the model, its processor, `calibration.json` and the prior. A failed save leaves an earlier one whole."""
+        """Save the model, its processor, `calibration.json` and the prior. A failed save spares an earlier one."""
         folder = Path(output_dir or self.args.output_dir)
         if self._is_checkpointing:
             self._write_model(folder)
@@ -58,14 +64,36 @@ class SavingTrainer(UpstreamTrainer):
             self._push("Model save")
 
     def _write_model(self, folder: Path) -> None:
-        self._save_stock_model(str(folder))
+        with self._head.folded() if self._head else nullcontext():
+            self._save_stock_model(str(folder))
         if self.args.should_save:
             folder.mkdir(parents=True, exist_ok=True)
+            if self._head and self._is_checkpointing:
+                self._head.save(folder)
             # A pickle of the arguments, with the Hub token in it. Nothing reads it back.
             (folder / TRAINING_ARGS_NAME).unlink(missing_ok=True)
             self._record().save(folder)
 
+    def _install_head(self, source: Source) -> None:
+        if self.args.head_temperature and self._head is None:
+            self._head = HeadSwap(self, source, self._resumed_from)
+            self._head.install()
+            self.head_temperature = self._head.head.temperature
+
+    def _remove_head(self) -> None:
+        if self._head is not None:
+            self._head.remove()
+            # These hold the parameters of the head that is gone.
+            self._head = self.optimizer = self.lr_scheduler = None
+            self.model_wrapped = self.model
+
     def _load_weights(self, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
+        with self._head.folded() if self._head else nullcontext():
+            self._load_stock_weights(checkpoint, load_as_stock)
+        if self._head:
+            self._head.load(checkpoint)
+
+    def _load_stock_weights(self, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
         model = without_wrappers(self.model)
         if not (self.is_deepspeed_enabled or self.is_fsdp_enabled) and checkpoints.has_renamed_weights(
             checkpoint, model
@@ -118,13 +146,14 @@ class SavingTrainer(UpstreamTrainer):
             rotate_checkpoints(str(run_folder), self.args.save_total_limit, best, use_mtime=True)
 
     def _find_checkpoint(self, request: Any) -> str | None:
-        self._resumed_position = None
+        self._resumed_position = self._resumed_from = None
         if not request:
             return None
         checkpoint = checkpoints.checkpoint_to_resume(request, self.args.output_dir)
         if not self.args.ignore_data_skip:
             self._resumed_position = checkpoints.load_stream_position(checkpoint)
-        return str(checkpoint)
+        self._resumed_from = str(checkpoint)
+        return self._resumed_from
 
     def _start_training(self, loader: DataLoader) -> None:
         self._results, self._position, self._reliability, self._saved_in = {}, (0, 0), (0, None), set()

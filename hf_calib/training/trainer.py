@@ -19,17 +19,24 @@ from hf_calib.data.models import forward_arguments
 from hf_calib.errors import InputError
 from hf_calib.reporting.record import Record
 from hf_calib.training import checkpoints, preparation, ranks
-from hf_calib.training.arguments import completed, smoothing_at, smooths
+from hf_calib.training.arguments import completed, smoothing_at
 from hf_calib.training.loaders import training_loader
 from hf_calib.training.measuring import MeasuringTrainer
+from hf_calib.training.objective import Step, TokenObjective
+from hf_calib.training.teacher import Teacher
 from hf_calib.training.upstream import source_of
 
 
 class CalibTrainer(MeasuringTrainer):
     """A `Seq2SeqTrainer` with token-level label smoothing, which reports metrics against the hard labels.
 
-    It takes the stock arguments, and `prior`: a non-negative weight for each class, to smooth toward. The attribute
-    `prior` holds it normalised, or the unigram prior once that has been counted.
+    It takes the stock arguments, and these:
+
+    Args:
+        prior: A non-negative weight for each class to smooth toward, or for a classifier a matrix with a row for each
+            true class. The attribute `prior` holds it normalised, or the unigram prior once that has been counted.
+        teacher: A model to distil. It is frozen, in place.
+        teacher_processing_class: Its image processor or tokenizer; by default the one saved with it.
     """
 
     def __init__(
@@ -49,24 +56,21 @@ class CalibTrainer(MeasuringTrainer):
         *,
         optimizer_cls_and_kwargs: tuple[type, dict[str, Any]] | None = None,
         prior: Tensor | None = None,
+        teacher: nn.Module | None = None,
+        teacher_processing_class: Any = None,
     ) -> None:
         args = completed(args)
         ranks.check_launch(args)
         preparation.show_messages(args)
-        if compute_loss_func is not None and smooths(args):
-            raise InputError(
-                "compute_loss_func replaces the loss, so label_smoothing_factor would do nothing. Set it to 0, and "
-                "call smoothed_cross_entropy inside your function; or drop compute_loss_func."
-            )
-        if prior is not None and args.smoothing_prior != "uniform":
-            raise InputError(f"Both prior= and smoothing_prior={args.smoothing_prior!r} are set. Keep one of them.")
+        preparation.check_combination(args, model, compute_loss_func, prior, teacher)
         if optimizer_cls_and_kwargs is not None and optimizers[0] is not None:
             raise InputError("Both optimizers and optimizer_cls_and_kwargs are set. Keep one of them.")
         if data_collator is None and isinstance(processing_class, PreTrainedTokenizerBase):
             data_collator = CalibCollator(processing_class)
         self._setup = preparation.Setup(self, prior)
         self._unlogged: dict[str, Tensor] = {}
-        self._last_logged_step = 0
+        self._last_logged_step = self._batches_into_step = 0
+        self._mean_weight = 1.0
         super().__init__(
             model=model,
             args=args,
@@ -89,6 +93,8 @@ class CalibTrainer(MeasuringTrainer):
         ranks.check_arrangement(self)
         self._accept_sharding_by_hand()
         self._setup.adopt(self.model)
+        if teacher is not None:
+            self._setup.teacher = Teacher(teacher, teacher_processing_class, processing_class, args)
 
     @property
     def prior(self) -> Tensor | None:
@@ -103,10 +109,18 @@ class CalibTrainer(MeasuringTrainer):
     def _loss_is_custom(self) -> bool:
         return self.compute_loss_func is not None or type(self).compute_loss is not CalibTrainer.compute_loss
 
+    @property
+    def teacher(self) -> Teacher | None:
+        return self._setup.teacher
+
     def _record(self) -> Record:
-        record = Record(checkpoints.objective_settings(self.args, self._setup.prior_is_given), self.prior)
-        record.temperatures["temperature"] = self.temperature
-        return record
+        objective = checkpoints.objective_settings(self.args, self._setup.prior_is_given, self.teacher is not None)
+        temperatures = {
+            "head_temperature": self.head_temperature,
+            "distill_temperature": objective.get("distill_temperature"),
+            "temperature": self.temperature,
+        }
+        return Record(objective, self.prior, temperatures, self.threshold)
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
@@ -125,6 +139,7 @@ class CalibTrainer(MeasuringTrainer):
             output = super().train(checkpoint, trial, ignore_keys_for_eval)
         finally:
             self._is_training = False
+            self._remove_head()
         self._finish_training(trial)
         return output
 
@@ -139,8 +154,10 @@ class CalibTrainer(MeasuringTrainer):
         if objective is not None:
             self._setup.check_stored_labels(source_of(dataloader))
         self._allow_wrapping()
+        self._install_head(source_of(dataloader))
         self._start_training(dataloader)
-        self._is_training, self._unlogged, self._last_logged_step, self.temperature = True, {}, 0, None
+        self._is_training, self._unlogged, self._last_logged_step = True, {}, 0
+        self.temperature = self.threshold = None
         return super().set_initial_training_values(args, dataloader)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:
@@ -157,9 +174,12 @@ class CalibTrainer(MeasuringTrainer):
                 batches = list(islice(epoch_iterator, num_batches))
                 for batch in batches:
                     batch.pop(FILLER, None)
-                own_count = sum(map(objective.count_targets, batches))
-            counts = ranks.from_all(own_count) if self.args.average_tokens_across_devices else [own_count]
-            count = torch.tensor(sum(counts), device=device)
+                own = sum(map(objective.count_targets, batches)), sum(map(objective.total_weight, batches))
+            targets, weight = map(
+                sum, zip(*(ranks.from_all(own) if self.args.average_tokens_across_devices else [own]), strict=True)
+            )
+            count, self._mean_weight = torch.tensor(targets, device=device), weight / targets if weight else 1.0
+        self._batches_into_step = 0
         self._note_batches(len(batches))
         return batches, count
 
@@ -177,8 +197,9 @@ class CalibTrainer(MeasuringTrainer):
         if objective is None or self.compute_loss_func is not None:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         in_step = self._is_training and self._evaluation is None
-        smoothing = self._smoothing_at(self.state.global_step) if in_step else self.args.label_smoothing_factor
-        terms, outputs = objective.terms(model, inputs, smoothing, keep_logits=return_outputs)
+        terms, outputs = objective.terms(
+            model, inputs, self._step(objective, inputs, in_step, num_items_in_batch is not None), return_outputs
+        )
         count = terms.targets if num_items_in_batch is None else torch.as_tensor(num_items_in_batch).flatten()[0]
         # Gradients are averaged over ranks, while the count already covers all of them.
         shared = num_items_in_batch is not None and self.args.average_tokens_across_devices
@@ -190,6 +211,21 @@ class CalibTrainer(MeasuringTrainer):
             for name, part in terms.parts.items():
                 self._unlogged[name] = self._unlogged.get(name, 0) + part.detach() * scale * share
         return (loss, outputs) if return_outputs else loss
+
+    def _step(self, objective: TokenObjective, batch: Any, in_training: bool, is_part_of_update: bool) -> Step:
+        args, step = self.args, self.state.global_step
+        if in_training and is_part_of_update:
+            mean_weight = self._mean_weight
+        else:
+            mean_weight = objective.total_weight(batch) / max(1, objective.count_targets(batch)) or 1.0
+        if not in_training:
+            return Step(args.label_smoothing_factor, mean_weight=mean_weight)
+        # Numbered as one process would meet the batches, so that ranks mix differently and resuming mixes alike.
+        number, self._batches_into_step = (
+            self._batches_into_step * args.world_size + args.process_index,
+            self._batches_into_step + 1,
+        )
+        return Step(self._smoothing_at(step), (args.seed, step, number), mean_weight)
 
     def _smoothing_at(self, step: int) -> float:
         return smoothing_at(self.args, step, self.state.max_steps)

@@ -39,6 +39,8 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
         for module, _ in modes
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
+    config = getattr(model, "config", None)
+    problem_type = getattr(config, "problem_type", None)
     device = next(model.parameters()).device
     accelerators = [] if device.type == "cpu" else [device]
     with ExitStack() as stack:
@@ -51,6 +53,8 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
             model.train()
             yield
         finally:
+            if config is not None and getattr(config, "problem_type", None) != problem_type:
+                config.problem_type = problem_type  # A classifier's loss fills it in.
             for module, training in modes:
                 module.training = training
             for module, name, buffer, value in buffers:

@@ -22,17 +22,20 @@ logger = logging.getLogger(__name__)
 _ROWS_PER_BATCH = 256
 
 
-def count_unigram_prior(trainer: Any, behaviour: Behaviour) -> Tensor:
+def count_targets(trainer: Any, behaviour: Behaviour) -> Tensor:
     args, num_classes = trainer.args, behaviour.num_classes
     if trainer.train_dataset is None:
-        raise InputError("The unigram prior is counted from train_dataset, which is missing. Give it, or prior=.")
+        raise InputError(
+            "The prior or the class weights are counted from train_dataset, which is missing. "
+            "Give it, or set them yourself."
+        )
     with overridden(trainer, data_collator=_predicting_everything(trainer.data_collator)):
         source = source_of(UpstreamTrainer.get_train_dataloader(trainer))
     size = _ROWS_PER_BATCH if source.is_tokenised else args.train_batch_size
     loader, _ = single_pass_loader(trainer, source, size, sort=False, max_stream_rows=args.prior_max_stream_rows)
     counts = torch.zeros(num_classes, dtype=torch.int64)
     with ranks.failing_together():
-        for batch in tqdm(loader, "Counting the unigram prior", disable=args.disable_tqdm or args.process_index > 0):
+        for batch in tqdm(loader, "Counting the training targets", disable=args.disable_tqdm or args.process_index > 0):
             targets = behaviour.alignment.targets(batch).cpu()
             check_labels(targets, num_classes)
             counts += targets[targets != IGNORE_INDEX].bincount(minlength=num_classes)
@@ -40,9 +43,20 @@ def count_unigram_prior(trainer: Any, behaviour: Behaviour) -> Tensor:
     if not counts.any():
         raise InputError(f"The training data has no targets to count: every label is {IGNORE_INDEX}.")
     extent = f" in the stream's first rows (at most {args.prior_max_stream_rows:,})" if source.is_stream else ""
-    logger.info(f"Unigram prior: {int(counts.sum()):,} targets{extent}, of {int((counts > 0).sum()):,} kinds.")
-    excluded = _never_predicted(trainer, num_classes)
+    logger.info(f"Counted {int(counts.sum()):,} targets{extent}, of {int((counts > 0).sum()):,} kinds.")
+    return counts
+
+
+def count_unigram_prior(trainer: Any, behaviour: Behaviour) -> Tensor:
+    args, counts = trainer.args, count_targets(trainer, behaviour)
+    excluded = _never_predicted(trainer, len(counts)) if predicts_tokens(trainer.model, behaviour) else []
     return unigram_prior(counts, pseudo_count=args.prior_pseudo_count, exponent=args.prior_exponent, excluded=excluded)
+
+
+def predicts_tokens(model: Any, behaviour: Behaviour) -> bool:
+    """False for a classifier, be it of rows or of tokens."""
+    labels = getattr(getattr(model, "config", None), "num_labels", None)
+    return not behaviour.one_label_per_row and behaviour.num_classes != labels
 
 
 def _predicting_everything(collator: Any) -> Any:
@@ -58,8 +72,6 @@ def _never_predicted(trainer: Any, num_classes: int) -> list[int]:
     """Padding, unless it is EOS, and the output layer's rows beyond the tokenizer."""
     config = getattr(trainer.model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-    if getattr(config, "vocab_size", num_classes) > num_classes == getattr(config, "num_labels", None):
-        return []  # A classifier: its classes are not tokens.
     tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     has_tokenizer = hasattr(tokenizer, "pad_token_id")

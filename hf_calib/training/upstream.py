@@ -90,7 +90,7 @@ class UpstreamTrainer(Seq2SeqTrainer):
             self.model._is_accelerate_prepared = True
 
     def _allow_wrapping(self) -> None:
-        """Evaluating marks a model as prepared. Accelerate would then leave it out of DDP, and ranks would drift apart."""
+        """Evaluating marks a model as prepared. Accelerate would leave it out of DDP, and ranks would drift apart."""
         if self.args.world_size > 1 and not is_sharded(self.model) and not ranks.shares_gradients(self.model_wrapped):
             vars(self.model).pop("_is_accelerate_prepared", None)
             self.model_wrapped = self.model

@@ -79,7 +79,8 @@ def _read(flags: Namespace) -> dict[str, Columns]:
         tables = {name: _read_file(path, flags) for name, path in given.items()}
     if not tables:
         raise InputError(
-            "There is nothing to audit. Give the splits' files with the training one first, a folder of tables, or --dataset_name."
+            "There is nothing to audit. "
+            "Give the splits' files with the training one first, a folder of tables, or --dataset_name."
         )
     for name, table in tables.items():
         if not len(table):

@@ -44,7 +44,7 @@ def report(flags: Namespace) -> None:
     if flags.html:
         from hf_calib.reporting.page import report_page
 
-        _write(flags.html, report_page(f"Calibration of {path.absolute().name}", analysis, training_history(path)))
+        write_page(flags.html, report_page(f"Calibration of {path.absolute().name}", analysis, training_history(path)))
     if flags.json:
         print(json.dumps(analysis.as_json(), indent=2, allow_nan=False))
         return
@@ -64,12 +64,13 @@ def compare(flags: Namespace) -> None:
         from hf_calib.reporting.page import comparison_page
 
         title = f"A: {flags.a.absolute().name}, against B: {flags.b.absolute().name}"
-        _write(flags.html, comparison_page(title, found, sides, flags.bins))
+        write_page(flags.html, comparison_page(title, found, sides, flags.bins))
     if flags.json:
         print(json.dumps(asdict(found), indent=2, allow_nan=False))
     else:
         print(
-            f"A: {flags.a}\nB: {flags.b}\n\n{tables.text_table(tables.comparison_table(found))}\n\n{tables.bullets(verdicts(found))}"
+            f"A: {flags.a}\nB: "
+            f"{flags.b}\n\n{tables.text_table(tables.comparison_table(found))}\n\n{tables.bullets(verdicts(found))}"
         )
 
 
@@ -80,7 +81,7 @@ def _check_flags(flags: Namespace) -> None:
         raise InputError(f"--html names the page to write, so {flags.html} should end in .html.")
 
 
-def _write(path: Path, page: str) -> None:
+def write_page(path: Path, page: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(page, encoding="utf-8")

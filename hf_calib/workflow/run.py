@@ -15,6 +15,7 @@ from hf_calib.data.prediction_files import read_predictions
 from hf_calib.data.run_predictions import write_run_predictions
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.thresholds import ThresholdRule
 from hf_calib.reporting.analysis import Analysis, analyse
 from hf_calib.reporting.findings import findings
 from hf_calib.reporting.names import METRIC_NAMES, figure
@@ -83,7 +84,8 @@ class Run:
         if found and not self.options.overwrite_output_dir:
             resume = "--resume_from_checkpoint to go on with it, " if whole else ""
             raise InputError(
-                f"{folder} holds {found}. Add {resume}--overwrite_output_dir to replace it, or choose another --output_dir."
+                f"{folder} holds {found}. "
+                f"Add {resume}--overwrite_output_dir to replace it, or choose another --output_dir."
             )
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -128,26 +130,35 @@ class Run:
             if is_writer:
                 write_run_predictions(self._kept[split], predictions)
 
-    def analysis(self, **options: Any) -> Analysis | None:
+    @property
+    def reported_split(self) -> tuple[str, str]:
+        """The test split or, failing that, the validation split, with its prefix. Empty where neither was measured."""
+        return next(((split, prefix) for split, prefix in reversed(PREFIXES.items()) if split in self._kept), ("", ""))
+
+    def analysis(self, rule: ThresholdRule | None = None) -> Analysis | None:
         """Read back from the files, so that it is what `hf-calib report` would say of this run."""
-        found = {split: read_predictions(path) for split, path in self._kept.items()}
-        if "test" in found:
-            return analyse(found["test"], found.get("validation"), **options)
-        return analyse(found["validation"]) if found else None
+
+        def analysed() -> Analysis | None:
+            found = {split: read_predictions(path) for split, path in self._kept.items()}
+            reported, validation = found.get(self.reported_split[0]), found.get("validation")
+            # Without test data a threshold is still wanted, and the analysis says that it flatters itself.
+            return reported and analyse(
+                reported, validation if "test" in found or reported.is_binary else None, rule=rule
+            )
+
+        return ranks.from_main(analysed)
 
     def finish(self, trainer: Any, before: Mapping[str, Any], analysis: Analysis | None = None, **card: Any) -> None:
         """Write the report, the model card and the results, print the summary, and push if asked to."""
         card |= {"dataset_tags": self.options.dataset_name, "dataset_args": self.options.dataset_config_name}
         self.results |= before
+        analysis = analysis or self.analysis()
         if trainer.temperature is not None:
             self.results["temperature"] = trainer.temperature
         with self.writing("the results") as is_writer:
             if is_writer:
-                analysis = analysis or self.analysis()
                 if analysis is not None:
-                    title = (
-                        f"{self.folder.absolute().name}, on the {'test' if 'test' in self._kept else 'validation'} data"
-                    )
+                    title = f"{self.folder.absolute().name}, on the {self.reported_split[0]} data"
                     page = report_page(title, analysis, trainer.state.log_history, self.sections)
                     (self.folder / "report.html").write_text(page, encoding="utf-8")
                     card["diagram"] = diagram_of(analysis)
@@ -161,9 +172,7 @@ class Run:
 
     def _summary(self, remarks: list[str]) -> str:
         results, lines = self.results, []
-        split, prefix = next(
-            ((split, prefix) for split, prefix in reversed(PREFIXES.items()) if f"{prefix}_nll" in results), ("", "")
-        )
+        split, prefix = self.reported_split
         titles = {
             "before": "before training",
             prefix: "after training" if self.args.do_train else "measured",

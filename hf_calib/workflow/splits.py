@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 
 Splits = dict[str, Dataset]
 SAMPLE_NAME = "the bundled English-German sample (model-written)"
-_HUB_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
 _SAMPLE_SPLIT_ROWS = 32
 
@@ -27,7 +27,7 @@ def bundled_sample(layouts: Sequence[Layout]) -> Splits:
     logger.info(f"No data was given, so this run uses {SAMPLE_NAME}.")
     rows = read_table(Path(str(files("hf_calib.data") / "samples" / "everyday_en_de.tsv")), layouts)
     parts = np.split(np.arange(len(rows)), [-2 * _SAMPLE_SPLIT_ROWS, -_SAMPLE_SPLIT_ROWS])
-    return {name: rows.select(part) for name, part in zip(_HUB_NAMES, parts, strict=True)}
+    return {name: rows.select(part) for name, part in zip(SPLIT_NAMES, parts, strict=True)}
 
 
 def read_splits(options: RecipeOptions, layouts: Sequence[Layout], read_file: Callable[[Path], Dataset]) -> Splits:
@@ -48,7 +48,7 @@ def given_files(options: RecipeOptions) -> dict[str, Path]:
 
 def hub_splits(options: RecipeOptions) -> Splits:
     found = load_hub_dataset(str(options.dataset_name), options.dataset_config_name)
-    chosen = {ours: next((name for name in names if name in found), None) for ours, names in _HUB_NAMES.items()}
+    chosen = {ours: next((name for name in names if name in found), None) for ours, names in SPLIT_NAMES.items()}
     if not any(chosen.values()):
         raise InputError(f"{options.dataset_name} has no train, validation or test split. Found: {', '.join(found)}.")
     return {ours: found[name] for ours, name in chosen.items() if name}
@@ -80,7 +80,7 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
     }
     arranged = {
         name: splits[name].select(range(min(len(splits[name]), limits[name] or len(splits[name]))))
-        for name in _HUB_NAMES
+        for name in SPLIT_NAMES
         if name in splits and used[name]
     }
     if not args.do_train and not arranged.keys() - {"train"}:
@@ -117,3 +117,13 @@ def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0
                 f"training, the first of them row {repeated[0] + 1:,}. Such rows flatter the figures."
             )
     return counts
+
+
+def with_labels(rows: Dataset, name: str) -> Dataset | None:
+    """None for a split that has no labels at all, as a Hub dataset's test split often does."""
+    blank = [not (label and label.strip()) for label in rows["label"][:]]
+    if any(blank) and (name == "train" or not all(blank)):
+        raise InputError(f"{rows['input'][blank.index(True)]} has no label. Give it one, or remove it.")
+    if any(blank):
+        logger.warning(f"The {name} split has no labels, so it is not measured.")
+    return None if any(blank) else rows

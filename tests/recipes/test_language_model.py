@@ -17,7 +17,8 @@ def run(corpus, text):
 def test_strided_perplexity_equals_a_plain_loop(corpus, saved_model):
     results = run(
         corpus,
-        f"--model_name_or_path {saved_model('gpt2')} --do_train false --test_file {corpus / 'test.en'} --block_size 8 --stride 3",
+        f"--model_name_or_path {saved_model('gpt2')} --do_train false --test_file {corpus / 'test.en'} "
+        "--block_size 8 --stride 3",
     )
     model = tiny.model("gpt2").eval()
     tokens = torch.tensor(tiny.tokenizer()((corpus / "test.en").read_text(), add_special_tokens=False).input_ids)
@@ -34,7 +35,8 @@ def test_lora_learns_completions_only(corpus, saved_model):
     rows.write_text('{"prompt": "a b c", "completion": " d e"}\n' * 10)
     results = run(
         corpus,
-        f"--model_name_or_path {saved_model('llama')} --train_file {rows} --test_file {rows} --use_lora --learning_rate 0.05",
+        f"--model_name_or_path {saved_model('llama')} --train_file {rows} --test_file {rows} --use_lora "
+        "--learning_rate 0.05",
     )
     logits = AutoModelForCausalLM.from_pretrained(corpus / "out")(torch.tensor([[4, 5, 6, 7, 8]])).logits[0, 2:]
     assert results["test_tokens"] == 30
@@ -48,7 +50,8 @@ def test_lora_learns_completions_only(corpus, saved_model):
 def test_a_masked_model_is_recognised(corpus, saved_model):
     results = run(
         corpus,
-        f"--model_name_or_path {saved_model('bert')} --train_file {corpus / 'train.en'} --test_file {corpus / 'train.de'} --block_size 16",
+        f"--model_name_or_path {saved_model('bert')} --train_file {corpus / 'train.en'} --test_file "
+        f"{corpus / 'train.de'} --block_size 16",
     )
     assert results["test_tokens"] == pytest.approx(0.15 * len((corpus / "train.de").read_text().split()), rel=0.25)
 
@@ -64,5 +67,5 @@ def test_from_scratch_on_the_bundled_sample(corpus, task, auto):
 
 def test_a_missing_column_lists_those_found(corpus):
     (corpus / "rows.csv").write_text("id,body\n1,a b\n")
-    with pytest.raises(SystemExit, match="'prompt' and 'completion', or 'text'. Found: 'id', 'body'"):
+    with pytest.raises(SystemExit, match=r"'prompt' and 'completion', or 'text'. Found: 'id', 'body'"):
         run(corpus, f"--train_file {corpus / 'rows.csv'}")

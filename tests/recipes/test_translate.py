@@ -26,7 +26,10 @@ def results_in(corpus):
 
 
 def test_from_scratch_it_learns_and_reports_the_saved_model(corpus, capsys):
-    sizes = "--from_scratch --hidden_size 64 --num_layers 1 --dropout 0 --max_steps 250 --learning_rate 0.004 --max_tokens_per_batch 400"
+    sizes = (
+        "--from_scratch --hidden_size 64 --num_layers 1 --dropout 0 --max_steps 250 --learning_rate 0.004 "
+        "--max_tokens_per_batch 400"
+    )
     cli.main(
         [
             "translate",
@@ -79,7 +82,8 @@ def test_every_form_of_data_gives_the_same_result(corpus, saved_model, form):
 
 def test_yaml_holds_flags_and_flags_win(corpus, saved_model):
     (corpus / "run.yaml").write_text(
-        f"model_name_or_path: {saved_model('t5')}\nlearning_rate: 1e-4\nsave_strategy: no\nlabel_smoothing_factor: 0.3\nmax_steps: 9\ndo_predict: false\n"
+        f"model_name_or_path: {saved_model('t5')}\nlearning_rate: 1e-4\nsave_strategy: "
+        "no\nlabel_smoothing_factor: 0.3\nmax_steps: 9\ndo_predict: false\n"
     )
     translate.main([str(corpus / "run.yaml"), *flags(corpus, files=["train"])])
     state = json.loads((corpus / "out" / "trainer_state.json").read_text())
@@ -129,7 +133,10 @@ def test_bad_input_ends_with_one_message(corpus, text, message):
 
 
 def test_two_ranks_and_the_hub(corpus, saved_model, hub):
-    model = f"--model_name_or_path {saved_model('t5')} --smoothing_prior unigram --max_tokens_per_batch 99 --per_device_eval_batch_size 2"
+    model = (
+        f"--model_name_or_path {saved_model('t5')} --smoothing_prior unigram --max_tokens_per_batch 99 "
+        "--per_device_eval_batch_size 2"
+    )
     translate.main(flags(corpus, f"{model} --gradient_accumulation_steps 2"))
     expected, translations = results_in(corpus), (corpus / "out" / "test_translations.txt").read_text()
     done = on_two_ranks(translate.__file__, *flags(corpus, f"{model} --overwrite_output_dir --push_to_hub"))

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCallback
 
 from hf_calib import CalibArguments, CalibTrainer
+from hf_calib.training.ranks import from_all
 from tests import tiny
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -144,7 +145,43 @@ def resumed(folder):
     return 1000 * (weights[0] - weights[1])
 
 
+def normalised_head(folder):
+    """Ranks share BatchNorm's statistics, so they equal one process with both their batches in one."""
+    settings = {
+        "head_temperature": "auto",
+        "class_weights": "balanced",
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "num_train_epochs": 2,
+    }
+    results = []
+    for count in (9, 10, 14):  # The last step has one row; a rank without rows; and ranks with 4 and 2.
+        model, rows = tiny.classifier("vit"), tiny.images(count)
+        trainer = tiny.trainer(
+            folder, model, rows, per_device_train_batch_size=8 // RANKS, processing_class=None, **settings
+        )
+        trainer.train()
+        results.append(model.eval()(torch.stack([row["pixel_values"] for row in rows])).logits.detach().softmax(1))
+    return results
+
+
+def mixing_differs(folder):
+    model, seen = tiny.classifier("vit"), []
+    model.register_forward_pre_hook(lambda _, args, kwargs: seen.append(kwargs["pixel_values"]), with_kwargs=True)
+    settings = {
+        "max_steps": 1,
+        "mixup_alpha": 1.0,
+        "train_sampling_strategy": "sequential",
+        "gradient_accumulation_steps": 2 // RANKS,
+    }
+    tiny.trainer(folder, model, tiny.images() * 2, processing_class=None, **settings).train()
+    first, second = from_all(seen[-1]) if RANKS > 1 else seen[-2:]
+    return not torch.equal(first, second) and [first, second]
+
+
 SCENARIOS = {
+    "normalised head": normalised_head,
+    "mixup": mixing_differs,
     "seq2seq": partial(epoch, family="t5"),
     "evaluated before training": partial(epoch, family="t5", evaluate_first=True),
     "causal, accumulated": partial(epoch, family="gpt2", accumulation=2),

@@ -1,0 +1,168 @@
+"""Read labelled images, and feed them to the trainer."""
+
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import datasets
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_calib.data.files import as_text, require_columns
+from hf_calib.data.opening import read_parquet, require_file
+from hf_calib.errors import InputError
+from hf_calib.vision.pixels import PixelFormat
+
+_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+_MOST_CACHED_BYTES = 2 << 30
+_IMAGES_AT_ONCE = 256
+
+Stored = dict[str, Any]  # `bytes`, `path` or both, as `datasets` keeps an image.
+
+
+def open_image(stored: Stored | None, name: str) -> Image.Image:
+    """Upright and in RGB, as Transformers' pipelines load an image."""
+    try:
+        with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:  # type: ignore[index]
+            upright = ImageOps.exif_transpose(image)
+            if upright.mode.startswith("I;16"):  # Converting would clip it to white.
+                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+            return upright.convert("RGB")
+    except Exception as error:
+        raise InputError(
+            f"The image {name} is missing or broken ({type(error).__name__}). Replace or remove it."
+        ) from None
+
+
+def labelled_images(images: Sequence[Stored], labels: Sequence[str], names: Sequence[str]) -> datasets.Dataset:
+    features = {
+        "image": datasets.Image(decode=False),
+        "label": datasets.Value("string"),
+        "input": datasets.Value("string"),
+    }
+    return datasets.Dataset.from_dict({"image": images, "label": labels, "input": names}, datasets.Features(features))
+
+
+def read_images(path: Path, label_column: str | None) -> tuple[datasets.Dataset, list[str] | None]:
+    """A folder with a subfolder for each class, or a Parquet file; and the classes in order, if it declares them."""
+    if not path.is_dir():
+        require_file(path)
+        return select_images(datasets.Dataset(read_parquet(path)), label_column, path.name)
+    found = [
+        each.relative_to(path)
+        for each in sorted(path.rglob("*"))
+        if each.suffix.lower() in _SUFFIXES and each.is_file()
+    ]
+    found = [
+        each
+        for each in found
+        if len(each.parts) > 1 and not any(part.startswith((".", "__MACOSX")) for part in each.parts)
+    ]
+    if not found:
+        raise InputError(f"{path} has no images in subfolders. Put each class's images in a folder with its name.")
+    stored = [{"bytes": None, "path": str(path / each)} for each in found]
+    return labelled_images(
+        stored, [each.parts[0] for each in found], [f"{path.name}/{each.as_posix()}" for each in found]
+    ), None
+
+
+def select_images(
+    rows: datasets.Dataset, label_column: str | None, where: str
+) -> tuple[datasets.Dataset, list[str] | None]:
+    layout = {
+        "image": ["image", "img"],
+        "label": [label_column] if label_column else ["label", "labels", "fine_label", "class", "category"],
+    }
+    chosen = require_columns(where, rows.column_names, [layout])
+    selected = rows.select_columns(chosen["image"]).cast_column(chosen["image"], datasets.Image(decode=False))
+    selected = selected if chosen["image"] == "image" else selected.rename_column(chosen["image"], "image")
+    selected = selected.add_column("label", as_text(rows, chosen["label"], where))
+    names = [f"{where}, row {number}" for number in range(1, len(rows) + 1)]
+    return selected.add_column("input", names), getattr(rows.features[chosen["label"]], "names", None)
+
+
+class ProcessedImages(torch.utils.data.Dataset):
+    """Images through the processor, decoded once where they fit in memory. Every one is opened at the start.
+
+    Training images stop after resizing, as bytes, for `ImageCollator` to augment and normalise a batch at a time.
+    """
+
+    def __init__(
+        self, rows: datasets.Dataset, labels: np.ndarray, processor: Any, training: bool, quiet: bool = True
+    ) -> None:
+        self.rows, self.labels, self.processor, self.training = rows, labels, processor, training
+        first = self._process([0])
+        fits = first.nbytes * len(rows) <= _MOST_CACHED_BYTES
+        self._cache = first.new_empty(len(rows), *first.shape[1:]) if fits else None
+        for start in tqdm(range(0, len(rows), _IMAGES_AT_ONCE), "Reading images", disable=quiet, leave=False):
+            indices = range(start, min(start + _IMAGES_AT_ONCE, len(rows)))
+            if self._cache is None:
+                self.opened(indices)
+            else:
+                self._cache[start : indices.stop] = self._process(indices)
+
+    def opened(self, indices: Sequence[int]) -> list[Image.Image]:
+        batch = self.rows[list(indices)]
+        return list(map(open_image, batch["image"], batch["input"]))
+
+    def _process(self, indices: Sequence[int]) -> Tensor:
+        return processed(self.processor, self.opened(indices), as_bytes=self.training)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        images = self._process(indices) if self._cache is None else self._cache[list(indices)]
+        return [
+            {"pixel_values": image, "labels": int(self.labels[index])}
+            for image, index in zip(images, indices, strict=True)
+        ]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([index])[0]
+
+
+def processed(processor: Any, images: list[Image.Image], as_bytes: bool = False) -> Tensor:
+    options = {"do_rescale": False, "do_normalize": False} if as_bytes else {}
+    values = processor(images, return_tensors="pt", **options)["pixel_values"]
+    return values.to(torch.uint8) if as_bytes else values
+
+
+@dataclass
+class ImageCollator:
+    """Training images get a random crop out of an eighth of padding, and a random flip."""
+
+    form: PixelFormat
+    crop: bool = True
+    flip: bool = True
+
+    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+        images = torch.stack([row["pixel_values"] for row in rows])
+        if images.dtype == torch.uint8:
+            images = self.form.normalised(self._augmented(images) / 255)
+        return {"pixel_values": images, "labels": torch.tensor([row["labels"] for row in rows])}
+
+    def _augmented(self, images: Tensor) -> Tensor:
+        count, _, height, width = images.shape
+        if self.crop:
+            margin = min(height, width) // 8
+            padded, corners = (
+                F.pad(images, [margin] * 4, mode="reflect"),
+                torch.randint(2 * margin + 1, (count, 2)).tolist(),
+            )
+            images = torch.stack(
+                [
+                    image[:, top : top + height, left : left + width]
+                    for image, (top, left) in zip(padded, corners, strict=True)
+                ]
+            )
+        if self.flip:
+            chosen = torch.rand(count) < 0.5
+            images[chosen] = images[chosen].flip(-1)
+        return images

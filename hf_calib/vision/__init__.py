@@ -1,0 +1,1 @@
+"""What is particular to classifiers and images."""

@@ -1,0 +1,80 @@
+"""Batches of images on the device: their scale, mixup, and the perturbation of MaCS."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class PixelFormat:
+    """What a model expects: `(pixels − mean) / std` for pixels in [0, 1], at `size` if it has a fixed one."""
+
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    size: tuple[int, int] | None = None
+
+    @classmethod
+    def of(cls, processor: Any) -> "PixelFormat":
+        processor = getattr(processor, "image_processor", processor)
+        normalises = getattr(processor, "do_normalize", False)
+        mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
+        full_scale = (
+            255 * (processor.rescale_factor if getattr(processor, "do_rescale", True) else 1)
+            if hasattr(processor, "rescale_factor")
+            else 1
+        )
+        sizes = getattr(processor, "crop_size" if getattr(processor, "do_center_crop", False) else "size", None)
+        height, width, edge = (sizes.get(name) if sizes else None for name in ("height", "width", "shortest_edge"))
+        size = (height, width) if height and width else (edge, edge) if edge else None
+        return cls(*(tuple((np.atleast_1d(each) / full_scale).tolist()) for each in (mean, std)), size)  # type: ignore[call-arg]
+
+    def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor:
+        return torch.tensor(values, dtype=like.dtype, device=like.device)[:, None, None]
+
+    def in_model_units(self, change: Tensor) -> Tensor:
+        return change / self._per_channel(self.std, change)
+
+    def normalised(self, pixels: Tensor) -> Tensor:
+        return self.in_model_units(pixels - self._per_channel(self.mean, pixels))
+
+    def pixels(self, values: Tensor) -> Tensor:
+        return values * self._per_channel(self.std, values) + self._per_channel(self.mean, values)
+
+    def converted(self, values: Tensor, other: "PixelFormat") -> Tensor:
+        """The same images as `other` expects them."""
+        if (self.mean, self.std) != (other.mean, other.std):
+            values = other.normalised(self.pixels(values))
+        if other.size is None or other.size == values.shape[-2:]:
+            return values
+        return F.interpolate(values, other.size, mode="bilinear", antialias=True)
+
+
+def mixup_draw(rows: int, alpha: float, generator: np.random.Generator) -> tuple[Tensor, Tensor]:
+    """Each row's partner in the batch, and its own share λ ~ Beta(α, α)."""
+    return torch.from_numpy(generator.permutation(rows)), torch.from_numpy(generator.beta(alpha, alpha, rows)).float()
+
+
+def mixed(values: Tensor, partners: Tensor, shares: Tensor) -> Tensor:
+    shares = shares.to(values.device, values.dtype).reshape(-1, *[1] * (values.ndim - 1))
+    return torch.lerp(values[partners.to(values.device)], values, shares)
+
+
+def perturbed(values: Tensor, form: PixelFormat, noise: float, blur: float, seed: int) -> Tensor:
+    """Gaussian blur with a deviation of `blur` pixels, then Gaussian noise of `noise` times the full pixel range."""
+    if blur:
+        radius = min(math.ceil(3 * blur), min(values.shape[-2:]) - 1)
+        kernel = (
+            (-0.5 * (torch.arange(-radius, radius + 1, device=values.device) / blur) ** 2).softmax(0).to(values.dtype)
+        )
+        channels, values = values.shape[1], F.pad(values, [radius] * 4, mode="reflect")
+        for shape in ((-1, 1), (1, -1)):
+            values = F.conv2d(values, kernel.reshape(shape).expand(channels, 1, -1, -1), groups=channels)
+    generator = torch.Generator(values.device).manual_seed(seed)
+    return values + form.in_model_units(
+        noise * torch.randn(values.shape, generator=generator, device=values.device, dtype=values.dtype)
+    )

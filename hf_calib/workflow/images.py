@@ -1,0 +1,162 @@
+"""The data and models of the image recipes."""
+
+import io
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from datasets import Dataset
+from PIL import Image
+from sklearn.datasets import load_digits
+from torch import Tensor
+from transformers import AutoImageProcessor, AutoModelForImageClassification, ViTConfig, ViTImageProcessorPil
+
+from hf_calib.data import images
+from hf_calib.errors import InputError
+from hf_calib.training.arguments import option
+from hf_calib.vision import corruptions
+from hf_calib.vision.diagnostics import Classifier
+from hf_calib.vision.pixels import PixelFormat
+from hf_calib.workflow import classes, splits
+from hf_calib.workflow.models import loading
+from hf_calib.workflow.run import Run
+
+logger = logging.getLogger(__name__)
+
+DIGITS_NAME = "scikit-learn's digits (Alpaydin and Kaynak)"
+_LARGEST_SMALL_IMAGE = 64
+
+
+@dataclass
+class ImageOptions(classes.ClassifierOptions):
+    train_dir: str | None = option(None, "A folder with a subfolder for each class; the same as --train_file.")
+    validation_dir: str | None = option(None, "The same as --validation_file.")
+    test_dir: str | None = option(None, "The same as --test_file.")
+    image_size: int | None = option(None, "The small ViT's input size; by default that of the data, up to 64.")
+    patch_size: int | None = option(None, "The small ViT's patch size; by default an eighth of the image.")
+    hidden_size: int = option(96, "The small ViT's width, a multiple of 4.")
+    num_layers: int = option(4, "The small ViT's depth.")
+    crop: bool = option(True, "Crop training images at random, out of an eighth of padding.")
+    flip: bool | None = option(None, "Flip training images at random; on by default, except for the digits.")
+    corruptions: bool = option(False, "Also measure under the 19 common corruptions.")
+    corruptions_dir: str | None = option(None, "Take them from this unpacked CIFAR-10-C or CIFAR-100-C.")
+    max_corruption_samples: int | None = option(
+        None, "Images for each corruption and severity; 200, or all official ones."
+    )
+    max_diagnostic_samples: int = option(256, "Images for the margin, the sensitivity and the linearity.")
+
+    def __post_init__(self) -> None:
+        for split in ("train", "validation", "test"):
+            setattr(self, f"{split}_file", getattr(self, f"{split}_file") or getattr(self, f"{split}_dir"))
+        super().__post_init__()
+        if self.corruptions_dir:
+            corruptions.official_files(Path(self.corruptions_dir))
+        elif self.corruptions:
+            corruptions.library()
+
+
+def _digits() -> splits.Splits:
+    logger.info(f"No data was given, so this run uses {DIGITS_NAME}.")
+    digits, stored = load_digits(), []
+    for pixels in digits.images:
+        Image.fromarray((pixels * 255 / 16).astype(np.uint8)).save(buffer := io.BytesIO(), "png")
+        stored.append({"bytes": buffer.getvalue(), "path": None})
+    rows = images.labelled_images(
+        stored, list(map(str, digits.target)), [f"digit {number}" for number in range(len(stored))]
+    )
+    parts = np.split(np.random.default_rng(0).permutation(len(rows)), [-540, -360])
+    return {name: rows.select(part) for name, part in zip(("train", "validation", "test"), parts, strict=True)}
+
+
+def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
+    """Each split's images, and the classes of all of them."""
+    if not options.has_data:
+        found = {name: (rows, None) for name, rows in _digits().items()}
+    elif options.dataset_name and not (folders := _split_folders(Path(options.dataset_name))):
+        found = {
+            name: images.select_images(rows, options.label_column, name)
+            for name, rows in splits.hub_splits(options).items()
+        }  # type: ignore[misc]
+    else:
+        paths = folders if options.dataset_name else splits.given_files(options)
+        found = {name: images.read_images(path, options.label_column) for name, path in paths.items()}  # type: ignore[misc]
+    labelled = {name: splits.with_labels(rows, name) for name, (rows, _) in found.items()}
+    labelled = {name: rows for name, rows in labelled.items() if rows is not None}
+    return labelled, classes.class_names(labelled, next(iter(found.values()))[1], options)
+
+
+def _split_folders(folder: Path) -> dict[str, Path]:
+    """A local image folder's `train`, `validation` and `test` subfolders, or else itself as the training data."""
+    if not folder.is_dir() or any(folder.rglob("*.parquet")) or any(folder.rglob("metadata.*")):
+        return {}
+    found = {
+        ours: path
+        for ours, names in splits.SPLIT_NAMES.items()
+        for path in folder.iterdir()
+        if path.is_dir() and path.name.lower() in names
+    }
+    return found or {"train": folder}
+
+
+def pretrained(name: str, names: list[str], options: ImageOptions, trains: bool) -> tuple[Any, Any, list[str]]:
+    with loading(name):
+        processor = AutoImageProcessor.from_pretrained(name)
+    model, names = classes.pretrained_classifier(AutoModelForImageClassification, name, names, options, trains)
+    return model, processor, names
+
+
+def small_vit(rows: Dataset, names: list[str], options: ImageOptions, width: int | None = None) -> tuple[Any, Any]:
+    sample = rows.select(range(0, len(rows), max(1, len(rows) // 32)))
+    sides = [max(images.open_image(row["image"], row["input"]).size) for row in sample]
+    side = options.image_size or min(_LARGEST_SMALL_IMAGE, int(np.median(sides)))
+    patch, width = options.patch_size or max(2, round(side / 8)), width or options.hidden_size
+    side = -(-side // patch) * patch
+    if width % 4:
+        raise InputError(f"--hidden_size is {width}, but must be a multiple of 4.")
+    sizes = {"image_size": side, "patch_size": patch, "hidden_size": width, "intermediate_size": 2 * width}
+    config = ViTConfig(
+        **sizes, num_hidden_layers=options.num_layers, num_attention_heads=4, **classes.label_settings(names)
+    )
+    logger.info(
+        f"Building a ViT of {options.num_layers} layers and width {width}, for {side} px in patches of {patch}."
+    )
+    return AutoModelForImageClassification.from_config(config), ViTImageProcessorPil(
+        size={"height": side, "width": side}
+    )
+
+
+def processed_splits(
+    run: Run, rows: splits.Splits, names: list[str], processor: Any
+) -> dict[str, images.ProcessedImages]:
+    labels, quiet = classes.encoded_labels(rows, names), run.args.disable_tqdm or run.args.process_index > 0
+    return {
+        name: images.ProcessedImages(each, labels[name], processor, name == "train", quiet)
+        for name, each in rows.items()
+    }
+
+
+def collator(processor: Any, options: ImageOptions) -> images.ImageCollator:
+    return images.ImageCollator(
+        PixelFormat.of(processor), options.crop, options.has_data if options.flip is None else options.flip
+    )
+
+
+def classifier(model: Any) -> Classifier:
+    parameter = next(model.eval().parameters())
+    return lambda pixels: model(pixel_values=pixels.to(parameter.device, parameter.dtype)).logits.float()
+
+
+def sample_of(rows: images.ProcessedImages, most: int) -> np.ndarray:
+    """Shuffled, since data is often sorted by class."""
+    return np.random.default_rng(0).permutation(len(rows))[:most]
+
+
+def batches(rows: images.ProcessedImages, most: int, args: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    chosen = sample_of(rows, most)
+    for part in np.array_split(chosen, max(1, len(chosen) // max(2, args.per_device_eval_batch_size))):
+        pixels = torch.stack([row["pixel_values"] for row in rows.__getitems__(part.tolist())])
+        yield pixels.to(args.device), torch.from_numpy(rows.labels[part]).to(args.device)

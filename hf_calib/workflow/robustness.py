@@ -1,0 +1,161 @@
+"""Measure classifiers under the common corruptions: after training, or by `hf-calib robustness`."""
+
+import json
+from argparse import Namespace
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from hf_calib.data.images import ProcessedImages, processed
+from hf_calib.data.source import seeded
+from hf_calib.errors import InputError
+from hf_calib.metrics.meter import CalibrationMeter
+from hf_calib.reporting.classifiers import robustness_sections, robustness_table
+from hf_calib.reporting.page import render
+from hf_calib.reporting.record import RECORD_NAME, Record
+from hf_calib.reporting.tables import text_table
+from hf_calib.training import ranks
+from hf_calib.vision import corruptions
+from hf_calib.workflow import classes, images
+from hf_calib.workflow.commands import write_page
+from hf_calib.workflow.run import Run
+
+_MEASURES = ("accuracy", "nll", "ece")
+_DEFAULT_IMAGES, _IMAGES_AT_ONCE = 200, 64
+
+Predictor = Callable[[list[Image.Image]], Tensor]
+
+
+def predictor(model: Any, processor: Any) -> Predictor:
+    classify = images.classifier(model)
+    return lambda pictures: classify(processed(processor, pictures))
+
+
+def families_seen(objective: Mapping[str, Any]) -> list[str]:
+    perturbs = objective.get("macs") and objective["consistency_weight"]
+    return [
+        family
+        for family, setting in (("noise", "macs_noise_std"), ("blur", "macs_blur_sigma"))
+        if perturbs and objective[setting]
+    ]
+
+
+@torch.no_grad()
+def under_corruptions(
+    predictors: Mapping[str, Predictor],
+    rows: ProcessedImages | None,
+    names: list[str],
+    options: images.ImageOptions,
+    seen: list[str],
+    quiet: bool,
+) -> dict[str, Any]:
+    """Each measure is taken for each corruption and severity, and then averaged."""
+    if options.corruptions_dir:
+        official_labels = corruptions.official_files(Path(options.corruptions_dir))[1]
+        if official_labels.max() + 1 != len(names):
+            raise InputError(
+                f"{options.corruptions_dir} has {official_labels.max() + 1} classes, and the model {len(names)}."
+            )
+        # CIFAR numbers its classes in alphabetical order.
+        order = (
+            np.arange(len(names)) if all(map(str.isdigit, names)) else np.argsort([name.casefold() for name in names])
+        )
+        official = corruptions.official(Path(options.corruptions_dir), options.max_corruption_samples)
+        cases: Any = ((name, severity, pictures, order[labels]) for name, severity, pictures, labels in official)
+        strengths = "The images are from the official CIFAR-C files."
+    else:
+        assert rows is not None
+        chosen = images.sample_of(rows, options.max_corruption_samples or _DEFAULT_IMAGES)
+        cases = corruptions.generated(rows.opened(chosen.tolist()), rows.labels[chosen])
+        strengths = (
+            "The strengths are those of ImageNet-C, by imagecorruptions. "
+            "On small images they are harsher than CIFAR-10-C's."
+        )
+    found: dict[str, dict[str, dict[str, list[float]]]] = {model: {} for model in predictors}
+    with seeded(0):
+        for name, _, pictures, labels in tqdm(
+            cases, "Corruptions", len(corruptions.CORRUPTIONS) * len(corruptions.SEVERITIES), disable=quiet
+        ):
+            for model, predict in predictors.items():
+                meter = CalibrationMeter()
+                for start in range(0, len(labels), _IMAGES_AT_ONCE):
+                    meter.update(
+                        predict(pictures[start : start + _IMAGES_AT_ONCE]), labels[start : start + _IMAGES_AT_ONCE]
+                    )
+                for measure in _MEASURES:
+                    found[model].setdefault(name, {}).setdefault(measure, []).append(meter.compute()[measure])
+    return {
+        "strengths": strengths,
+        "images": len(labels),
+        "families_seen_in_training": seen,
+        "models": {model: _averaged(each) for model, each in found.items()},
+    }
+
+
+def _averaged(by_corruption: dict[str, dict[str, list[float]]]) -> dict[str, Any]:
+    def mean(names: Any) -> dict[str, float]:
+        return {measure: float(np.mean([by_corruption[name][measure] for name in names])) for measure in _MEASURES}
+
+    families = {
+        family: [name for name in names if name in by_corruption] for family, names in corruptions.FAMILIES.items()
+    }
+    return {
+        "mean": mean(by_corruption),
+        "by_family": {family: mean(names) for family, names in families.items() if names},
+        "by_corruption": by_corruption,
+    }
+
+
+def add_to_run(
+    run: Run, trainer: Any, predictors: Mapping[str, Predictor], rows: ProcessedImages, options: images.ImageOptions
+) -> None:
+    """The last predictor is the run's own model."""
+    if not (options.corruptions or options.corruptions_dir):
+        return
+    names, seen = list(trainer.model.config.id2label.values()), families_seen(vars(run.args))
+    found = ranks.from_main(lambda: under_corruptions(predictors, rows, names, options, seen, run.args.disable_tqdm))
+    for model, figures in found["models"].items():
+        run.results |= {
+            f"{'teacher_' * (model == 'teacher')}corruption_{name}": value for name, value in figures["mean"].items()
+        }
+    run.sections += robustness_sections(found)
+    with run.writing("robustness.json") as is_writer:
+        if is_writer:
+            (run.folder / "robustness.json").write_text(json.dumps(found, indent=2) + "\n", encoding="utf-8")
+            print(f"\n{text_table(robustness_table(found, by_corruption=False))}\n{found['strengths']}")
+
+
+def robustness(flags: Namespace) -> None:
+    if bool(flags.test_file) == bool(flags.corruptions_dir):
+        raise InputError("Give either --test_file, with the images to corrupt, or --corruptions_dir.")
+    given = {
+        name: getattr(flags, name)
+        for name in ("test_file", "label_column", "corruptions_dir", "max_corruption_samples")
+    }
+    options = images.ImageOptions(corruptions=True, **given)
+    found, names = images.read_image_splits(options) if flags.test_file else ({}, [])
+    model, processor, names = images.pretrained(flags.model, names, options, trains=False)
+    rows = (
+        ProcessedImages(found["test"], classes.encoded_labels(found, names)["test"], processor, training=False)
+        if found
+        else None
+    )
+    seen = families_seen(Record.load(flags.model).objective) if Path(flags.model, RECORD_NAME).exists() else []
+    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    result = under_corruptions({"model": predictor(model, processor)}, rows, names, options, seen, quiet=flags.json)
+    if flags.html:
+        mean = result["models"]["model"]["mean"]
+        finding = f"Under corruption the accuracy is on average {mean['accuracy']:.1%}, and the ECE {mean['ece']:.3f}."
+        write_page(
+            flags.html,
+            render(f"Robustness of {Path(flags.model).absolute().name}", [finding], robustness_sections(result)),
+        )
+    print(
+        json.dumps(result, indent=2) if flags.json else f"{text_table(robustness_table(result))}\n{result['strengths']}"
+    )
