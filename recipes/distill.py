@@ -59,7 +59,7 @@ def load_teacher(run: Run, options: Options, found: splits.Splits, names: list[s
         raise InputError("Give --teacher_name_or_path. recipes/classify_images.py trains one.")
     run.announce("No teacher was given, so one is trained first")
     model, processor = images.small_vit(found["train"], names, options, width=2 * options.hidden_size)
-    settings = {
+    settings: dict[str, Any] = {
         "learning_rate": 1e-3,
         "warmup_steps": 0.05,
         "lr_scheduler_type": "cosine",
@@ -143,10 +143,11 @@ def main(argv: Sequence[str] | None) -> None:
                 predictors["teacher"](rows[split].opened(part.tolist())).cpu()
                 for part in torch.arange(len(rows[split])).split(args.eval_batch_size)
             ]
+        teacher: Any = trainer.teacher
         classifiers = {
-            "teacher": lambda pixels: trainer.teacher.logits({"pixel_values": pixels}),
+            "teacher": lambda pixels: teacher.logits({"pixel_values": pixels}),
             "student": images.classifier(model),
-        }  # type: ignore[union-attr]
+        }
         figures, curves = linearity(classifiers, images.batches(rows[split], options.max_diagnostic_samples, args))
         run.results |= figures | classes.hard_label_metrics(torch.cat(logits), rows[split].labels, "teacher")
         run.sections += [side_by_side_section(run.results, prefix), linearity_section(figures, curves)]

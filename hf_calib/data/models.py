@@ -27,7 +27,7 @@ def forward_arguments(model: nn.Module) -> set[str]:
     names: set[str] = set()
     for owner in type(base_model(model)).__mro__:
         if "forward" in vars(owner):
-            parameters = inspect.signature(owner.forward).parameters.values()
+            parameters = inspect.signature(vars(owner)["forward"]).parameters.values()
             names |= {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
             if not any(each.kind == each.VAR_KEYWORD for each in parameters):
                 break

@@ -72,7 +72,7 @@ def _read(path: Path, positive_label: str | None) -> Predictions:
 
 def _read_arrays(path: Path) -> Predictions:
     try:
-        with np.lib.npyio.NpzFile(path, allow_pickle=False) as saved:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
             names = {name.casefold(): name for name in saved}
             kind = next((name for name in ("logits", "probs") if name in names), None)
             arrays = [saved[names[name]] for name in ("labels", kind)] if kind and "labels" in names else None

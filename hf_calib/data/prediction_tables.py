@@ -60,7 +60,9 @@ class PredictionTable:
             raise self._unrecognised()
         if not len(self.columns[0]):
             raise InputError(f"{self.name} is empty: it has a header and no rows.")
-        texts = {role: list(map(str, self.columns[roles[role]])) for role in ("id", "input") if role in roles}
+        texts: dict[str, list[str]] = {
+            role: list(map(str, self.columns[roles[role]])) for role in ("id", "input") if role in roles
+        }
         classes = self._class_columns(others, roles["label"])
         if classes:
             return self._by_class(roles["label"], classes, texts)

@@ -12,7 +12,7 @@ _SMALLEST_ONEDNN_PRODUCT = 1 << 24
 @cache
 def _onednn_is_faster() -> bool:
     # MKL, the default on x86, is tuned for Intel's processors. A fixed rule keeps runs repeatable; timing would not.
-    vendor = str(getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", ""))
+    vendor = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
     return "AMD" in vendor and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 

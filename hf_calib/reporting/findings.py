@@ -6,6 +6,7 @@ from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.names import METRIC_NAMES, in_words
 
 _SMALL_ERROR = 0.02
+_FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
 
 def findings(analysis: Analysis) -> list[str]:
@@ -46,7 +47,8 @@ def findings(analysis: Analysis) -> list[str]:
 def _trust(analysis: Analysis) -> str:
     figures = analysis.raw.metrics
     gap, ece = figures["overconfidence"], figures["ece"]
-    if gap.low is None or gap.high is None or gap.value is None or ece.low is None or ece.high is None:
+    is_tiny = analysis.predictions.units[-1] + 1 < _FEWEST_UNITS
+    if is_tiny or gap.low is None or gap.high is None or gap.value is None or ece.low is None or ece.high is None:
         return "There is too little data to say whether the probabilities can be trusted."
     error = f"ECE is {in_words(ece)}"
     if gap.low > 0 or gap.high < 0:

@@ -67,7 +67,7 @@ def report_page(
         )
         sections.append(Section("By position and frequency", caution, plots.calibration_by_token(found)))
     if analysis.sweep is not None and analysis.threshold is not None:
-        picture = plots.threshold_sweep(analysis.sweep, analysis.threshold)
+        picture: bytes | None = plots.threshold_sweep(analysis.sweep, analysis.threshold)
         sections.append(
             Section("Threshold", "Every threshold on the validation data.", picture, tables.sweep_table(analysis))
         )

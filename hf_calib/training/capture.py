@@ -7,7 +7,7 @@ whole and the precision set. The model goes on with a stand-in of one position a
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float)
 class HeadCapture:
     def __init__(self, model: nn.Module, recipe: HeadRecipe, num_classes: int) -> None:
         self._model, self._recipe, self._num_classes = model, recipe, num_classes
-        self._layer: Any = model.get_submodule(recipe.name)
+        self._layer = cast(nn.Linear, model.get_submodule(recipe.name))
         self._telltale_logits = telltale_logits(self._layer.out_features)
         self._compute: Any = None
         self._results: list[tuple[Any, LinearHead]] = []
@@ -90,6 +90,8 @@ class HeadCapture:
         return outputs, result
 
     def _in_place_of_the_head(self, hidden: Tensor) -> Tensor:
+        weight: Tensor
+        bias: Tensor | None
         recipe, weight, bias = self._recipe, self._layer.weight, self._layer.bias
         if len(weight) > self._num_classes:
             weight, bias = weight[: self._num_classes], None if bias is None else bias[: self._num_classes]

@@ -104,9 +104,8 @@ class HeadSwap:
                     self.model(**send_to_device(without_labels(batch), device))
                 else:
                     images = batch["pixel_values"].float()
-                    features.append(
-                        F.adaptive_avg_pool2d(images, [min(side, _CSG_SIDE) for side in images.shape[-2:]]).flatten(1)
-                    )  # type: ignore[arg-type]
+                    height, width = (min(side, _CSG_SIDE) for side in images.shape[-2:])
+                    features.append(F.adaptive_avg_pool2d(images, (height, width)).flatten(1))
         return torch.cat(features), torch.cat(labels)
 
     def install(self) -> None:

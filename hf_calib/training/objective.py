@@ -46,7 +46,7 @@ class TokenObjective:
 
     def __init__(self, model: nn.Module, behaviour: Behaviour, prior: Tensor | None = None) -> None:
         self.model, self.behaviour, self.prior = model, behaviour, prior
-        self._capture = behaviour.head and HeadCapture(model, behaviour.head, behaviour.num_classes)
+        self._capture = HeadCapture(model, behaviour.head, behaviour.num_classes) if behaviour.head else None
 
     @property
     def is_fused(self) -> bool:
@@ -109,7 +109,9 @@ class TokenObjective:
             nll = smoothed_loss_sums(at_targets(logits, own_targets), own_targets, 0.0, None).loss
             mean = own_loss.mean() - nll / (own_targets != IGNORE_INDEX).sum()
         elif self.behaviour.auxiliary_weights:
-            mean = sum(weight * outputs[name].mean() for name, weight in self.behaviour.auxiliary_weights.items())
+            mean = torch.stack(
+                [weight * outputs[name].mean() for name, weight in self.behaviour.auxiliary_weights.items()]
+            ).sum()
         else:
             return terms
         auxiliary = (mean * terms.targets.to(mean.device)).to(terms.loss.device)

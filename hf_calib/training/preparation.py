@@ -76,7 +76,7 @@ class Setup:
         )
         if state != self._probed:
             behaviour = self._behaviour(batch)
-            self.objective = behaviour and self._objective(behaviour, batch)
+            self.objective = self._objective(behaviour, batch) if behaviour else None
             self._probed = (*state[:-1], False)
             if behaviour is not None:
                 _fit_collator(trainer.data_collator, behaviour, batch, collator_makes_labels)

@@ -93,7 +93,7 @@ class Teacher:
                 "The teacher predicts other tokens than the student, or at other positions. "
                 "Choose one of the same kind."
             )
-        self._capture = behaviour.head and HeadCapture(self.model, behaviour.head, behaviour.num_classes)
+        self._capture = HeadCapture(self.model, behaviour.head, behaviour.num_classes) if behaviour.head else None
         return self._capture is not None
 
     def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:

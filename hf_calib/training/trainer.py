@@ -185,7 +185,7 @@ class CalibTrainer(MeasuringTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         # Left to the stock guess unless our `compute_loss` runs: a subclass may have replaced it.
-        self.loss_is_scaled_for_ga: bool | None = type(self).loss_is_scaled_for_ga
+        self.loss_is_scaled_for_ga: bool | None = getattr(type(self), "loss_is_scaled_for_ga", None)
         with self._kernels(model):
             return super().training_step(model, inputs, num_items_in_batch)
 

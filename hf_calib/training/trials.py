@@ -58,7 +58,7 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
             for module, training in modes:
                 module.training = training
             for module, name, buffer, value in buffers:
-                buffer.data.copy_(value) if buffer.shape == value.shape else buffer.set_(value)
+                buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value
                 setattr(module, name, buffer)
 
 

@@ -70,9 +70,9 @@ def _predicting_everything(collator: Any) -> Any:
 
 def _never_predicted(trainer: Any, num_classes: int) -> list[int]:
     """Padding, unless it is EOS, and the output layer's rows beyond the tokenizer."""
-    config = getattr(trainer.model, "config", None)
+    config: Any = getattr(trainer.model, "config", None)
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
-    tokenizer = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+    tokenizer: Any = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     has_tokenizer = hasattr(tokenizer, "pad_token_id")
     pad, eos = (getattr(tokenizer if has_tokenizer else config, f"{name}_token_id", None) for name in ("pad", "eos"))

@@ -38,6 +38,8 @@ def source_of(loader: DataLoader) -> Source:
 
 
 class UpstreamTrainer(Seq2SeqTrainer):
+    model_wrapped: Any
+
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader:
         loader = super()._get_dataloader(dataset, *args, **kwargs)
         # Accelerate may have wrapped or sharded a stream.
@@ -92,7 +94,7 @@ class UpstreamTrainer(Seq2SeqTrainer):
     def _allow_wrapping(self) -> None:
         """Evaluating marks a model as prepared. Accelerate would leave it out of DDP, and ranks would drift apart."""
         if self.args.world_size > 1 and not is_sharded(self.model) and not ranks.shares_gradients(self.model_wrapped):
-            vars(self.model).pop("_is_accelerate_prepared", None)
+            self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:

@@ -74,16 +74,17 @@ def _digits() -> splits.Splits:
 
 def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
     """Each split's images, and the classes of all of them."""
+    found: dict[str, tuple[Dataset, list[str] | None]]
     if not options.has_data:
         found = {name: (rows, None) for name, rows in _digits().items()}
     elif options.dataset_name and not (folders := _split_folders(Path(options.dataset_name))):
         found = {
             name: images.select_images(rows, options.label_column, name)
             for name, rows in splits.hub_splits(options).items()
-        }  # type: ignore[misc]
+        }
     else:
         paths = folders if options.dataset_name else splits.given_files(options)
-        found = {name: images.read_images(path, options.label_column) for name, path in paths.items()}  # type: ignore[misc]
+        found = {name: images.read_images(path, options.label_column) for name, path in paths.items()}
     labelled = {name: splits.with_labels(rows, name) for name, (rows, _) in found.items()}
     labelled = {name: rows for name, rows in labelled.items() if rows is not None}
     return labelled, classes.class_names(labelled, next(iter(found.values()))[1], options)

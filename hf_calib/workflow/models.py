@@ -110,7 +110,12 @@ def _learn_tokenizer(texts: Iterable[str], vocab_size: int, kind: str) -> str:
     alphabet, special = pre_tokenizers.ByteLevel.alphabet(), list(_SPECIAL_TOKENS.values())
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    settings = {"vocab_size": vocab_size, "min_frequency": 2, "initial_alphabet": alphabet, "show_progress": False}
+    settings: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "min_frequency": 2,
+        "initial_alphabet": alphabet,
+        "show_progress": False,
+    }
     tokenizer.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=special, **settings))
     if kind != "causal":
         end = _SPECIAL_TOKENS["eos_token"]

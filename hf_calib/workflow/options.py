@@ -155,7 +155,12 @@ def _yaml_as_flags(path: Path) -> list[str]:
 
 
 def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:
-    defaults = {"per_device_eval_batch_size": 32, "logging_steps": 0.1, "warmup_steps": 0.05, "save_total_limit": 2}
+    defaults: dict[str, Any] = {
+        "per_device_eval_batch_size": 32,
+        "logging_steps": 0.1,
+        "warmup_steps": 0.05,
+        "save_total_limit": 2,
+    }
     defaults |= recipe
     if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
         defaults.pop("max_tokens_per_batch", None)

@@ -142,8 +142,10 @@ class Run:
             found = {split: read_predictions(path) for split, path in self._kept.items()}
             reported, validation = found.get(self.reported_split[0]), found.get("validation")
             # Without test data a threshold is still wanted, and the analysis says that it flatters itself.
-            return reported and analyse(
-                reported, validation if "test" in found or reported.is_binary else None, rule=rule
+            return (
+                analyse(reported, validation if "test" in found or reported.is_binary else None, rule=rule)
+                if reported
+                else None
             )
 
         return ranks.from_main(analysed)

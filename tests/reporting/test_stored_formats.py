@@ -49,3 +49,12 @@ def test_a_newer_record_is_refused(tmp_path):
     (checkpoint / "calibration.json").write_text('{"format_version": 99}')
     with pytest.raises(ValueError, match=r"format_version 99, which is newer.*Upgrade"):
         tiny.trainer(tmp_path, tiny.model("t5"), tiny.rows("t5"), **SETTINGS).train(True)
+
+
+def test_class_predictions():
+    found = read_predictions(FORMAT_1 / "classes.parquet")
+    assert found.probs.flatten().tolist() == pytest.approx([0.7, 0.2, 0.1, 0.25, 0.25, 0.5])
+    assert ([found.name_of(label) for label in found.labels], found.texts) == (
+        ["cat", "dog"],
+        {"input": ["one", "two"]},
+    )
