@@ -51,7 +51,7 @@ def read_rows(options: Options) -> splits.Splits:
         return {name: rows.map(labelled) for name, rows in splits.bundled_sample([{"text": ["en"]}]).items()}
     layout = {
         "text": [options.text_column] if options.text_column else ["text", "sentence"],
-        "label": [options.label_column] if options.label_column else ["label", "category", "class", "labels"],
+        "label": options.label_columns,
     }
     found = splits.read_splits(options, [layout], lambda path: files.read_table(path, [layout]))
     # A Hub dataset's test split often has no labels.
@@ -66,7 +66,8 @@ def main(argv: Sequence[str] | None) -> None:
     arranged = splits.arrange(found, options, args)
     run.results |= splits.warn_of_overlap(arranged, "text", "a text")
 
-    name, names = options.model_name_or_path or DEFAULT_MODEL, classes.class_names(found, None, options)
+    name = options.model_name_or_path or DEFAULT_MODEL
+    names = classes.class_names(found, classes.declared_classes(options, options.label_columns), options)
     model, names = classes.pretrained_classifier(
         AutoModelForSequenceClassification, name, names, options, args.do_train
     )

@@ -17,7 +17,6 @@ from transformers import EvalPrediction
 from hf_calib import CalibTrainer
 from hf_calib.data import files, languages, text
 from hf_calib.errors import InputError, messages_only
-from hf_calib.metrics.desmoothing import Desmoother
 from hf_calib.metrics.translation import translation_scores
 from hf_calib.training.arguments import option
 from hf_calib.training.evaluation import ScoredRows
@@ -117,8 +116,7 @@ def main(argv: Sequence[str] | None) -> None:
     def measure(split: str, prefix: str, translate: bool = True) -> ScoredRows:
         run.announce(f"Measuring on the {split} data" + (", before training" if prefix == "before" else ""))
         score_translations_of(split, translate)
-        desmooths = options.desmooth and prefix != "before"
-        processors = [Desmoother(args.label_smoothing_factor, trainer.prior)] if desmooths else None
+        processors = [tokens.desmoother(trainer)] if options.desmooth and prefix != "before" else None
         return trainer.score_rows(rows[split], prefix, logits_processor=processors)
 
     measured = [split for split in PREFIXES if split in rows]

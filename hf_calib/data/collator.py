@@ -67,11 +67,14 @@ class CalibCollator:
         rows, task = [_as_arrays(feature) for feature in features], self.task
         if any(row.keys() != rows[0].keys() for row in rows):
             raise InputError(f"Rows differ in their columns: {sorted({tuple(sorted(row)) for row in rows})}.")
+        if rows[0]["input_ids"].ndim != 1:  # Several sequences in a row, as in multiple choice, come padded.
+            return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
         per_token = _per_token_columns(rows, task)
         salt = int(torch.randint(1 << 31, ())) if task == "masked" else 0
         for row in rows:
             attended = np.flatnonzero(row.setdefault("attention_mask", np.ones_like(row["input_ids"])))
-            if len(attended):
+            # Other models may count on the positions as they are, as the spans of question answering do.
+            if len(attended) and task != "other":
                 row.update({name: row[name][attended[0] : attended[-1] + 1] for name in per_token})
             self._label(row, task, "labels" in per_token, salt)
         if "labels" not in features[0] and task in ("causal", "masked") and rows[0]["labels"].ndim == 1:

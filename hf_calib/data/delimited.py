@@ -39,7 +39,8 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool]) -> tuple[
     for number, line in enumerate(islice(io.StringIO(text), _LINES_ABOVE_HEADER), 1):
         start += len(line)
         splits = {
-            mark: next(csv.reader([line[:10_000]], delimiter=mark, skipinitialspace=True)) for mark in _SEPARATORS
+            mark: next(csv.reader([line[:100_000].replace("\r", " ")], delimiter=mark, skipinitialspace=True))
+            for mark in _SEPARATORS
         }
         for mark in sorted(splits, key=lambda mark: -len(splits[mark])):
             header = splits[mark]

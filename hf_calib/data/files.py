@@ -100,6 +100,8 @@ def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
             chosen_for[tuple(record)] = chosen = require_columns(where, list(record), layouts)
             layouts = [layout for layout in layouts if layout.keys() == chosen.keys()]
         for wanted, name in chosen_for[tuple(record)].items():
+            if isinstance(record[name], bool):
+                record[name] = json.dumps(record[name])
             if not isinstance(record[name], str | None):
                 raise InputError(f"{where}: {name} must be text, but is {str(record[name])[:40]}.")
             columns.setdefault(wanted, []).append(record[name])

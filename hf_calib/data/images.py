@@ -49,11 +49,11 @@ def labelled_images(images: Sequence[Stored], labels: Sequence[str], names: Sequ
     return datasets.Dataset.from_dict({"image": images, "label": labels, "input": names}, datasets.Features(features))
 
 
-def read_images(path: Path, label_column: str | None) -> tuple[datasets.Dataset, list[str] | None]:
+def read_images(path: Path, label_columns: list[str]) -> tuple[datasets.Dataset, list[str] | None]:
     """A folder with a subfolder for each class, or a Parquet file; and the classes in order, if it declares them."""
     if not path.is_dir():
         require_file(path)
-        return select_images(datasets.Dataset(read_parquet(path)), label_column, path.name)
+        return select_images(datasets.Dataset(read_parquet(path)), label_columns, path.name)
     found = [
         each.relative_to(path)
         for each in sorted(path.rglob("*"))
@@ -73,11 +73,11 @@ def read_images(path: Path, label_column: str | None) -> tuple[datasets.Dataset,
 
 
 def select_images(
-    rows: datasets.Dataset, label_column: str | None, where: str
+    rows: datasets.Dataset, label_columns: list[str], where: str
 ) -> tuple[datasets.Dataset, list[str] | None]:
     layout = {
         "image": ["image", "img"],
-        "label": [label_column] if label_column else ["label", "labels", "fine_label", "class", "category"],
+        "label": label_columns,
     }
     chosen = require_columns(where, rows.column_names, [layout])
     selected = rows.select_columns(chosen["image"]).cast_column(chosen["image"], datasets.Image(decode=False))
@@ -90,13 +90,14 @@ def select_images(
 class ProcessedImages(torch.utils.data.Dataset):
     """Images through the processor, decoded once where they fit in memory. Every one is opened at the start.
 
-    Training images stop after resizing, as bytes, for `ImageCollator` to augment and normalise a batch at a time.
+    Training images are kept as bytes, for `ImageCollator` to augment and normalise a batch at a time.
     """
 
     def __init__(
         self, rows: datasets.Dataset, labels: np.ndarray, processor: Any, training: bool, quiet: bool = True
     ) -> None:
         self.rows, self.labels, self.processor, self.training = rows, labels, processor, training
+        self._form = PixelFormat.of(processor)
         first = self._process([0])
         fits = first.nbytes * len(rows) <= _MOST_CACHED_BYTES
         self._cache = first.new_empty(len(rows), *first.shape[1:]) if fits else None
@@ -112,7 +113,8 @@ class ProcessedImages(torch.utils.data.Dataset):
         return list(map(open_image, batch["image"], batch["input"]))
 
     def _process(self, indices: Sequence[int]) -> Tensor:
-        return processed(self.processor, self.opened(indices), as_bytes=self.training)
+        values = processed(self.processor, self.opened(indices))
+        return (255 * self._form.pixels(values)).round().clamp(0, 255).to(torch.uint8) if self.training else values
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -128,10 +130,8 @@ class ProcessedImages(torch.utils.data.Dataset):
         return self.__getitems__([index])[0]
 
 
-def processed(processor: Any, images: list[Image.Image], as_bytes: bool = False) -> Tensor:
-    options = {"do_rescale": False, "do_normalize": False} if as_bytes else {}
-    values = processor(images, return_tensors="pt", **options)["pixel_values"]
-    return values.to(torch.uint8) if as_bytes else values
+def processed(processor: Any, images: list[Image.Image]) -> Tensor:
+    return processor(images, return_tensors="pt")["pixel_values"]
 
 
 @dataclass

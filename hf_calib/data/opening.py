@@ -19,7 +19,7 @@ def require_file(path: Path) -> None:
 
 def read_text(path: Path) -> str:
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_bytes().decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = error.object[: error.start].count(b"\n") + 1
         raise InputError(f"{path} is not UTF-8 text (line {line}). Save it again as UTF-8.") from None
@@ -27,7 +27,8 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path} cannot be read: {error.strerror}.") from None
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it again as UTF-8.")
-    return text
+    # A lone carriage return inside a line is text: taking it for a line's end would shift aligned files.
+    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
 
 
 def read_parquet(path: Path) -> pa.Table:

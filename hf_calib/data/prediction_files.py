@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from hf_calib.data.delimited import read_delimited
+from hf_calib.data.labels import class_key
 from hf_calib.data.opening import read_parquet, require_file
-from hf_calib.data.prediction_tables import EXPECTED, PredictionTable, is_header
+from hf_calib.data.prediction_tables import EXPECTED, TWO_CLASSES, PredictionTable, is_header
 from hf_calib.data.run_predictions import METADATA_KEY, from_run_table
 from hf_calib.errors import InputError
 from hf_calib.metrics.checks import checked_labels, checked_logits, checked_probs
@@ -36,7 +37,18 @@ def read_predictions(path: Path, positive_label: str | None = None) -> Predictio
             f"{path} has {found.num_classes:,} classes, and the limit is {MOST_CLASSES:,}. "
             "Is the right column the label?"
         )
-    return found
+    if positive_label is not None:
+        names = sorted(found.classes, key=lambda name: class_key(name) == class_key(positive_label))
+        if not found.is_binary or class_key(names[1]) != class_key(positive_label):
+            raise InputError(
+                f"--positive_label needs the probabilities of two classes, one of them {positive_label!r}. "
+                f"{path} has {names[:8]}."
+            )
+        return found.in_class_order(names)
+    usual = next(
+        (pair for pair in TWO_CLASSES if found.is_binary and {*pair} == {*map(str.casefold, found.classes)}), None
+    )
+    return found if usual is None or found.about else found.in_class_order(list(usual))
 
 
 def _read(path: Path, positive_label: str | None) -> Predictions:

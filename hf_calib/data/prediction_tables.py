@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hf_calib.data.delimited import is_index_column, plain_name
+from hf_calib.data.labels import check_one_spelling, class_key
 from hf_calib.errors import InputError
 from hf_calib.metrics.checks import Where, checked_logits, checked_probs
 from hf_calib.metrics.predictions import Predictions
@@ -20,19 +21,13 @@ _ROLES = {
     "id": ("id",),
     "input": ("text", "input", "sentence"),
 }
-_TWO_CLASSES = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
+TWO_CLASSES = (("0", "1"), ("false", "true"), ("no", "yes"), ("negative", "positive"))
 _CLASS_PREFIX = re.compile(r"^(logits?|probability|proba|probs?|p|class|score)(_|(?=\d))")
 EXPECTED = "`label,probability`; `label` and a column for each class; or `true_label,pred_label,confidence`"
 
 
 def is_header(plain_names: Sequence[str]) -> bool:
     return len(plain_names) > 1 and any(name in _ROLES["label"] for name in plain_names)
-
-
-def _class_key(value: Any) -> str:
-    """`3`, `3.0` and `3,0` are one class, and so are `Cat` and `cat`."""
-    text = "" if value is None else str(value).strip()
-    return str(int(whole[1])) if (whole := re.fullmatch(r"([+-]?\d+)(?:[.,]0*)?", text)) else plain_name(text)
 
 
 @dataclass
@@ -84,8 +79,8 @@ class PredictionTable:
         numeric = [place for place in others if any(_number(cell) is not None for cell in self.columns[place][:20])]
         plain = {plain_name(name) for name in self.header}
         has_other_layout = plain & {*_ROLES["probability"], "confidence"}
-        named_as_labels = {_class_key(self.header[place]) for place in numeric} >= set(
-            map(_class_key, self.columns[label][:200])
+        named_as_labels = {class_key(self.header[place]) for place in numeric} >= set(
+            map(class_key, self.columns[label][:200])
         )
         return numeric if len(numeric) > 1 and (named_as_labels or not has_other_layout) else []
 
@@ -104,7 +99,7 @@ class PredictionTable:
 
     def _spellings(self, place: int) -> dict[Any, str]:
         """Each distinct cell of a column of classes, with the class that it stands for."""
-        keys = {cell: _class_key(cell) for cell in dict.fromkeys(self.columns[place])}
+        keys = {cell: class_key(cell) for cell in dict.fromkeys(self.columns[place])}
         for cell, key in keys.items():
             if key in ("", "nan"):
                 raise InputError(
@@ -127,9 +122,9 @@ class PredictionTable:
     def _binary(self, roles: dict[str, int], texts: dict[str, list[str]]) -> Predictions:
         keys = list(dict.fromkeys(self._spellings(roles["label"]).values()))
         if self.positive_label is None:
-            pair = max(_TWO_CLASSES, key=lambda pair: len({*pair} & {*keys}))
+            pair = max(TWO_CLASSES, key=lambda pair: len({*pair} & {*keys}))
         else:
-            positive = _class_key(self.positive_label)
+            positive = class_key(self.positive_label)
             pair = (next((key for key in keys if key != positive), "other"), positive)
         advice = (
             f"With one probability, labels are {pair[0]!r} and {pair[1]!r}. For other names, give --positive_label."
@@ -138,7 +133,7 @@ class PredictionTable:
         probs = checked_probs(self._numbers(roles["probability"]), self.where)
         if "predicted" in roles:
             # Some tools write the probability of whichever class they predicted.
-            said_no = np.array([_class_key(cell) == pair[0] for cell in self.columns[roles["predicted"]]])
+            said_no = np.array([class_key(cell) == pair[0] for cell in self.columns[roles["predicted"]]])
             if said_no.any() and probs.min() >= 0.5:
                 raise InputError(
                     f"{self.name}: {self.header[roles['probability']]} is never below 0.5, so it seems to be "
@@ -152,9 +147,9 @@ class PredictionTable:
         prefixes = [_CLASS_PREFIX.match(plain_name(title)) for title in titles]
         prefix = prefixes[0] if len({each and each[0] for each in prefixes}) == 1 else None
         names = [title[prefix.end() :] if prefix else title for title in titles]
-        found, classes = set(self._spellings(label).values()), [_class_key(name) for name in names]
+        found, classes = set(self._spellings(label).values()), [class_key(name) for name in names]
         # Labels name a column, with or without its prefix, or else count the columns from 0.
-        readings = [classes, [_class_key(title) for title in titles]]
+        readings = [classes, [class_key(title) for title in titles]]
         readings += [] if all(name.isdigit() for name in classes) else [[str(number) for number in range(len(names))]]
         reading = max(readings, key=lambda reading: len(found & set(reading)))
         labels = self._encoded(label, reading, f"The classes with a column are: {', '.join(names[:20])}.")
@@ -170,6 +165,8 @@ class PredictionTable:
 
     def _top_class(self, roles: dict[str, int], texts: dict[str, list[str]]) -> Predictions:
         true, said = self._spellings(roles["label"]), self._spellings(roles["predicted"])
+        check_one_spelling(true, self.name)
+        check_one_spelling(said, self.name)
         if not set(true.values()) & set(said.values()) and len(true) > 1 and len(said) > 1:
             raise InputError(f"{self.name}: no predicted class is among the true labels. Name both in the same way.")
         shown = {key: key if key.lstrip("-").isdigit() else str(cell).strip() for cell, key in (said | true).items()}

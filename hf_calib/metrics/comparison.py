@@ -63,6 +63,7 @@ def difference(a: Estimate, b: Estimate, direction: int) -> Difference:
 
 
 def compare(a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int = 0) -> Comparison:
+    b = b.in_class_order(a.classes)
     same_tokenizer = a.about.get("tokenizer") == b.about.get("tokenizer") or not (a.about and b.about)
     _check_same_examples(a, b, same_tokenizer)
     bootstrap, notes, disagreement = bootstrap_for(a, seed), [], {}

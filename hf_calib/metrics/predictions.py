@@ -91,3 +91,24 @@ class Predictions:
 
     def name_of(self, label: Any) -> str:
         return self.class_names.get(int(label), str(label))
+
+    def in_class_order(self, names: list[str]) -> "Predictions":
+        """The same predictions with the classes in the order of `names`. Unchanged unless those are its classes."""
+        own = [name.casefold() for name in self.classes]
+        wanted = [name.casefold() for name in names]
+        if self.probs is None or own == wanted or sorted(own) != sorted(wanted):
+            return self
+        order = [own.index(name) for name in wanted]
+        details: dict[str, Any] = {
+            "class_names": dict(enumerate(map(self.name_of, order))),
+            "texts": self.texts,
+            "about": self.about,
+        }
+        make, values = (
+            (Predictions.from_probs, self.probs) if self.logits is None else (Predictions.from_logits, self.logits)
+        )
+        return make(values[:, order], np.argsort(order)[self.labels], **details)
+
+    @property
+    def classes(self) -> list[str]:
+        return [] if self.is_tokens else [self.name_of(label) for label in range(self.num_classes)]

@@ -87,6 +87,7 @@ def analyse(
     elif validation is not None and (test.probs is None or validation.probs is None):
         notes.append("No temperature was fitted: that needs every class's probability, and only the top one is known.")
     elif validation is not None:
+        validation = validation.in_class_order(test.classes)
         _check_same_classes(test, validation)
         temperature = fit_temperature(validation.log_probs(), validation.labels)
         versions["calibrated"] = test.with_logits(test.log_probs() / temperature)
@@ -126,10 +127,12 @@ def _choose_threshold(validation: Predictions, rule: ThresholdRule | None, notes
 
 
 def _check_same_classes(test: Predictions, validation: Predictions) -> None:
-    if test.num_classes != validation.num_classes:
+    names = [[name.casefold() for name in each.classes] for each in (test, validation)]
+    are_named = not any(all(map(str.isdigit, each)) for each in names)
+    if test.num_classes != validation.num_classes or (are_named and names[0] != names[1]):
         raise InputError(
-            f"The test data has {test.num_classes} classes and the validation data {validation.num_classes}. "
-            "Give predictions of the same model."
+            f"The test data has {test.num_classes} classes ({', '.join(test.classes[:5])}) and the validation data "
+            f"{validation.num_classes} ({', '.join(validation.classes[:5])}). Give predictions of the same model."
         )
 
 
@@ -154,6 +157,8 @@ def _caveats(test: Predictions) -> list[str]:
             f"{impossible:,} true labels got a probability of 0, which makes the NLL infinite. As in scikit-learn, "
             f"{SMALLEST_PROBABILITY:.1e} stands in for it."
         )
+    if test.is_binary and test.name_of(1) != "1":
+        notes.append(f"Precision, recall and F1 are those of the class {test.name_of(1)!r}.")
     if len(np.unique(test.labels)) == 1:
         notes.append("Every label is of one class, which leaves some metrics undefined.")
     return notes

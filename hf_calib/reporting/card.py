@@ -86,6 +86,7 @@ def write_model_card(
     dataset_id: Any,
     dataset_name: Any,
     dataset_config: Any,
+    trained: bool,
     diagram: bytes | None = None,
     example_input: str = "A dog runs through the park.",
 ) -> None:
@@ -115,7 +116,7 @@ def write_model_card(
         for split, metrics in splits.items()
         if split != _CALIBRATED
     ]
-    smoothed = bool(record.objective["label_smoothing_factor"])
+    smoothed = bool(record.objective.get("label_smoothing_factor"))
     own_tags = ["hf_calib", *(["label-smoothing"] if smoothed else []), "generated_from_trainer"]
     metadata = {
         "library_name": "peft" if hasattr(model, "peft_config") else "transformers",
@@ -143,6 +144,7 @@ def write_model_card(
         metric_names=METRIC_NAMES,
         args=args,
         kind=kind,
+        trained=trained,
         hub_task=hub_task,
         threshold=record.threshold,
         head_temperature=record.temperatures["head_temperature"],

@@ -35,7 +35,7 @@ def findings(analysis: Analysis) -> list[str]:
         changes = [_change(METRIC_NAMES[key].split()[0], figures[key], measured.metrics[key]) for key in ("nll", "ece")]
         lines.append(f"{repairs[name]} {changes[0]} and {changes[1]}.")
     if analysis.threshold is not None:
-        origin = "as given" if analysis.rule is None else f"chosen on validation data for {analysis.rule}"
+        origin = "as given or stored" if analysis.rule is None else f"chosen on validation data for {analysis.rule}"
         lines.append(
             f"At a threshold of {analysis.threshold:.4g}, {origin}, precision is "
             f"{in_words(figures['precision'], '.1%')} "

@@ -67,7 +67,7 @@ def training_curves(history: Sequence[Mapping[str, Any]]) -> bytes | None:
 
     if not series("loss")[0]:
         return None
-    figure, (losses, errors) = panels(1, 2)
+    figure, (losses, errors) = panels(1, 2, sharex=True)
     for name, colour in zip(("loss", "nll"), COLOURS, strict=False):
         title = "NLL" if name == "nll" else name
         losses.plot(*series(name), ".-", color=colour, label=f"training {title}")

@@ -52,6 +52,10 @@ def apply_calibration(model: nn.Module, name_or_path: str | Path | None = None, 
     inner = base_model(model)
     name = str(name_or_path or inner.name_or_path)
     record = _read_record(name)
+    if method == "desmooth" and not record.objective:
+        raise InputError(
+            f"{name} was measured but not trained with hf_calib, so its smoothing is unknown. Use Desmoother."
+        )
     if method == "desmooth":
         repair = _Repair(None, Desmoother(record.objective["label_smoothing_factor"], record.prior))
     elif record.temperatures["temperature"] is None:

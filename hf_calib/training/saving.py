@@ -28,6 +28,8 @@ class SavingTrainer(UpstreamTrainer):
     _head: HeadSwap | None = None
     _resumed_from: str | None = None
     head_temperature: float | None = None
+    # Set where a model is only measured: how it was trained, which the arguments then do not describe.
+    earlier_record: Record | None = None
 
     def __init__(self, *, args: Any, **kwargs: Any) -> None:
         self._uploads = Uploads(args)
@@ -214,6 +216,7 @@ class SavingTrainer(UpstreamTrainer):
                 self.args,
                 repository=self.hub_model_id or self.args.hub_model_id,
                 name=model_name,
+                trained=self.earlier_record is None,
                 language=language,
                 license=license,
                 tags=tags,

@@ -114,6 +114,9 @@ class CalibTrainer(MeasuringTrainer):
         return self._setup.teacher
 
     def _record(self) -> Record:
+        if (earlier := self.earlier_record) is not None:
+            temperatures = earlier.temperatures | ({"temperature": self.temperature} if self.temperature else {})
+            return Record(earlier.objective, earlier.prior, temperatures, self.threshold or earlier.threshold)
         objective = checkpoints.objective_settings(self.args, self._setup.prior_is_given, self.teacher is not None)
         temperatures = {
             "head_temperature": self.head_temperature,
@@ -157,7 +160,7 @@ class CalibTrainer(MeasuringTrainer):
         self._install_head(source_of(dataloader))
         self._start_training(dataloader)
         self._is_training, self._unlogged, self._last_logged_step = True, {}, 0
-        self.temperature = self.threshold = None
+        self.temperature = self.threshold = self.earlier_record = None
         return super().set_initial_training_values(args, dataloader)
 
     def get_batch_samples(self, epoch_iterator: Iterator, num_batches: int, device: torch.device) -> tuple[list, Any]:

@@ -7,7 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
+
+_UNUSUAL_SIDE = 37
 
 
 @dataclass(frozen=True)
@@ -20,18 +23,16 @@ class PixelFormat:
 
     @classmethod
     def of(cls, processor: Any) -> "PixelFormat":
+        """Measured on a black and a white image, since processors combine their settings each in its own way."""
         processor = getattr(processor, "image_processor", processor)
-        normalises = getattr(processor, "do_normalize", False)
-        mean, std = (processor.image_mean, processor.image_std) if normalises else (0.0, 1.0)
-        full_scale = (
-            255 * (processor.rescale_factor if getattr(processor, "do_rescale", True) else 1)
-            if hasattr(processor, "rescale_factor")
-            else 1
-        )
-        sizes = getattr(processor, "crop_size" if getattr(processor, "do_center_crop", False) else "size", None)
-        height, width, edge = (sizes.get(name) if sizes else None for name in ("height", "width", "shortest_edge"))
-        size = (height, width) if height and width else (edge, edge) if edge else None
-        return cls(*(tuple((np.atleast_1d(each) / full_scale).tolist()) for each in (mean, std)), size)  # type: ignore[call-arg]
+        if not hasattr(processor, "rescale_factor"):
+            return cls()
+        sheets = [Image.new("RGB", (_UNUSUAL_SIDE, _UNUSUAL_SIDE), colour) for colour in ("black", "white")]
+        values = processor(sheets, return_tensors="pt")["pixel_values"].double()
+        height, width = values.shape[-2:]
+        black, white = values[..., height // 2, width // 2]
+        size = None if height == width == _UNUSUAL_SIDE else (height, width)
+        return cls(tuple((black / (black - white)).tolist()), tuple((1 / (white - black)).tolist()), size)
 
     def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor:
         return torch.tensor(values, dtype=like.dtype, device=like.device)[:, None, None]

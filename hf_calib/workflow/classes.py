@@ -9,12 +9,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from sklearn.metrics import f1_score
 from torch import Tensor, nn
 from transformers import AutoConfig, EvalPrediction
 
 from hf_calib.data import files
 from hf_calib.data.delimited import is_index_column, plain_name
+from hf_calib.data.labels import check_one_spelling, class_key
+from hf_calib.data.opening import read_parquet
 from hf_calib.data.prediction_files import read_predictions, run_file
 from hf_calib.errors import InputError
 from hf_calib.losses import priors
@@ -29,7 +32,7 @@ from hf_calib.training.teacher import class_order
 from hf_calib.workflow.models import loading
 from hf_calib.workflow.options import RecipeOptions
 from hf_calib.workflow.run import PREFIXES, Run
-from hf_calib.workflow.splits import Splits
+from hf_calib.workflow.splits import Splits, given_files, hub_splits
 
 logger = logging.getLogger(__name__)
 
@@ -53,28 +56,36 @@ class ClassifierOptions(RecipeOptions):
     )
     similarity_prior: str | None = option(None, "Smooth toward like classes: a table of `class` and its embedding.")
 
+    def check_against(self, args: Any) -> None:
+        if self.threshold_rule and not (args.do_eval and (args.do_train or self.validation_file or self.dataset_name)):
+            raise InputError("A threshold is chosen on validation data. Give some, and leave --do_eval on.")
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [self.label_column] if self.label_column else ["label", "labels", "fine_label", "category", "class"]
+
     @property
     def threshold_rule(self) -> ThresholdRule | None:
         rule = ThresholdRule(self.min_recall, self.min_precision, tuple(self.costs) if self.costs else None)  # type: ignore[arg-type]
         return None if rule == ThresholdRule() else rule
 
 
-def _key(label: str) -> str:
-    return label.strip().casefold()
-
-
 def class_names(splits: Splits, declared: list[str] | None, options: ClassifierOptions) -> list[str]:
     """The classes of all splits together, so that their numbers agree even where a split lacks one."""
     spellings: dict[str, str] = {}
+    for split, rows in splits.items():
+        check_one_spelling(rows.unique("label") if len(rows) else (), f"The {split} data")
     for label in [
         *(declared or ()),
         *(label for rows in splits.values() if len(rows) for label in rows.unique("label")),
     ]:
-        spellings.setdefault(_key(label), label.strip())
+        spellings.setdefault(class_key(label), class_key(label) if class_key(label).isdigit() else label.strip())
     names = list(spellings.values())
     if not declared:
         names.sort(
-            key=lambda name: [part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", _key(name))]
+            key=lambda name: [
+                part.zfill(12) if part.isdigit() else part for part in re.split(r"(\d+)", class_key(name))
+            ]
         )
     if not 2 <= len(names) <= MOST_CLASSES:
         raise InputError(
@@ -84,15 +95,17 @@ def class_names(splits: Splits, declared: list[str] | None, options: ClassifierO
     if (options.threshold_rule or options.positive_label) and len(names) != 2:
         raise InputError(f"A threshold or a positive label needs two classes, and the data has {len(names)}.")
     if options.positive_label is not None:
-        if _key(options.positive_label) not in spellings:
+        if class_key(options.positive_label) not in spellings:
             raise InputError(f"--positive_label is {options.positive_label!r}, but the classes are {names}.")
-        names.sort(key=lambda name: _key(name) == _key(options.positive_label or ""))
+        names.sort(key=lambda name: class_key(name) == class_key(options.positive_label or ""))
     return names
 
 
 def encoded_labels(splits: Splits, names: list[str]) -> dict[str, np.ndarray]:
-    numbers = {_key(name): number for number, name in enumerate(names)}
-    labels = {split: np.array([numbers[_key(label)] for label in rows["label"][:]]) for split, rows in splits.items()}
+    numbers = {class_key(name): number for number, name in enumerate(names)}
+    labels = {
+        split: np.array([numbers[class_key(label)] for label in rows["label"][:]]) for split, rows in splits.items()
+    }
     unseen = [names[label] for label in np.setdiff1d(np.arange(len(names)), labels.get("train", np.arange(len(names))))]
     if unseen:
         logger.warning(
@@ -100,6 +113,18 @@ def encoded_labels(splits: Splits, names: list[str]) -> dict[str, np.ndarray]:
             "If the file is sorted by class, its first rows are no sample of it."
         )
     return labels
+
+
+def declared_classes(options: ClassifierOptions, label_columns: list[str]) -> list[str] | None:
+    """The order that a Hub dataset or a Parquet file gives its classes, which says which of two is the positive one."""
+    if options.dataset_name:
+        rows = next(iter(hub_splits(options).values()))
+    elif (path := next(iter(given_files(options).values()), Path())).suffix.lower() == ".parquet":
+        rows = Dataset(read_parquet(path))
+    else:
+        return None
+    column = files.find_columns(rows.column_names, [{"label": label_columns}])
+    return getattr(rows.features[column["label"]], "names", None) if column else None
 
 
 def label_settings(names: list[str]) -> dict[str, Any]:
@@ -113,9 +138,9 @@ def pretrained_classifier(
     with loading(name):
         config = AutoConfig.from_pretrained(name)
     own = [config.id2label[label] for label in range(config.num_labels)]
-    wanted, known = {*map(_key, names)}, {*map(_key, own)}
+    wanted, known = {*map(class_key, names)}, {*map(class_key, own)}
     keeps_head = len(known) == len(own) and (wanted == known or (wanted < known and not trains))
-    if keeps_head and options.positive_label and _key(own[-1]) != _key(options.positive_label):
+    if keeps_head and options.positive_label and class_key(own[-1]) != class_key(options.positive_label):
         raise InputError(f"{name} has {own[-1]!r} as its positive class. Leave --positive_label out.")
     if not keeps_head and not trains:
         raise InputError(f"{name} has no head for {sorted(wanted - known)[:8]}, so it must be trained first.")
@@ -167,7 +192,7 @@ def prior_from_files(options: ClassifierOptions, args: Any, names: list[str]) ->
             f"{path} has no column beside {column!r}. "
             f"Add each class's {'ancestors' if kind == 'hierarchy' else 'embedding'}."
         )
-    rows = [["" if table[row][name] is None else _key(str(table[row][name])) for name in others] for row in order]
+    rows = [["" if table[row][name] is None else class_key(str(table[row][name])) for name in others] for row in order]
     if kind == "hierarchy":
         return priors.hierarchy_prior([[cell for cell in row if cell] for row in rows])
     try:
@@ -204,7 +229,12 @@ def measure(
         if split == "test" and trainer.temperature is not None:
             run.results |= hard_label_metrics(logits / trainer.temperature, labels, "test_calibrated")
         run.keep(split, Predictions.from_logits(logits, labels, class_names=names, texts={"input": inputs[split]}))
-    analysis = run.analysis(options.threshold_rule)
+    try:
+        analysis = run.analysis(options.threshold_rule)
+    except InputError as error:
+        # The model is trained by now, and must not lose its report to a threshold.
+        logger.warning(f"{error} The threshold with the best F1 is used.")
+        analysis = run.analysis()
     if analysis is not None and analysis.threshold is not None:
         trainer.set_threshold(analysis.threshold)
         prefix = "test" if "test" in rows else "eval"

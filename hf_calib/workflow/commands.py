@@ -22,6 +22,11 @@ def training_history(folder: Path) -> list[dict[str, Any]]:
     return json.loads(state.read_bytes())["log_history"] if state.is_file() else []
 
 
+def _stored_threshold(folder: Path) -> float | None:
+    record = folder / "calibration.json"
+    return json.loads(record.read_bytes()).get("threshold") if record.is_file() else None
+
+
 def report(flags: Namespace) -> None:
     _check_flags(flags)
     rule = ThresholdRule(flags.min_recall, flags.min_precision, flags.costs and tuple(flags.costs))
@@ -32,11 +37,12 @@ def report(flags: Namespace) -> None:
         validation = run_file(path, "validation")
     elif validation is not None and validation.is_dir():
         validation = validation / "validation_predictions.parquet"
+    own_choice = flags.threshold is None and rule == ThresholdRule() and not (flags.validation or flags.positive_label)
     analysis = analyse(
         read_predictions(path, flags.positive_label),
         validation and read_predictions(validation, flags.positive_label),
         rule=None if rule == ThresholdRule() else rule,
-        threshold=flags.threshold,
+        threshold=_stored_threshold(path) if own_choice else flags.threshold,
         desmooth=flags.desmooth,
         num_bins=flags.bins,
         seed=flags.seed,

@@ -79,12 +79,16 @@ def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
         found = {name: (rows, None) for name, rows in _digits().items()}
     elif options.dataset_name and not (folders := _split_folders(Path(options.dataset_name))):
         found = {
-            name: images.select_images(rows, options.label_column, name)
+            name: images.select_images(rows, options.label_columns, name)
             for name, rows in splits.hub_splits(options).items()
         }
     else:
         paths = folders if options.dataset_name else splits.given_files(options)
-        found = {name: images.read_images(path, options.label_column) for name, path in paths.items()}
+        for name, path in list(paths.items()):
+            # A folder of splits, given as if it were one.
+            inner = _split_folders(path)
+            paths = inner | paths | {name: inner.get(name, path)} if inner.get("train", path) != path else paths
+        found = {name: images.read_images(path, options.label_columns) for name, path in paths.items()}
     labelled = {name: splits.with_labels(rows, name) for name, (rows, _) in found.items()}
     labelled = {name: rows for name, rows in labelled.items() if rows is not None}
     return labelled, classes.class_names(labelled, next(iter(found.values()))[1], options)

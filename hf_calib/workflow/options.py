@@ -49,6 +49,9 @@ class RecipeOptions:
         if self.dataset_name and (self.train_file or self.validation_file or self.test_file):
             raise InputError("Both --dataset_name and data files are given. Keep one of the two.")
 
+    def check_against(self, args: Any) -> None:
+        """Refuse flags that do not go with the training arguments."""
+
     @property
     def has_data(self) -> bool:
         return bool(self.dataset_name or self.train_file or self.validation_file or self.test_file)
@@ -70,6 +73,12 @@ class ScratchOptions(RecipeOptions):
             raise InputError("Both --from_scratch and --model_name_or_path are given. Keep one of the two.")
         if self.hidden_size % 16 or not 0 <= self.dropout < 1:
             raise InputError("--hidden_size must be a multiple of 16, and --dropout must lie in [0, 1).")
+
+    def check_against(self, args: Any) -> None:
+        if self.from_scratch and not args.do_train:
+            raise InputError(
+                "--from_scratch cannot go with --do_train false: an untrained model has nothing to measure."
+            )
 
 
 @dataclass
@@ -119,8 +128,12 @@ def parse(
         args = _RecipeArguments(**_common_defaults(settings, defaults(options)) | settings)
     except ValueError as error:
         raise InputError(str(error)) from None
-    if getattr(options, "from_scratch", False) and not args.do_train:
-        raise InputError("--from_scratch cannot go with --do_train false: an untrained model has nothing to measure.")
+    options.check_against(args)
+    if not args.do_train and (args.resume_from_checkpoint or "false").lower() != "false":
+        raise InputError(
+            "--resume_from_checkpoint is for training. "
+            "To measure a run or a checkpoint, give it as --model_name_or_path."
+        )
     known = (*_METRICS, *options.extra_metrics)
     if (args.metric_for_best_model or "loss").removeprefix("eval_") not in known:
         raise InputError(f"--metric_for_best_model is {args.metric_for_best_model!r}. Choose from {', '.join(known)}.")
@@ -161,7 +174,7 @@ def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str,
         "warmup_steps": 0.05,
         "save_total_limit": 2,
     }
-    defaults |= recipe
+    defaults |= recipe if given.get("do_train", True) else recipe | {"label_smoothing_factor": 0.0}
     if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
         defaults.pop("max_tokens_per_batch", None)
     # A flag for steps implies its strategy, and keeping the best model needs saving and evaluating to coincide.

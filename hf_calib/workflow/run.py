@@ -3,13 +3,13 @@
 import json
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import datasets
-from transformers import set_seed
+from transformers import TrainerCallback, set_seed
 
 from hf_calib.data.prediction_files import read_predictions
 from hf_calib.data.run_predictions import write_run_predictions
@@ -20,6 +20,7 @@ from hf_calib.reporting.analysis import Analysis, analyse
 from hf_calib.reporting.findings import findings
 from hf_calib.reporting.names import METRIC_NAMES, figure
 from hf_calib.reporting.page import Section, diagram_of, report_page
+from hf_calib.reporting.record import RECORD_NAME, Record
 from hf_calib.reporting.tables import text_table
 from hf_calib.training import checkpoints, ranks
 from hf_calib.training.preparation import show_messages
@@ -29,26 +30,21 @@ logger = logging.getLogger(__name__)
 
 RESULTS_NAME = "all_results.json"
 PREFIXES = {"validation": "eval", "test": "test"}
-# What an earlier run may have left that the new one might not replace. Anything else in the folder is the user's.
+# What an earlier run may have left. Its weights stay until new ones replace them, and anything else is the user's.
 _LEFTOVERS = (
-    *(
-        RESULTS_NAME,
-        "checkpoint-*",
-        "*_predictions.parquet",
-        "*_translations.txt",
-        "trainer_state.json",
-        "report.html",
-        "reliability.png",
-        "robustness.json",
-    ),
-    *(
-        "adapter_config.json",
-        "adapter_model.safetensors",
-        "config.json",
-        "generation_config.json",
-        "model*.safetensors*",
-    ),
+    *(RESULTS_NAME, "checkpoint-*", "*_predictions.parquet", "*_translations.txt"),
+    *("trainer_state.json", "report.html", "reliability.png", "robustness.json"),
 )
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_FILES = ("config.json", "generation_config.json", "model*.safetensors*")
+
+
+class _OnTrainBegin(TrainerCallback):
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.action()
 
 
 class Run:
@@ -99,14 +95,21 @@ class Run:
         logger.info(f"{step}.")
 
     def train(self, trainer: Any) -> None:
-        """Train, save, and fit a temperature. An earlier run goes only now, when the new one's input has passed."""
-        with ranks.failing_together():
-            if self.args.should_save and self.options.overwrite_output_dir:
-                self._remove_leftovers()
+        """Train, save, and fit a temperature. An earlier run goes only once the new one's input has passed."""
+        source = Path(self.options.model_name_or_path).resolve() if self.options.model_name_or_path else None
+        is_in_place = source is not None and source.is_relative_to(self.folder.resolve())
         if self.args.do_train:
             self.announce(f"Resuming from {self._checkpoint}" if self._checkpoint else "Training")
+            trainer.add_callback(_OnTrainBegin(lambda: self._remove(_LEFTOVERS, spare=source)))
             self.results |= trainer.train(self._checkpoint and str(self._checkpoint)).metrics
+        else:
+            trainer.earlier_record = Record.load(source) if source and (source / RECORD_NAME).exists() else Record({})
+            self._remove(() if is_in_place else _LEFTOVERS)
         trainer.save_model(_internal_call=True)
+        # Side by side, an adapter and a whole model would be loaded as one.
+        self._remove(
+            _ADAPTER_FILES if not hasattr(trainer.model, "peft_config") else () if is_in_place else _MODEL_FILES
+        )
         if self.args.do_train:
             with self.writing("the training log"):
                 trainer.save_state()
@@ -114,9 +117,11 @@ class Run:
             self.announce("Fitting a temperature on the validation data")
             trainer.fit_temperature()
 
-    def _remove_leftovers(self) -> None:
-        for path in [path for pattern in _LEFTOVERS for path in self.folder.glob(pattern)]:
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def _remove(self, patterns: Sequence[str], spare: Path | None = None) -> None:
+        with ranks.failing_together():
+            for pattern in patterns if self.args.should_save and self.options.overwrite_output_dir else ():
+                for path in [path for path in self.folder.glob(pattern) if path.resolve() != spare]:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     @contextmanager
     def writing(self, what: str) -> Iterator[bool]:

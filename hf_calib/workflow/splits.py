@@ -12,6 +12,7 @@ from datasets import Dataset
 from hf_calib.data.files import Layout, load_hub_dataset, read_table, select_columns, without_blank_rows
 from hf_calib.errors import InputError
 from hf_calib.metrics.leakage import repeated_rows, row_key
+from hf_calib.training.arguments import COUNTED_PRIORS
 from hf_calib.workflow.options import RecipeOptions
 
 logger = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
         "test": options.max_predict_samples,
     }
     used = {
-        "train": args.do_train or args.smoothing_prior == "unigram",
+        "train": args.do_train or args.smoothing_prior in COUNTED_PRIORS or args.class_weights == "balanced",
         "validation": args.do_eval or args.eval_strategy != "no",
         "test": args.do_predict,
     }

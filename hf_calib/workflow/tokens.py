@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,10 +11,13 @@ import numpy as np
 from datasets import Dataset
 
 from hf_calib.data.files import LINE
+from hf_calib.metrics.desmoothing import Desmoother
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.scores import Scores, concatenated
 from hf_calib.training.evaluation import ScoredRows
 from hf_calib.workflow.run import PREFIXES, Run
+
+logger = logging.getLogger(__name__)
 
 
 def _as_predictions(rows: list[Scores]) -> Predictions:
@@ -74,3 +78,18 @@ def keep_translations(run: Run, split: str, translations: list[str], pairs: Data
     with run.writing("the translations") as is_writer:
         if is_writer:
             (run.folder / f"{split}_translations.txt").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def desmoother(trainer: Any) -> Desmoother:
+    """For the smoothing that the model was trained with, which is this run's unless an earlier one recorded its own."""
+    earlier = trainer.earlier_record
+    smoothing, prior = (
+        (earlier.objective["label_smoothing_factor"], earlier.prior)
+        if earlier and earlier.objective
+        else (trainer.args.label_smoothing_factor, trainer.prior)
+    )
+    if not smoothing:
+        logger.warning(
+            "--desmooth does nothing: the model's smoothing is 0, or unknown. Give --label_smoothing_factor."
+        )
+    return Desmoother(smoothing, prior)

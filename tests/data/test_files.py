@@ -116,3 +116,10 @@ def test_a_missing_file_lists_those_found(tmp_path):
     (tmp_path / "train.tsv").touch()
     with pytest.raises(ValueError, match=r"No such file: .*train.csv. Found in .*: train.tsv"):
         pairs_in(tmp_path / "train.csv")
+
+
+def test_a_lone_carriage_return_is_text(tmp_path):
+    assert [(row["source"], row["target"]) for row in aligned(tmp_path, "a\rx\nb\n", "A\nB\ry\n")] == [
+        ("a\rx", "A"),
+        ("b", "B\ry"),
+    ]

@@ -1,15 +1,21 @@
 import json
 import re
 
+import datasets
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+import transformers
 from PIL import Image
 from sklearn import metrics as sk
 from transformers import pipeline
 
 from hf_calib import cli
+from hf_calib.data import images
 from hf_calib.data.images import open_image
+from hf_calib.vision.pixels import PixelFormat
+from hf_calib.workflow.images import ImageOptions, read_image_splits
 from tests import tiny
 from tests.launching import on_two_ranks
 
@@ -143,3 +149,40 @@ def test_text_with_two_classes_gets_a_threshold(tmp_path, saved_model, caplog):
     assert results["test_accuracy"] > 0.8
     assert json.loads((tmp_path / "out" / "calibration.json").read_text())["threshold"] == results["threshold"]
     assert "Leakage" in caplog.text
+
+
+def test_declared_classes_a_stored_threshold_and_a_late_refusal(tmp_path, saved_model, capsys):
+    features = datasets.Features(
+        {"text": datasets.Value("string"), "label": datasets.ClassLabel(names=["wrong", "right"])}
+    )
+    rows = {"text": ["a b", "c d", "a d", "b c", "a c"] * 12, "label": [0, 1, 1] * 20}
+    datasets.Dataset.from_dict(rows, features).to_parquet(path := tmp_path / "rows.parquet")
+    given = (
+        f"--train_file {path} --validation_file {path} --test_file {path} --model_name_or_path "
+        f"{saved_model('bert')} --max_steps 2"
+    )
+    results = run(tmp_path, "classify-text", f"{given} --costs 9 1")
+    assert json.loads((tmp_path / "out" / "config.json").read_text())["id2label"] == {"0": "wrong", "1": "right"}
+    with pytest.raises(SystemExit, match="3 values"):
+        run(tmp_path, "classify-text", f"{given} --overwrite_output_dir --class_weights 1,2,3")
+    capsys.readouterr()
+    cli.main(["report", str(tmp_path / "out"), "--json"])
+    assert json.loads(capsys.readouterr().out)["metrics"]["recall"]["value"] == results["test_recall"] < 1
+
+
+@pytest.mark.parametrize("family", ["ViT", "EfficientNet", "MobileViT", "ConvNext"])
+def test_training_images_get_the_processors_pixels(photos, family):
+    processor, (rows, _) = (
+        getattr(transformers, f"{family}ImageProcessorPil")(),
+        images.read_images(photos / "test", []),
+    )
+    collate = images.ImageCollator(PixelFormat.of(processor), crop=False, flip=False)
+    training, test = (
+        collate([images.ProcessedImages(rows.select([0]), np.zeros(1), processor, mode)[0]]) for mode in (True, False)
+    )
+    torch.testing.assert_close(training, test, atol=1e-4, rtol=1e-4)
+
+
+def test_a_folder_of_splits_is_not_taken_for_classes(photos):
+    found, names = read_image_splits(ImageOptions(train_dir=str(photos)))
+    assert (names, len(found["test"])) == (list(COLOURS), 12)

@@ -153,3 +153,20 @@ def test_ranks_that_do_not_connect_are_stopped(corpus):
     done = on_two_ranks(translate.__file__, *flags(corpus, "--from_scratch --use_cpu false"), check=False)
     assert "separate copy" in done.stderr
     assert not (corpus / "out").exists()
+
+
+def test_measuring_again_keeps_the_models_own_objective(corpus, saved_model):
+    translate.main(
+        flags(
+            corpus, f"--model_name_or_path {saved_model('t5')} --label_smoothing_factor 0.3 --smoothing_prior unigram"
+        )
+    )
+    with pytest.raises(SystemExit, match="is for training"):
+        translate.main(flags(corpus, "--resume_from_checkpoint --do_train false"))
+    translate.main(
+        flags(
+            corpus, f"--model_name_or_path {corpus / 'out'} --do_train false --desmooth --output_dir {corpus / 'again'}"
+        )
+    )
+    first, again = (json.loads((corpus / name / "calibration.json").read_text()) for name in ("out", "again"))
+    assert (again["objective"], again["prior_file"]) == (first["objective"], first["prior_file"])

@@ -256,3 +256,21 @@ def test_separate_copies_are_caught(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ValueError, match=r"separate copy.*--use_cpu"):
         CalibTrainer(tiny.model("t5"), args)
+
+
+@pytest.mark.parametrize(
+    ("kind", "row"),
+    [
+        ("MultipleChoice", {"input_ids": [[4, 5, 1], [6, 1, 0]], "attention_mask": [[1, 1, 1], [1, 1, 0]], "label": 1}),
+        (
+            "QuestionAnswering",
+            {"input_ids": [4, 5, 1, 0], "attention_mask": [1, 1, 1, 0], "start_positions": 0, "end_positions": 1},
+        ),
+    ],
+)
+def test_other_tasks_get_the_stock_loss_under_the_default_collator(tmp_path, kind, row):
+    stock, ours = (
+        tiny.trainer(tmp_path, tiny.model("bert", kind), kind=each).evaluate([row] * 3)
+        for each in (Trainer, CalibTrainer)
+    )
+    assert ours["eval_loss"] == pytest.approx(stock["eval_loss"], rel=1e-5)

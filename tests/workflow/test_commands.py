@@ -123,6 +123,7 @@ def test_every_layout_gives_the_same_figures(run, tmp_path):
         ("label,a,b\na,0.5,0.5\nb,0.5,0.3\n", "line 3.*sum to 0.8"),
         ("label,a,b\na,0.5,0.5\nc,0.5,0.5\n", "line 3.*label 'c' is unknown"),
         ("true_label,pred_label,confidence\n1,,0.5\n", "line 2.*pred_label is missing"),
+        ("true_label,pred_label,confidence\nA,a,0.5\na,a,0.5\n", "both 'A' and 'a'"),
         ("label,probability\n", "is empty"),
         ("", "is empty"),
         ("truth,guess\n1,1\n", "needs the columns.*Found: 'truth', 'guess'"),
@@ -245,3 +246,16 @@ def test_the_page_in_a_browser(tmp_path):
         assert all(text in page.inner_text("body") for text in [*names, "<img src=nowhere.png>"])
         assert page.evaluate("document.documentElement.scrollWidth") <= 400
         assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "page.html").as_uri()]
+
+
+def test_classes_are_matched_by_name_across_files(run, tmp_path):
+    frame = binary()
+    columns = pd.DataFrame(
+        {"label": np.array(["ham", "spam"])[frame.label], "ham": 1 - frame.probability, "spam": frame.probability}
+    )
+    columns.to_csv(a := tmp_path / "a.csv"), columns[["label", "spam", "ham"]].to_csv(b := tmp_path / "b.csv")
+    assert run("report", a, "--validation", b)["threshold"] == run("report", a, "--validation", a)["threshold"]
+    assert run("compare", a, b)["metrics"]["f1"]["difference"] == 0
+    assert run("report", b, "--positive_label", "spam")["metrics"]["f1"]["value"] == pytest.approx(
+        sk.f1_score(frame.label, frame.probability >= 0.5)
+    )
