@@ -14,6 +14,7 @@ _RECIPES = {
     "classify-images": "train an image classifier",
     "classify-text": "train a text classifier",
     "distill": "distil an image classifier under mixup",
+    "study": "run arms and seeds of a recipe, and compare them",
 }
 _PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV or Parquet table"
 

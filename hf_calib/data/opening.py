@@ -1,9 +1,11 @@
 """Open a user's file, or say why not."""
 
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import yaml
 
 from hf_calib.errors import InputError
 
@@ -36,3 +38,21 @@ def read_parquet(path: Path) -> pa.Table:
         return pq.read_table(path)
     except (pa.ArrowException, OSError) as error:
         raise InputError(f"{path} is not a readable Parquet file: {error}") from None
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Values stay text, like flags: YAML would read `no` as false and `1e-4` as a word."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        # PyYAML would keep the last, and an arm that was copied but not renamed would vanish.
+        if twice := [key for place, (key, _) in enumerate(node.value) if key.value in names[:place]]:
+            raise yaml.YAMLError(f"{twice[0].value!r} is given again on line {twice[0].start_mark.line + 1}.")
+        return super().construct_mapping(node, deep)
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(read_text(path), _TextLoader)
+    except yaml.YAMLError as error:
+        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None

@@ -22,7 +22,8 @@ def translation_estimates(
     for name, scorer in scorers(target_language).items():
         # The two calls that sacreBLEU's own significance tests make.
         sums = bootstrap.unit_sums(np.array(scorer._extract_corpus_statistics(translations, [references])))
-        estimates[name] = Estimate.from_draws(
-            np.array([scorer._compute_score_from_stats(row.tolist()).score for row in sums])
-        )
+        scores = [scorer._compute_score_from_stats(row.tolist()) for row in sums]
+        estimates[name] = Estimate.from_draws(np.array([each.score for each in scores]))
+        if name == "bleu":
+            estimates["length_ratio"] = Estimate.from_draws(np.array([each.ratio for each in scores]))
     return estimates

@@ -56,16 +56,23 @@ def difference(a: Estimate, b: Estimate, direction: int) -> Difference:
         # Noise inflates the better calibrated side more, and which one that is may not show.
         low = min(low, value - float(np.quantile(a.error_bounds[0] - b.error_bounds[1], 0.975)))
         high = max(high, value - float(np.quantile(a.error_bounds[1] - b.error_bounds[0], 0.025)))
+    return judged(Difference(a.value, b.value, value, low, high), direction)
+
+
+def judged(found: Difference, direction: int) -> Difference:
+    """With the verdict that its interval supports."""
+    if found.a is None or found.b is None or found.low is None or found.high is None:
+        return replace(found, verdict=CANNOT_TELL)
     # A difference in the last digits of float32 is no finding.
-    margin = 1e-6 * max(abs(a.value), abs(b.value))
-    sign = direction * ((low > margin) - (high < -margin))
-    return Difference(a.value, b.value, value, low, high, {1: "A", -1: "B", 0: CANNOT_TELL}[sign])
+    margin = 1e-6 * max(abs(found.a), abs(found.b))
+    sign = direction * ((found.low > margin) - (found.high < -margin))
+    return replace(found, verdict={1: "A", -1: "B", 0: CANNOT_TELL}[sign])
 
 
 def compare(a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int = 0) -> Comparison:
     b = b.in_class_order(a.classes)
-    same_tokenizer = a.about.get("tokenizer") == b.about.get("tokenizer") or not (a.about and b.about)
-    _check_same_examples(a, b, same_tokenizer)
+    same_tokenizer = share_tokenizer(a, b)
+    check_same_examples(a, b, same_tokenizer)
     bootstrap, notes, disagreement = bootstrap_for(a, seed), [], {}
     if same_tokenizer:
         first, second = summarise(a, bootstrap, num_bins), summarise(b, bootstrap, num_bins)
@@ -94,7 +101,11 @@ def compare(a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int 
     return Comparison(metrics, disagreement, notes)
 
 
-def _check_same_examples(a: Predictions, b: Predictions, same_tokenizer: bool) -> None:
+def share_tokenizer(a: Predictions, b: Predictions) -> bool:
+    return a.about.get("tokenizer") == b.about.get("tokenizer") or not (a.about and b.about)
+
+
+def check_same_examples(a: Predictions, b: Predictions, same_tokenizer: bool) -> None:
     def refuse(detail: str) -> InputError:
         return InputError(
             f"The predictions were made on different examples: {detail}. "

@@ -27,6 +27,7 @@ METRIC_NAMES = {
     "debiased_rms_error": "Debiased RMS error",
     "bleu": "BLEU",
     "chrf": "chrF",
+    "length_ratio": "Length ratio",
 }
 
 

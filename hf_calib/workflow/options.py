@@ -9,11 +9,10 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-import yaml
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
-from hf_calib.data.opening import read_text
+from hf_calib.data.opening import read_yaml
 from hf_calib.errors import InputError
 from hf_calib.metrics.meter import LOWER_IS_BETTER
 from hf_calib.training.arguments import CalibArguments, option
@@ -151,13 +150,13 @@ def _given(parser: _Parser, kind: type, words: list[str]) -> dict[str, Any]:
 
 
 def _yaml_as_flags(path: Path) -> list[str]:
-    try:
-        # As text, like flags: YAML would read `no` as false and `1e-4` as a word.
-        settings = yaml.load(read_text(path), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    settings = read_yaml(path)
     if not isinstance(settings, dict):
         raise InputError(f"{path} must hold lines of the form `flag: value`.")
+    return as_flags(settings)
+
+
+def as_flags(settings: dict[str, Any]) -> list[str]:
     words = []
     for name, value in settings.items():
         if isinstance(value, list):

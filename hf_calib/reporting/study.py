@@ -1,0 +1,174 @@
+"""A study's table, findings and page."""
+
+import textwrap
+from dataclasses import dataclass
+from typing import Any
+
+from hf_calib.metrics.comparison import DIRECTIONS, Difference
+from hf_calib.reporting import plots
+from hf_calib.reporting.card import as_text
+from hf_calib.reporting.names import METRIC_NAMES, figure
+from hf_calib.reporting.page import Section, render
+from hf_calib.reporting.tables import Table, printable
+
+_VERDICTS = {"A": "better", "B": "worse"}
+_NAMES = METRIC_NAMES | {
+    "corruption_accuracy": "Corrupted accuracy",
+    "corruption_nll": "Corrupted NLL",
+    "corruption_ece": "Corrupted ECE",
+    "linearity_gain": "Linearity gain",
+    "peak_dominance_ratio": "Peak dominance ratio",
+    "temperature": "Fitted temperature",
+}
+_SEEDS_ONLY = "† is stored as one number a run, so its intervals cover the seeds alone."
+
+
+@dataclass
+class Cell:
+    """An arm's mean over its seeds, and its difference from the arm that it is compared with."""
+
+    value: float | None
+    covers_examples: bool
+    difference: Difference | None = None
+    why_not_compared: str | None = None
+
+
+@dataclass
+class Row:
+    arm: str
+    versus: str | None
+    seeds: list[int]
+    setting: dict[str, Any]
+    cells: list[Cell]
+
+
+@dataclass
+class StudyResults:
+    """A column is a measure, and whether it is after temperature scaling. `validation` has each arm's `pick`."""
+
+    title: str
+    pick: str
+    validation: dict[str, float]
+    columns: list[tuple[str, bool]]
+    rows: list[Row]
+    notes: list[str]
+
+
+def _heading(found: StudyResults, column: int) -> str:
+    name, scaled = found.columns[column]
+    seeds_only = not any(row.cells[column].covers_examples for row in found.rows)
+    return _NAMES.get(name, name) + ", scaled" * scaled + " †" * seeds_only
+
+
+def _label(found: StudyResults, row: Row) -> str:
+    return row.arm if row.versus in (None, found.rows[0].arm) else f"{row.arm} (against {row.versus})"
+
+
+def _change(cell: Cell, name: str) -> tuple[str, str, str]:
+    """The difference, its interval and the verdict."""
+    found, form = cell.difference, "+.2f" if name in ("perplexity", "bleu", "chrf") else "+.3f"
+    if found is None or found.difference is None:
+        return "", "", ""
+    bounds = "" if found.low is None else f"[{found.low:{form}}, {found.high:{form}}]"
+    return f"{found.difference:{form}}", bounds, _VERDICTS.get(found.verdict, "")
+
+
+def long_table(found: StudyResults) -> Table:
+    table = [["on the test data", "mean", "difference", "95% interval", ""]]
+    for column, (name, _) in enumerate(found.columns):
+        table.append([_heading(found, column), *[""] * 4])
+        for row in found.rows:
+            cell = row.cells[column]
+            table.append([f"  {_label(found, row)}", figure(cell.value, name), *_change(cell, name)])
+    return table
+
+
+def markdown(found: StudyResults) -> str:
+    def shown(cell: Cell, name: str) -> str:
+        change, bounds, verdict = _change(cell, name)
+        value = f"**{figure(cell.value, name)}** {verdict}" if verdict else figure(cell.value, name)
+        return f"{value}<br>{change} {bounds}".strip() if change else value
+
+    table = [["", *(as_text(_heading(found, column)) for column in range(len(found.columns)))]]
+    table.append(["---"] * len(table[0]))
+    for row in found.rows:
+        cells = (shown(cell, name) for cell, (name, _) in zip(row.cells, found.columns, strict=True))
+        table.append([as_text(_label(found, row)), *cells])
+    lines = [f"| {' | '.join(line)} |" for line in table]
+    return "\n".join([f"# {as_text(found.title)}", "", *lines, "", *(f"- {as_text(x)}" for x in findings(found))]) + "\n"
+
+
+def findings(found: StudyResults) -> list[str]:
+    lines = []
+    if found.validation:
+        best = max(found.validation, key=lambda arm: DIRECTIONS[found.pick] * found.validation[arm])
+        lines.append(f"By {METRIC_NAMES[found.pick]} on the validation data, the pick is: {best}.")
+    for row in (row for row in found.rows if row.versus):
+        sides = {
+            word: [_heading(found, at) for at, cell in enumerate(row.cells) if _change(cell, "")[2] == word]
+            for word in _VERDICTS.values()
+        }
+        said = ", and ".join(f"{word} in {'; '.join(names)}" for word, names in sides.items() if names)
+        reasons = {cell.why_not_compared for cell in row.cells} - {None}
+        if said or not reasons:
+            compared = any(cell.difference for cell in row.cells)
+            otherwise = "cannot tell them apart" if compared else "no seed has finished for both"
+            lines.append(f"{row.arm}, against {row.versus}: {said or otherwise}.")
+        lines += [f"{row.arm} is not compared with {row.versus} in full: {reason}." for reason in reasons]
+    if any(len(row.seeds) == 1 for row in found.rows):
+        lines.append("With one seed, an interval covers the examples alone, and gives no verdict on the method.")
+    if any(_heading(found, column).endswith("†") for column in range(len(found.columns))):
+        lines.append(f"A measure with {_SEEDS_ONLY}")
+    return lines + found.notes
+
+
+def _differences_picture(found: StudyResults) -> bytes | None:
+    rows, across = [row for row in found.rows if row.versus], min(3, len(found.columns))
+    if not rows or not across:
+        return None
+    down = -(-len(found.columns) // across)
+    size = (2.3 * across + 1.8, down * (0.9 + 0.25 * len(rows)))
+    picture, grid = plots.panels(down, across, size, sharey=True, squeeze=False)
+    colours = {"A": plots.COLOURS[0], "B": plots.COLOURS[1]}
+    for column, axes in enumerate(grid.flat):
+        if column >= len(found.columns):
+            axes.set_visible(False)
+            continue
+        axes.axvline(0, color="black", linewidth=0.8)
+        axes.set_title(_heading(found, column), fontsize="medium", parse_math=False)
+        axes.xaxis.get_major_locator().set_params(nbins=4)
+        for place, each in enumerate(row.cells[column].difference for row in rows):
+            if each is not None and each.difference is not None:
+                colour = colours.get(each.verdict, "grey")
+                axes.plot(each.difference, place, "o", color=colour, markersize=4)
+                if each.low is not None:
+                    axes.plot([each.low, each.high], [place, place], color=colour)
+    labels = [textwrap.shorten(printable(row.arm), 32, placeholder="…") for row in rows]
+    grid[0, 0].set_yticks(range(len(rows)), labels)
+    grid[0, 0].set_ylim(len(rows) - 0.5, -0.5)
+    for label in (label for axes in grid[:, 0] for label in axes.get_yticklabels()):
+        label.set_parse_math(False)
+    return plots.png(picture)
+
+
+def study_page(found: StudyResults) -> str:
+    choices = [["arm", "seeds", "setting chosen", f"validation {METRIC_NAMES[found.pick]}"]]
+    for row in found.rows:
+        setting = ", ".join(f"{flag} {value}" for flag, value in row.setting.items())
+        choices.append([row.arm, ", ".join(map(str, row.seeds)), setting, figure(found.validation.get(row.arm), found.pick)])
+    sections = [
+        Section(
+            "Paired differences",
+            "Each arm minus the one that it is compared with. Blue is better, orange worse, and grey undecided. "
+            "“Scaled” is after temperature scaling, fitted for each run on its validation data.",
+            _differences_picture(found),
+        ),
+        Section(
+            "Figures",
+            "Means over seeds. Intervals cover seeds and examples, each on its own: among many, one in twenty may "
+            "mislead.",
+            table=long_table(found),
+        ),
+        Section("Choices", "Made on validation data alone.", table=choices),
+    ]
+    return render(found.title, findings(found), sections)
