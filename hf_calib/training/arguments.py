@@ -71,7 +71,7 @@ class CalibArguments(Seq2SeqTrainingArguments):
     confidence_penalty: float = option(0.0, "The weight of the reward for the prediction's entropy.")
     mixup_alpha: float = option(0.0, "Mix images with shares from Beta(alpha, alpha). 0 turns it off.")
     macs: bool = option(False, "Add the margin and consistency terms of MaCS.")
-    margin_weight: float = option(0.1, "MaCS: the weight of the margin term.")
+    margin_weight: float = option(0.02, "MaCS: the weight of the margin term.")
     consistency_weight: float = option(0.5, "MaCS: the weight of the consistency term.")
     macs_margin: float = option(1.0, "MaCS: the margin that the true class's logit should have.")
     macs_noise_std: float = option(0.05, "MaCS: the deviation of the noise, as a share of the pixels' full range.")

@@ -1,0 +1,26 @@
+title: The analytic temperature on CIFAR-100, with a head on frozen DINOv2 features
+recipe: frozen_head.py
+measures: [accuracy, nll, ece]
+common:
+  train_file: $data/cifar100/train.parquet
+  validation_file: $data/cifar100/validation.parquet
+  test_file: $data/cifar100/test.parquet
+  image_size: 112
+  num_train_epochs: 30
+  lr_scheduler_type: cosine
+  save_strategy: "no"
+  eval_strategy: "no"
+tune:
+  learning_rate: [1e-3, 1e-2]
+arms:
+  plain:
+  analytic T:
+    head_temperature: auto
+  T 1:
+    head_temperature: 1
+  T 4:
+    head_temperature: 4
+  T 16:
+    head_temperature: 16
+  T 64:
+    head_temperature: 64
