@@ -54,7 +54,9 @@ def run_all(plan: Plan, launcher: list[str]) -> None:
 def main(argv: Sequence[str] | None) -> None:
     flags = parser().parse_args(argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise InputError('Each rank would run the whole study. Start it with python, and --launcher "accelerate launch".')
+        raise InputError(
+            'Each rank would run the whole study. Start it with python, and --launcher "accelerate launch".'
+        )
     launcher = shlex.split(flags.launcher)
     if launcher and not shutil.which(launcher[0]):
         raise InputError(f"--launcher starts with {launcher[0]!r}, which is not on the PATH.")

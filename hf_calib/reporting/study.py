@@ -95,7 +95,9 @@ def markdown(found: StudyResults) -> str:
         cells = (shown(cell, name) for cell, (name, _) in zip(row.cells, found.columns, strict=True))
         table.append([as_text(_label(found, row)), *cells])
     lines = [f"| {' | '.join(line)} |" for line in table]
-    return "\n".join([f"# {as_text(found.title)}", "", *lines, "", *(f"- {as_text(x)}" for x in findings(found))]) + "\n"
+    return (
+        "\n".join([f"# {as_text(found.title)}", "", *lines, "", *(f"- {as_text(x)}" for x in findings(found))]) + "\n"
+    )
 
 
 def findings(found: StudyResults) -> list[str]:
@@ -155,7 +157,9 @@ def study_page(found: StudyResults) -> str:
     choices = [["arm", "seeds", "setting chosen", f"validation {METRIC_NAMES[found.pick]}"]]
     for row in found.rows:
         setting = ", ".join(f"{flag} {value}" for flag, value in row.setting.items())
-        choices.append([row.arm, ", ".join(map(str, row.seeds)), setting, figure(found.validation.get(row.arm), found.pick)])
+        choices.append(
+            [row.arm, ", ".join(map(str, row.seeds)), setting, figure(found.validation.get(row.arm), found.pick)]
+        )
     sections = [
         Section(
             "Paired differences",

@@ -33,8 +33,12 @@ class _Measured:
 
 def _measured(plan: Plan, job: Job) -> _Measured:
     results = job.results() or {}
-    test, validation = (read_predictions(job.folder / f"{split}_predictions.parquet") for split in ("test", "validation"))
-    numbers = {name: value for name, value in results.items() if isinstance(value, int | float) and math.isfinite(value)}
+    test, validation = (
+        read_predictions(job.folder / f"{split}_predictions.parquet") for split in ("test", "validation")
+    )
+    numbers = {
+        name: value for name, value in results.items() if isinstance(value, int | float) and math.isfinite(value)
+    }
     bootstrap = bootstrap_for(test)
     figures = {(name, False): Estimate(float(value)) for name, value in numbers.items()}
     figures |= {(name, False): each for name, each in summarise(test, bootstrap).items()}
@@ -73,7 +77,9 @@ def _cell(own: dict[int, _Measured], other: dict[int, _Measured], key: tuple[str
     mean, shared = mean_over_seeds(figures(own, list(own))), [seed for seed in own if seed in other]
     cell = shown.Cell(mean.value, covers_examples=mean.draws is not None)
     if shared and not (unlike := _why_unlike([runs[seed].test for runs in (own, other) for seed in shared], key[0])):
-        cell.difference = difference_over_seeds(figures(own, shared), figures(other, shared), _DIRECTIONS.get(key[0], 0))
+        cell.difference = difference_over_seeds(
+            figures(own, shared), figures(other, shared), _DIRECTIONS.get(key[0], 0)
+        )
     elif shared:
         cell.why_not_compared = unlike
     return cell
@@ -113,7 +119,9 @@ def write_results(plan: Plan) -> bool:
     known = {key for run in every for key in run.figures}
     usual = ("bleu", "perplexity", "ece") if every[0].test.is_tokens else ("accuracy", "nll", "ece")
     notes += [f"No run has the measure {name!r}." for name in study.measures if (name, False) not in known]
-    columns = [(name, scaled) for scaled in (False, True) for name in study.measures or usual if (name, scaled) in known]
+    columns = [
+        (name, scaled) for scaled in (False, True) for name in study.measures or usual if (name, scaled) in known
+    ]
     rows = [_row(plan, arm, runs, columns) for arm in study.arms if arm.name in runs]
     found = shown.StudyResults(study.title, study.pick, _pick(plan, runs, notes), columns, rows, notes)
     files = {
