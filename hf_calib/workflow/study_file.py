@@ -52,6 +52,9 @@ def read_study(path: Path, seeds: list[int] | None = None) -> Study:
 
 
 def _study(content: dict[str, Any], path: Path, seeds: list[int] | None) -> Study:
+    if len(lowered := {key.lower(): value for key, value in content.items()}) < len(content):
+        raise InputError("A key is given twice, in different letter case. Keep one of the two.")
+    content = lowered
     if unknown := [key for key in content if key not in _KEYS]:
         raise InputError(f"{unknown[0]!r} is no part of a study. Use {', '.join(_KEYS)}; flags go under `common`.")
     if not (content.get("recipe") and content.get("arms")):
