@@ -15,6 +15,7 @@ from hf_calib.reporting.classifiers import sensitivity_section
 from hf_calib.vision.diagnostics import margin_and_sensitivity
 from hf_calib.vision.pixels import PixelFormat
 from hf_calib.workflow import classes, images, robustness, splits
+from hf_calib.workflow.class_priors import prior_from_files
 from hf_calib.workflow.options import parse
 from hf_calib.workflow.run import Run
 
@@ -53,7 +54,7 @@ def main(argv: Sequence[str] | None) -> None:
         raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
     if options.freeze_backbone:
         classes.freeze_backbone(model)
-    prior = classes.prior_from_files(options, args, names)
+    prior = prior_from_files(options, args, names)
     rows = images.processed_splits(run, found, names, processor)
     run.results |= splits.warn_of_overlap(found, "image", "an image")
 

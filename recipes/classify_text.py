@@ -16,6 +16,7 @@ from hf_calib.data import files, text
 from hf_calib.errors import messages_only
 from hf_calib.training.arguments import option
 from hf_calib.workflow import classes, models, splits
+from hf_calib.workflow.class_priors import prior_from_files
 from hf_calib.workflow.options import parse
 from hf_calib.workflow.run import Run
 
@@ -98,7 +99,7 @@ def main(argv: Sequence[str] | None) -> None:
         eval_dataset=rows.get("validation"),
         processing_class=tokenizer,
         compute_metrics=classes.macro_f1,
-        prior=classes.prior_from_files(options, args, names),
+        prior=prior_from_files(options, args, names),
         teacher=teacher,
     )
     run.train(trainer)

@@ -24,6 +24,7 @@ from hf_calib.training.arguments import option
 from hf_calib.training.teacher import class_order
 from hf_calib.vision.diagnostics import linearity
 from hf_calib.workflow import classes, images, models, robustness, splits
+from hf_calib.workflow.class_priors import prior_from_files
 from hf_calib.workflow.options import parse
 from hf_calib.workflow.run import RESULTS_NAME, Run
 
@@ -119,7 +120,7 @@ def main(argv: Sequence[str] | None) -> None:
         rows.get("validation"),
         processor,
         compute_metrics=classes.macro_f1,
-        prior=classes.prior_from_files(options, args, names),
+        prior=prior_from_files(options, args, names),
         teacher=teacher_model,
         teacher_processing_class=teacher_processor,
     )

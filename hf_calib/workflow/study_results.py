@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass
+from typing import Any
 
 from hf_calib.data.prediction_files import read_predictions
 from hf_calib.errors import InputError
@@ -54,7 +55,7 @@ def _measured(plan: Plan, job: Job) -> _Measured:
 
 def _examples_of(found: Predictions) -> Predictions:
     """Without the probabilities, which would fill the memory over many runs."""
-    names = {"class_names": found.class_names, "texts": found.texts, "about": found.about}
+    names: dict[str, Any] = {"class_names": found.class_names, "texts": found.texts, "about": found.about}
     return Predictions(found.labels, found.predicted, found.confidence, example=found.example, **names)
 
 

@@ -81,7 +81,7 @@ def main(argv: Sequence[str] | None) -> None:
     found, names = images.read_image_splits(options)
     found = splits.arrange(found, options, args)
     labels = classes.encoded_labels(found, names)
-    features = {split: features_of(each, options, args.device) for split, each in found.items()}
+    features: dict[str, Any] = {split: features_of(each, options, args.device) for split, each in found.items()}
     rows = {split: StackDataset(features=features[split], labels=labels[split].tolist()) for split in found}
     # Loading the backbone draws random numbers, and only the first run does that.
     set_seed(args.seed)
