@@ -1,5 +1,6 @@
 import json
 import re
+import runpy
 
 import datasets
 import numpy as np
@@ -7,7 +8,9 @@ import pandas as pd
 import pytest
 import torch
 import transformers
+from hf_calib.recipes.study import SHIPPED
 from PIL import Image
+from safetensors.torch import load_file
 from sklearn import metrics as sk
 from transformers import pipeline
 
@@ -89,6 +92,25 @@ def test_a_pretrained_backbone_stays_frozen_under_a_new_head(photos):
     assert list(saved.config.id2label.values()) == list(COLOURS)
     assert all(value.equal(base.base_model.state_dict()[name]) for name, value in saved.base_model.state_dict().items())
     assert tiny.stored_prior(photos / "out")[0].tolist() == pytest.approx([0, 2 / 3, 1 / 3])
+
+
+def test_a_head_on_kept_features_gives_the_probabilities_of_backbone_and_head(photos):
+    backbone, processor = tiny.classifier("resnet").base_model.eval(), tiny.image_processor(16)
+    for part in (backbone, processor):
+        part.save_pretrained(photos / "base")
+    flags = (
+        f"--train_file {photos / 'train'} --test_file {photos / 'test'} --model_name_or_path {photos / 'base'} "
+        f"--feature_dir {photos / 'kept'} --head_temperature 2 --max_steps 5 --save_strategy no --use_cpu"
+    )
+    main = runpy.run_path(str(SHIPPED / "frozen_head.py"))["main"]
+    for out in ("first", "second"):
+        main([*flags.split(), "--output_dir", str(photos / out)])
+    rows, again = (pd.read_parquet(photos / out / "test_predictions.parquet") for out in ("first", "second"))
+    assert np.array_equal(np.stack(rows.logits), np.stack(again.logits))
+    pixels = processor([Image.open(photos / name).convert("RGB") for name in rows.input], return_tensors="pt")
+    head = load_file(photos / "first" / "model.safetensors")
+    logits = backbone(**pixels).pooler_output.flatten(1) @ head["classifier.weight"].T + head["classifier.bias"]
+    assert np.exp(np.stack(rows.logits)) == pytest.approx(logits.softmax(1).detach().numpy(), abs=1e-5)
 
 
 def test_distillation_robustness_and_the_teacher_alone(photos, capsys):
