@@ -1,6 +1,7 @@
 """When two spellings name the same class."""
 
 import re
+import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +9,8 @@ from hf_calib.errors import InputError
 
 
 def class_key(value: Any) -> str:
-    """`3`, `3.0` and `3,0` are one class, and so are `Cat` and `cat`."""
-    text = "" if value is None else str(value).strip()
+    """`3`, `3.0` and `3,0` are one class, and so are `Cat` and `cat`, and `é` as typed and as macOS stores it."""
+    text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
     return str(int(whole[1])) if (whole := re.fullmatch(r"([+-]?\d+)(?:[.,]0*)?", text)) else text.casefold()
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_calib.data.labels import class_key
 from hf_calib.data.models import forward_arguments, with_decoder_inputs, without_wrappers
 from hf_calib.errors import InputError
 from hf_calib.losses.head import LinearHead
@@ -143,9 +144,9 @@ def class_order(wanted: list[str], id2label: Mapping[int, str], owner: str) -> l
     names = [id2label[label] for label in range(len(id2label))]
     if names == wanted:
         return list(range(len(names)))
-    places = {name.strip().casefold(): label for label, name in enumerate(names)}
-    keys = [name.strip().casefold() for name in wanted]
-    if sorted(keys) != sorted(name.strip().casefold() for name in names) or len(places) < len(names):
+    places = {class_key(name): label for label, name in enumerate(names)}
+    keys = [class_key(name) for name in wanted]
+    if sorted(keys) != sorted(places) or len(places) < len(names):
         missing, extra = (
             [name for name, key in zip(wanted, keys, strict=True) if key not in places],
             [names[label] for key, label in places.items() if key not in keys],

@@ -1,5 +1,8 @@
 """A prior for each class, from a run's confusions or from a table."""
 
+import math
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -45,10 +48,30 @@ def prior_from_files(options: ClassifierOptions, args: Any, names: list[str]) ->
             f"{path} has no column beside {column!r}. "
             f"Add each class's {'ancestors' if kind == 'hierarchy' else 'embedding'}."
         )
-    rows = [["" if table[row][name] is None else class_key(str(table[row][name])) for name in others] for row in order]
+    columns = {name: [class_key(cell) for cell in table.select(order)[name][:]] for name in others}
     if kind == "hierarchy":
-        return priors.hierarchy_prior([[cell for cell in row if cell] for row in rows])
-    try:
-        return priors.similarity_prior([[float(cell.replace(",", ".")) for cell in row] for row in rows])
-    except ValueError as error:
-        raise InputError(f"{path}: every column beside {column!r} must hold finite numbers ({error}).") from None
+        _check_broadest_first(path, columns)
+        return priors.hierarchy_prior([[cell for cell in row if cell] for row in zip(*columns.values(), strict=True)])
+    return priors.similarity_prior(
+        [[_number(path, name, other, columns[other][row]) for other in others] for row, name in enumerate(names)]
+    )
+
+
+def _check_broadest_first(path: Path, columns: dict[str, list[str]]) -> None:
+    for broad, narrow in pairwise(columns):
+        pairs = [pair for pair in zip(columns[broad], columns[narrow], strict=True) if all(pair)]
+        if len({group for group, _ in pairs}) > len({group for _, group in pairs}):
+            raise InputError(
+                f"{path}: {narrow!r} has fewer groups than {broad!r}, which comes before it. "
+                "Keep only the ancestors' columns, broadest first, and give each group a name of its own."
+            )
+
+
+def _number(path: Path, class_name: str, column: str, cell: str) -> float:
+    with suppress(ValueError):
+        if math.isfinite(number := float(cell.replace(",", "."))):
+            return number
+    raise InputError(
+        f"{path}: class {class_name!r} has {cell!r} under {column!r}. "
+        "Keep only the embedding's columns, each with a finite number for every class."
+    )
