@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from hf_calib.training.behaviour import Alignment, Behaviour, at_targets, own_lo
 from hf_calib.training.capture import forward_replaced
 from hf_calib.training.head_probe import CannotFuse, LayerCall, find_head, fit_head, logits_and_linear_calls
 from hf_calib.training.objective import Step, TokenObjective
-from hf_calib.training.trials import first_difference, loss_and_gradient_sketches, shrunk, trial
+from hf_calib.training.trials import Reference, shrunk, trial
 
 
 class NotCrossEntropy(Exception):
@@ -47,24 +48,18 @@ def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> 
     if needs_labels:
         return labelled
 
-    def run(behaviour: Behaviour) -> tuple[float, dict[str, Tensor]]:
-        def loss() -> Tensor:
-            terms, _ = TokenObjective(model, behaviour).terms(model, batch, Step(0.0))
-            return terms.loss / terms.targets
+    def loss_under(behaviour: Behaviour) -> Tensor:
+        terms, _ = TokenObjective(model, behaviour).terms(model, batch, Step(0.0))
+        return terms.loss / terms.targets
 
-        return loss_and_gradient_sketches(model, loss)
-
-    if has_own_loss:
-        weights: dict[str, float] = {}
-        expected = loss_and_gradient_sketches(model, lambda: _own_loss(model(**batch), weights))
-        plain = replace(plain, auxiliary_weights=weights)
-    else:
-        expected = run(plain)
-    tolerance = _tolerance(head.dtype if head else logits.dtype, logits.device)
+    weights: dict[str, float] = {}
+    own_loss = (lambda: _own_loss(model(**batch), weights)) if has_own_loss else partial(loss_under, plain)
+    reference = Reference(model, own_loss, head.dtype if head else logits.dtype, logits)
+    plain = replace(plain, auxiliary_weights=weights)
     if head and not why_unfused:
         try:
             fused = replace(plain, head=fit_head(model, without_labels(batch), head, plain.num_classes))
-            difference = first_difference(expected, run(fused), tolerance)
+            difference = reference.first_difference(partial(loss_under, fused))
             if difference is None:
                 return fused
             raise CannotFuse(f"fusing would change {difference}")
@@ -73,7 +68,7 @@ def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> 
         except Exception as error:  # The model's own code met logits of a shape that it does not expect.
             plain = replace(plain, why_unfused=f"it cannot go on without its full logits ({error!r:.120})")
     try:
-        return plain if first_difference(expected, run(plain), tolerance) is None else labelled
+        return plain if reference.first_difference(partial(loss_under, plain)) is None else labelled
     except (KeyError, AttributeError):  # It returns its auxiliary loss only when it is given labels.
         return labelled
 
@@ -194,10 +189,3 @@ def _own_loss(outputs: Any, weights: dict[str, float]) -> Tensor:
             if weight:
                 weights[name] = float(weight)
     return loss.mean()
-
-
-def _tolerance(dtype: torch.dtype, device: torch.device) -> float:
-    if dtype.itemsize < 4:
-        return 0.1
-    # An accelerator may multiply float32 in TF32.
-    return 2e-4 if device.type == "cpu" else 2e-2

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_calib.data.source import seeded
+from hf_calib.losses.smoothing import ruled_out
 
 _ROWS, _POSITIONS = 2, 16
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -62,7 +63,7 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
                 setattr(module, name, buffer)
 
 
-def loss_and_gradient_sketches(model: nn.Module, compute_loss: Callable[[], Tensor]) -> tuple[float, dict[str, Tensor]]:
+def _loss_and_sketches(model: nn.Module, compute_loss: Callable[[], Tensor]) -> tuple[float, dict[str, Tensor]]:
     """The loss, and each parameter's gradient times a fixed vector. A gradient is freed as soon as it is complete."""
     sketches: dict[str, Tensor] = {}
 
@@ -88,17 +89,38 @@ def loss_and_gradient_sketches(model: nn.Module, compute_loss: Callable[[], Tens
     return loss.item(), sketches
 
 
-def first_difference(
-    expected: tuple[float, dict[str, Tensor]], found: tuple[float, dict[str, Tensor]], tolerance: float
-) -> str | None:
-    """Name the loss or the parameter on which two results of `loss_and_gradient_sketches` differ."""
-    if not abs(expected[0] - found[0]) <= tolerance / 10 * max(1, abs(expected[0])):
-        return "the loss"
-    # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding noise.
-    noise = 1e-3 * max((float(sketch.norm()) for sketch in expected[1].values()), default=0.0)
-    zero = torch.zeros(())
-    for name in sorted({*expected[1], *found[1]}):
-        wanted = expected[1].get(name, zero)
-        if not (wanted - found[1].get(name, zero)).norm() <= tolerance * (wanted.norm() + noise):
-            return f"the gradient of {name}"
-    return None
+class Reference:
+    """A loss and its gradients, and how far rounding alone may move them. `dtype` is that of the head's product."""
+
+    def __init__(
+        self, model: nn.Module, compute_loss: Callable[[], Tensor], dtype: torch.dtype, logits: Tensor
+    ) -> None:
+        self._model = model
+        self._loss, self._sketches = _loss_and_sketches(model, compute_loss)
+        self._rounding: dict[str, float] = {}
+        if dtype.itemsize < 4:
+            # In 16 bits it depends on the model. A multiple of the same loss rounds otherwise, and shows how much.
+            again = _loss_and_sketches(model, lambda: 0.7 * compute_loss())[1]
+            self._rounding = {name: float((again[name] / 0.7 - each).norm()) for name, each in self._sketches.items()}
+            self._tolerance = 0.1
+        elif logits.device.type != "cpu":
+            self._tolerance = 2e-2  # An accelerator may multiply float32 in TF32.
+        else:
+            # Rounding grows with the logits, and pretrained GPT-2's reach 300.
+            largest = float(logits.masked_fill(ruled_out(logits), 0).abs().max())
+            self._tolerance = min(2e-2, 2e-5 * max(10, largest))
+
+    def first_difference(self, compute_loss: Callable[[], Tensor]) -> str | None:
+        """Name the loss or the parameter on which another way to compute it differs."""
+        loss, sketches = _loss_and_sketches(self._model, compute_loss)
+        if not abs(self._loss - loss) <= self._tolerance / 10 * max(1, abs(self._loss)):
+            return "the loss"
+        # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding noise.
+        noise = 1e-3 * max((float(sketch.norm()) for sketch in self._sketches.values()), default=0.0)
+        zero = torch.zeros(())
+        for name in sorted({*self._sketches, *sketches}):
+            wanted = self._sketches.get(name, zero)
+            allowed = self._tolerance * (wanted.norm() + noise) + 4 * self._rounding.get(name, 0)
+            if not (wanted - sketches.get(name, zero)).norm() <= allowed:
+                return f"the gradient of {name}"
+        return None

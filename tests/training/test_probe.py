@@ -165,3 +165,22 @@ def test_a_head_that_is_skipped_gives_the_exact_unfused_loss(tmp_path, caplog):
     trainer.model.skips = True
     assert trainer.evaluate(rows)["eval_nll"] == pytest.approx(fused, rel=1e-6)
     assert "went past its output layer" in caplog.text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_pretrained_gpt2_is_fused_although_its_large_logits_round_badly(real_data, dtype):
+    model = transformers.AutoModelForCausalLM.from_pretrained("openai-community/gpt2", dtype=dtype)
+    text = (real_data / "wikitext2" / "test.txt").read_text("utf-8")[:600]
+    ids = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(text, return_tensors="pt").input_ids
+    ids = ids[0, :32].view(2, 16)
+    assert probe(model, {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}).why_unfused == ""
+
+
+@pytest.mark.parametrize(("dtype", "shared_part"), [(torch.float32, 50), (torch.bfloat16, 0)])
+def test_the_allowance_for_rounding_lets_no_wrong_gradient_through(dtype, shared_part):
+    # The same logits, but a gradient that is half as large again wherever there is a sequence of them.
+    model = Altered(lambda model, logits: logits + 0.5 * (logits.shape[1] > 1) * (logits - logits.detach()))
+    model.lm_head = torch.nn.Linear(model.config.hidden_size, tiny.CLASSES, bias=False)
+    with torch.no_grad():
+        model.lm_head.weight += shared_part * torch.randn(model.config.hidden_size)
+    assert "would change the gradient" in probe(model.to(dtype), batch_of(model)).why_unfused
