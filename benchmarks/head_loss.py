@@ -116,7 +116,7 @@ def memory_against_tokens(picture: str) -> None:
     axes.set_xticks(counts, [f"{tokens:,}" for tokens in counts])
     axes.set_yticks([100, 300, 1000, 3000, 10_000], ["100", "300", "1,000", "3,000", "10,000"])
     axes.minorticks_off()
-    axes.legend(fontsize="small", loc="center right")
+    figure.legend(fontsize="small", loc="outside lower center", ncols=2, handlelength=4)
     figure.savefig(picture, dpi=110)
     print(text_table([["", "vocabulary", "tokens", "peak extra MiB", "without the gradients"], *rows]))
 
