@@ -5,8 +5,10 @@ common:
   model_name_or_path: google/bert_uncased_L-2_H-128_A-2
   train_file: $data/banking77/train.csv
   test_file: $data/banking77/test.csv
-  learning_rate: 1e-3
-  num_train_epochs: 8
+  # Long enough for the baseline to become overconfident.
+  max_tokens_per_batch: 1536
+  learning_rate: 3e-3
+  num_train_epochs: 16
   save_strategy: "no"
   eval_strategy: "no"
 arms:
