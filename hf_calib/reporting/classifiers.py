@@ -83,7 +83,7 @@ def sensitivity_section(figures: Mapping[str, float]) -> Section:
     explanation = (
         "The margin is the true class's logit less the next best, and the sensitivity the length of its gradient, for "
         "pixels in [0, 1]. Their ratio estimates how far an image can move before the decision changes. "
-        "It is no certificate."
+        "It is no certificate, and a mistake counts as a negative margin."
     )
     return Section("Margin and sensitivity", explanation, table=diagnostics_table(figures))
 
