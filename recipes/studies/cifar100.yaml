@@ -11,7 +11,7 @@ common:
   save_strategy: "no"
   eval_strategy: "no"
 tune:
-  learning_rate: [1e-3, 1e-2]
+  learning_rate: [3e-4, 1e-3, 3e-3, 1e-2]
 arms:
   plain:
   analytic T:
