@@ -42,6 +42,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/distill",
         "mixup_alpha": 1.0,
+        "distill_temperature": 1.0,  # The validation pick in docs/results.md.
         "per_device_train_batch_size": 32,
         "per_device_eval_batch_size": 64,
         "learning_rate": 3e-4 if fine_tunes else 2e-3,

@@ -22,6 +22,7 @@ common:
   validation_file: $data/cifar10/validation.parquet
   test_file: $data/cifar10/test.parquet
   max_train_samples: 4000
+  distill_temperature: 2
   hidden_size: 48
   num_layers: 2
   patch_size: 8

@@ -18,6 +18,7 @@ common:
   patch_size: 4
   per_device_train_batch_size: 128
   num_train_epochs: 100
+  distill_temperature: 2
   dataloader_num_workers: 8
   bf16: true
 tune:
