@@ -60,21 +60,23 @@ def reliability_diagram(versions: Mapping[str, Reliability]) -> bytes:
 
 
 def training_curves(history: Sequence[Mapping[str, Any]]) -> bytes | None:
-    def series(name: str) -> tuple[list[float], list[float]]:
-        return [entry["step"] for entry in history if name in entry], [
-            entry[name] for entry in history if name in entry
-        ]
-
-    if not series("loss")[0]:
+    logged = {name for entry in history for name in entry}
+    if "loss" not in logged:
         return None
-    figure, (losses, errors) = panels(1, 2, sharex=True)
-    for name, colour in zip(("loss", "nll"), COLOURS, strict=False):
-        title = "NLL" if name == "nll" else name
-        losses.plot(*series(name), ".-", color=colour, label=f"training {title}")
-        losses.plot(*series(f"eval_{name}"), "s--", color=colour, markerfacecolor="white", label=f"validation {title}")
+
+    def draw(axes: Any, name: str, label: str, style: str, **options: Any) -> None:
+        if name in logged:
+            points = [(entry["step"], entry[name]) for entry in history if name in entry]
+            axes.plot(*zip(*points, strict=True), style, label=label, **options)
+
+    across = 2 if "eval_accuracy" in logged else 1
+    figure, (row,) = panels(1, across, (2 + 3 * across, 3.4), sharex=True, squeeze=False)
+    for name, title, colour in zip(("loss", "nll"), ("loss", "NLL"), COLOURS, strict=False):
+        draw(row[0], name, f"training {title}", ".-", color=colour)
+        draw(row[0], f"eval_{name}", f"validation {title}", "s--", color=colour, markerfacecolor="white")
     for name, colour in zip(("accuracy", "confidence"), COLOURS[2:], strict=True):
-        errors.plot(*series(f"eval_{name}"), "s--", color=colour, label=f"validation {name}")
-    for axes, unit in ((losses, "nats"), (errors, "")):
+        draw(row[-1], f"eval_{name}", f"validation {name}", "s--", color=colour)
+    for axes, unit in zip(row, ("nats", ""), strict=False):
         axes.set(xlabel="step", ylabel=unit)
         axes.xaxis.get_major_locator().set_params(integer=True)
         axes.legend(fontsize="small")

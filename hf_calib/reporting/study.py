@@ -20,6 +20,7 @@ _NAMES = METRIC_NAMES | {
     "peak_dominance_ratio": "Peak dominance ratio",
     "temperature": "Fitted temperature",
 }
+_FIGURES_HEADER = ["on the test data", "mean", "difference", "95% interval", ""]
 _SEEDS_ONLY = "† is stored as one number a run, so its intervals cover the seeds alone."
 
 
@@ -54,10 +55,10 @@ class StudyResults:
     notes: list[str]
 
 
-def _heading(found: StudyResults, column: int) -> str:
+def _heading(found: StudyResults, column: int, scaled_mark: str = ", scaled") -> str:
     name, scaled = found.columns[column]
     seeds_only = not any(row.cells[column].covers_examples for row in found.rows)
-    return _NAMES.get(name, name) + ", scaled" * scaled + " †" * seeds_only
+    return _NAMES.get(name, name) + scaled_mark * scaled + " †" * seeds_only
 
 
 def _label(found: StudyResults, row: Row) -> str:
@@ -73,13 +74,17 @@ def _change(cell: Cell, name: str) -> tuple[str, str, str]:
     return f"{found.difference:{form}}", bounds, _VERDICTS.get(found.verdict, "")
 
 
+def _figures(found: StudyResults, column: int) -> Table:
+    name, _ = found.columns[column]
+    cells = [(_label(found, row), row.cells[column]) for row in found.rows]
+    return [[label, figure(cell.value, name), *_change(cell, name)] for label, cell in cells]
+
+
 def long_table(found: StudyResults) -> Table:
-    table = [["on the test data", "mean", "difference", "95% interval", ""]]
-    for column, (name, _) in enumerate(found.columns):
+    table = [_FIGURES_HEADER]
+    for column in range(len(found.columns)):
         table.append([_heading(found, column), *[""] * 4])
-        for row in found.rows:
-            cell = row.cells[column]
-            table.append([f"  {_label(found, row)}", figure(cell.value, name), *_change(cell, name)])
+        table += [[f"  {label}", *cells] for label, *cells in _figures(found, column)]
     return table
 
 
@@ -107,10 +112,14 @@ def findings(found: StudyResults) -> list[str]:
         lines.append(f"By {METRIC_NAMES[found.pick]} on the validation data, the pick is: {best}.")
     for row in (row for row in found.rows if row.versus):
         sides = {
-            word: [_heading(found, at) for at, cell in enumerate(row.cells) if _change(cell, "")[2] == word]
+            word: [
+                _heading(found, at, " after scaling")
+                for at, cell in enumerate(row.cells)
+                if _change(cell, "")[2] == word
+            ]
             for word in _VERDICTS.values()
         }
-        said = ", and ".join(f"{word} in {'; '.join(names)}" for word, names in sides.items() if names)
+        said = "; ".join(f"{word} in {', '.join(names)}" for word, names in sides.items() if names)
         reasons = {cell.why_not_compared for cell in row.cells} - {None}
         if said or not reasons:
             compared = any(cell.difference for cell in row.cells)
@@ -156,22 +165,21 @@ def _differences_picture(found: StudyResults) -> bytes | None:
 def study_page(found: StudyResults) -> str:
     choices = [["arm", "seeds", "setting chosen", f"validation {METRIC_NAMES[found.pick]}"]]
     for row in found.rows:
-        setting = ", ".join(f"{flag} {value}" for flag, value in row.setting.items())
+        setting = ", ".join(f"{flag} {value}" for flag, value in row.setting.items()) or "not tuned"
         choices.append(
             [row.arm, ", ".join(map(str, row.seeds)), setting, figure(found.validation.get(row.arm), found.pick)]
         )
     sections = [
         Section(
             "Paired differences",
-            "Each arm minus the one that it is compared with. Blue is better, orange worse, and grey undecided. "
-            "“Scaled” is after temperature scaling, fitted for each run on its validation data.",
+            "Each arm minus the one that it is compared with, as means over seeds. Blue is better and orange worse; "
+            "grey is undecided, or a measure with no better side. “Scaled” is after temperature scaling, fitted for "
+            "each run on its validation data. Each interval stands on its own: among many, one in twenty may mislead.",
             _differences_picture(found),
         ),
-        Section(
-            "Figures",
-            "Means over seeds. Intervals cover seeds and examples, each on its own: among many, one in twenty may "
-            "mislead.",
-            table=long_table(found),
+        *(
+            Section(_heading(found, column), table=[_FIGURES_HEADER, *_figures(found, column)])
+            for column in range(len(found.columns))
         ),
         Section("Choices", "Made on validation data alone.", table=choices),
     ]
