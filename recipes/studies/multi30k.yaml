@@ -10,13 +10,15 @@ common:
   max_eval_samples: 200
   max_predict_samples: 500
   from_scratch: true
+  smoothing_prior: uniform
   vocab_size: 2000
   hidden_size: 96
   num_layers: 2
   dropout: 0
   max_tokens_per_batch: 1024
-  learning_rate: 3e-3
-  num_train_epochs: 10
+  # At 3e-3, about half of the runs stall at half the BLEU, and the seed hides any effect of smoothing.
+  learning_rate: 1e-3
+  num_train_epochs: 16
   save_strategy: "no"
   eval_strategy: "no"
 arms:

@@ -9,6 +9,7 @@ common:
   max_eval_samples: 300
   max_predict_samples: 800
   from_scratch: true
+  smoothing_prior: uniform
   vocab_size: 2000
   hidden_size: 96
   num_layers: 2
