@@ -47,6 +47,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/language_model",
         "label_smoothing_factor": 0.1,
+        "smoothing_prior": "unigram" if options.from_scratch else "uniform",  # The validation pick in docs/results.md.
         "max_tokens_per_batch": 2048 if options.has_data else 256,
         "per_device_eval_batch_size": 8,
         "learning_rate": 1e-3 if options.from_scratch else 5e-4 if options.use_lora else 5e-5,

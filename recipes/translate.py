@@ -47,6 +47,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/translate",
         "label_smoothing_factor": 0.1,
+        "smoothing_prior": "unigram" if options.from_scratch else "uniform",  # The validation pick in docs/results.md.
         "max_tokens_per_batch": 2048 if options.has_data else 512,
         "learning_rate": 1e-3 if options.from_scratch else 3e-4,
         "num_train_epochs": 10 if options.from_scratch else 3,

@@ -8,6 +8,7 @@ common:
   validation_file: $data/multi30k/val
   test_file: $data/multi30k/test2016
   from_scratch: true
+  smoothing_prior: uniform
   hidden_size: 256
   num_layers: 4
   dropout: 0.3

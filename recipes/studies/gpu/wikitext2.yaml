@@ -6,6 +6,7 @@ common:
   dataset_name: Salesforce/wikitext
   dataset_config_name: wikitext-2-raw-v1
   from_scratch: true
+  smoothing_prior: uniform
   vocab_size: 16000
   hidden_size: 512
   num_layers: 6
