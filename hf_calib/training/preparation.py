@@ -248,5 +248,7 @@ def check_combination(args: Any, model: Any, compute_loss_func: Any, prior: Any,
         logger.warning("Label smoothing dilutes what the teacher says about the other classes. Compare with ε = 0.")
     if smooths(args) and args.head_temperature in ("auto", "no_csg"):
         logger.warning("Label smoothing together with the analytic temperature sometimes hurts. Compare with ε = 0.")
+    if not smooths(args) and (prior is not None or args.smoothing_prior != "uniform"):
+        logger.warning("The prior does nothing while label_smoothing_factor is 0. Set that too; 0.1 is usual.")
     if prior is not None and args.smoothing_prior != "uniform":
         raise InputError(f"Both prior= and smoothing_prior={args.smoothing_prior!r} are set. Keep one of them.")

@@ -174,6 +174,8 @@ def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str,
         "save_total_limit": 2,
     }
     defaults |= recipe if given.get("do_train", True) else recipe | {"label_smoothing_factor": 0.0}
+    if given.get("label_smoothing_factor") == 0:
+        defaults.pop("smoothing_prior", None)
     if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
         defaults.pop("max_tokens_per_batch", None)
     # A flag for steps implies its strategy, and keeping the best model needs saving and evaluating to coincide.

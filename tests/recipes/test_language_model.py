@@ -62,7 +62,7 @@ def test_from_scratch_on_the_bundled_sample(corpus, task, auto):
         corpus, f"--from_scratch --task {task} --hidden_size 32 --num_layers 1 --max_steps 20 --learning_rate 0.005"
     )
     assert results["test_nll"] < results["before_nll"]
-    assert json.loads((corpus / "out" / "calibration.json").read_text())["smoothing_prior"] == "unigram"
+    assert json.loads((corpus / "out" / "calibration.json").read_text())["objective"]["smoothing_prior"] == "unigram"
     assert auto.from_pretrained(corpus / "out").config.vocab_size == len(AutoTokenizer.from_pretrained(corpus / "out"))
 
 
