@@ -1,6 +1,6 @@
 """What MaCS, distillation, loading and CSG cost, on CIFAR-10.
 
-python benchmarks/classifier_costs.py TRAIN_PARQUET [--rounds 15]
+python benchmarks/classifier_costs.py TRAIN_PARQUET [--rounds 100]
 """
 
 import argparse
@@ -80,7 +80,7 @@ def main(path: Path, rounds: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parquet", type=Path)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=100)
     flags = parser.parse_args()
     print(hardware())
     main(flags.parquet, flags.rounds)

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hf_calib.data.batching import in_runs
+from hf_calib.data.images import ImageCollator
 from hf_calib.data.models import without_wrappers
 from hf_calib.data.source import Source, seeded
 from hf_calib.errors import InputError
@@ -52,6 +54,9 @@ class HeadSwap:
             )
         batch = send_to_device(dict(source.first_batch()), args.device)
         self._name, self._layer = _foldable_head(self.model, without_labels(batch), args.head_norm)
+        if isinstance(trainer.data_collator, ImageCollator):
+            # Random crops and flips would make the classes look harder to tell apart than they are.
+            source = Source(source.dataset, replace(trainer.data_collator, crop=False, flip=False))
         if checkpoint is None:
             temperature = ranks.from_main(lambda: self._temperature(args, source, "pixel_values" in batch))
         else:

@@ -10,7 +10,9 @@ import transformers
 from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
-from hf_calib import analytic_temperature
+from hf_calib import analytic_temperature, cumulative_spectral_gradient
+from hf_calib.data.images import ImageCollator
+from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
 from tests.oracles import dense_loss
 
@@ -275,6 +277,27 @@ def test_the_analytic_temperature_reads_the_heads_width(tmp_path, caplog, featur
     trainer.train()
     csg = float(caplog.text.split("CSG of ")[1].split(",")[0])
     assert trainer.head_temperature == pytest.approx(analytic_temperature(32, num_classes=K, csg=csg), abs=0.01)
+
+
+def test_csg_is_of_the_images_and_not_of_their_crops_and_flips(tmp_path):
+    labels, generator = torch.arange(80) % K, torch.Generator().manual_seed(0)
+    patterns = torch.rand(K, 3, 8, 8, generator=generator)
+    pixels = (25 * patterns[labels] + 230 * torch.rand(80, 3, 8, 8, generator=generator)).byte()
+    rows = [{"pixel_values": image, "labels": int(label)} for image, label in zip(pixels, labels, strict=True)]
+    collator = ImageCollator(PixelFormat.of(tiny.image_processor()))
+    trainer = tiny.trainer(
+        tmp_path, tiny.classifier("vit"), rows, data_collator=collator, head_temperature="auto", max_steps=1
+    )
+    trainer.train()
+    csg = cumulative_spectral_gradient(collator.form.normalised(pixels / 255).flatten(1), labels)
+    assert trainer.head_temperature == pytest.approx(analytic_temperature(16, num_classes=K, csg=csg))
+
+
+@pytest.mark.parametrize("prior", [{"smoothing_prior": "class_frequency"}, {"prior": torch.ones(K)}])
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_a_prior_without_smoothing_is_pointed_out(tmp_path, caplog, prior, smoothing):
+    tiny.trainer(tmp_path, tiny.classifier("vit"), tiny.images(), label_smoothing_factor=smoothing, **prior)
+    assert ("The prior does nothing" in caplog.text) == (smoothing == 0)
 
 
 @pytest.mark.parametrize(
