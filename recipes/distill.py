@@ -62,6 +62,7 @@ def load_teacher(run: Run, options: Options, found: splits.Splits, names: list[s
     run.announce("No teacher was given, so one is trained first")
     model, processor = images.small_vit(found["train"], names, options, width=2 * options.hidden_size)
     settings: dict[str, Any] = {
+        "head_temperature": 1.0,  # With BatchNorm before its head, it learns the digits in this short run.
         "learning_rate": 1e-3,
         "warmup_steps": 0.05,
         "lr_scheduler_type": "cosine",
