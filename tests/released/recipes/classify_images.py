@@ -1,0 +1,85 @@
+"""Train an image classifier whose probabilities can be trusted.
+
+python recipes/classify_images.py
+python recipes/classify_images.py --train_file photos/train --test_file photos/test --macs --corruptions
+python recipes/classify_images.py --dataset_name uoft-cs/cifar10 --model_name_or_path google/vit-base-patch16-224
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from hf_calib import CalibTrainer
+from hf_calib.errors import InputError, messages_only
+from hf_calib.reporting.classifiers import sensitivity_section
+from hf_calib.vision.diagnostics import margin_and_sensitivity
+from hf_calib.vision.pixels import PixelFormat
+from hf_calib.workflow import classes, images, robustness, splits
+from hf_calib.workflow.class_priors import prior_from_files
+from hf_calib.workflow.options import parse
+from hf_calib.workflow.run import Run
+
+
+@dataclass
+class Options(images.ImageOptions):
+    """Train an image classifier. With no arguments: a small ViT with the analytic temperature, on the digits."""
+
+
+def defaults(options: Options) -> dict[str, Any]:
+    fine_tunes = options.model_name_or_path is not None
+    return {
+        "output_dir": "runs/classify_images",
+        "head_temperature": None if options.has_data else "auto",
+        "per_device_train_batch_size": 16 if fine_tunes else 64,
+        "per_device_eval_batch_size": 16 if fine_tunes else 256,
+        "learning_rate": 5e-5 if fine_tunes and not options.freeze_backbone else 1e-3,
+        "num_train_epochs": 3 if fine_tunes else 30,
+        "lr_scheduler_type": "cosine",
+        "weight_decay": 0.05,
+    }
+
+
+@messages_only()
+def main(argv: Sequence[str] | None) -> None:
+    options, args = parse(Options, argv, defaults)
+    run = Run(options, args)
+    found, names = images.read_image_splits(options)
+    found = splits.arrange(found, options, args)
+
+    if options.model_name_or_path:
+        model, processor, names = images.pretrained(options.model_name_or_path, names, options, args.do_train)
+    elif args.do_train:
+        model, processor = images.small_vit(found["train"], names, options)
+    else:
+        raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
+    if options.freeze_backbone:
+        classes.freeze_backbone(model)
+    prior = prior_from_files(options, args, names)
+    rows = images.processed_splits(run, found, names, processor)
+    run.results |= splits.warn_of_overlap(found, "image", "an image")
+
+    trainer = CalibTrainer(
+        model,
+        args,
+        images.collator(processor, options),
+        rows.get("train"),
+        rows.get("validation"),
+        processor,
+        compute_metrics=classes.macro_f1,
+        prior=prior,
+    )
+    run.train(trainer)
+    analysis = classes.measure(run, trainer, rows, {name: each["input"][:] for name, each in found.items()}, options)
+
+    split, prefix = run.reported_split
+    if split:
+        batches = images.batches(rows[split], options.max_diagnostic_samples, args)
+        figures = margin_and_sensitivity(images.classifier(model), batches, PixelFormat.of(processor))
+        run.results |= {f"{prefix}_{name}": value for name, value in figures.items()}
+        run.sections.append(sensitivity_section(figures))
+        robustness.add_to_run(run, trainer, {"model": robustness.predictor(model, processor)}, rows[split], options)
+    run.finish(trainer, {}, analysis, dataset=None if options.has_data else images.DIGITS_NAME)
+
+
+if __name__ == "__main__":
+    main(None)

@@ -1,0 +1,113 @@
+"""Train a text classifier whose probabilities can be trusted. For two classes it also chooses a threshold.
+
+    python recipes/classify_text.py
+    python recipes/classify_text.py --train_file train.csv --test_file test.csv --label_smoothing_factor 0.1 \
+        --smoothing_prior class_frequency
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from hf_calib import CalibTrainer
+from hf_calib.data import files, text
+from hf_calib.errors import messages_only
+from hf_calib.training.arguments import option
+from hf_calib.workflow import classes, models, splits
+from hf_calib.workflow.class_priors import prior_from_files
+from hf_calib.workflow.options import parse
+from hf_calib.workflow.run import Run
+
+DEFAULT_MODEL = "distilbert/distilbert-base-uncased"
+DEFAULT_LENGTH = 256
+
+
+@dataclass
+class Options(classes.ClassifierOptions):
+    """Train a text classifier. With no arguments: DistilBERT, on spotting questions in a small sample."""
+
+    text_column: str | None = option(None, "The column of text; by default text or sentence.")
+    max_seq_length: int | None = option(None, f"Truncate texts to this many tokens; {DEFAULT_LENGTH} by default.")
+    teacher_name_or_path: str | None = option(None, "Distil this classifier, which must have the same tokenizer.")
+
+
+def defaults(options: Options) -> dict[str, Any]:
+    return {
+        "output_dir": "runs/classify_text",
+        "max_tokens_per_batch": 512 if options.has_data else 128,
+        "learning_rate": 1e-3 if options.freeze_backbone else 5e-5 if options.has_data else 1e-4,
+        "num_train_epochs": 3 if options.has_data else 4,
+    }
+
+
+def read_rows(options: Options) -> splits.Splits:
+    if not options.has_data:
+
+        def labelled(row: dict[str, str]) -> dict[str, str]:
+            # The last mark gives the label, and is then taken away.
+            return {"text": row["text"][:-1], "label": "question" if row["text"].endswith("?") else "other"}
+
+        return {name: rows.map(labelled) for name, rows in splits.bundled_sample([{"text": ["en"]}]).items()}
+    layout = {
+        "text": [options.text_column] if options.text_column else ["text", "sentence"],
+        "label": options.label_columns,
+    }
+    found = splits.read_splits(options, [layout], lambda path: files.read_table(path, [layout]))
+    # A Hub dataset's test split often has no labels.
+    return {name: rows for name, rows in found.items() if len(rows) or not options.dataset_name}
+
+
+@messages_only()
+def main(argv: Sequence[str] | None) -> None:
+    options, args = parse(Options, argv, defaults)
+    run = Run(options, args)
+    found = read_rows(options)
+    arranged = splits.arrange(found, options, args)
+    run.results |= splits.warn_of_overlap(arranged, "text", "a text")
+
+    name = options.model_name_or_path or DEFAULT_MODEL
+    names = classes.class_names(found, classes.declared_classes(options, options.label_columns), options)
+    model, names = classes.pretrained_classifier(
+        AutoModelForSequenceClassification, name, names, options, args.do_train
+    )
+    with models.loading(name):
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    if tokenizer.pad_token is None:
+        # A decoder classifies from its last token, which it finds by the padding.
+        tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
+    if options.freeze_backbone:
+        classes.freeze_backbone(model)
+    teacher = None
+    if options.teacher_name_or_path:
+        with models.loading(options.teacher_name_or_path):
+            teacher = AutoModelForSequenceClassification.from_pretrained(
+                options.teacher_name_or_path, dtype=options.dtype
+            )
+    limit = models.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
+    labels = classes.encoded_labels(arranged, names)
+    rows = {
+        split: text.tokenise_texts(each, split, tokenizer, limit).add_column("labels", labels[split])
+        for split, each in arranged.items()
+    }
+
+    trainer = CalibTrainer(
+        model,
+        args,
+        train_dataset=rows.get("train"),
+        eval_dataset=rows.get("validation"),
+        processing_class=tokenizer,
+        compute_metrics=classes.macro_f1,
+        prior=prior_from_files(options, args, names),
+        teacher=teacher,
+    )
+    run.train(trainer)
+    analysis = classes.measure(
+        run, trainer, rows, {split: each["text"][:] for split, each in arranged.items()}, options
+    )
+    run.finish(trainer, {}, analysis, dataset=None if options.has_data else splits.SAMPLE_NAME)
+
+
+if __name__ == "__main__":
+    main(None)

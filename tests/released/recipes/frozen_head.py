@@ -1,0 +1,96 @@
+"""Train only a head, on a pretrained image model's features. They are computed once, and kept for the next run.
+
+This is how a script of your own joins a study. For a model to deploy, use classify_images.py --freeze_backbone.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from datasets import Dataset
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.utils.data import StackDataset
+from transformers import AutoImageProcessor, AutoModel, PreTrainedConfig, PreTrainedModel, set_seed
+
+from hf_calib import CalibTrainer
+from hf_calib.data.images import open_image, processed
+from hf_calib.errors import messages_only
+from hf_calib.training.arguments import option
+from hf_calib.workflow import classes, images, models, splits
+from hf_calib.workflow.options import parse
+from hf_calib.workflow.run import Run
+
+DEFAULT_MODEL = "facebook/dinov2-small"
+
+
+@dataclass
+class Options(images.ImageOptions):
+    """Train a head on frozen features."""
+
+    feature_dir: str = option("runs/features", "Where the features are kept between runs.")
+
+
+def defaults(options: Options) -> dict[str, Any]:
+    return {"output_dir": "runs/frozen_head", "per_device_train_batch_size": 128, "per_device_eval_batch_size": 1024}
+
+
+class Head(PreTrainedModel):
+    main_input_name = "features"
+
+    def __init__(self, config: PreTrainedConfig) -> None:
+        super().__init__(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def forward(self, features: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
+        logits = self.classifier(features)
+        return {"logits": logits} if labels is None else {"loss": F.cross_entropy(logits, labels), "logits": logits}
+
+
+@torch.no_grad()
+def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor:
+    name, side = options.model_name_or_path or DEFAULT_MODEL, options.image_size
+    digest = hashlib.sha256(f"{name} {side} {options.dtype}".encode())
+    for image in rows["image"][:]:
+        digest.update(image["bytes"] or Path(image["path"]).read_bytes())
+    kept = Path(options.feature_dir, f"{digest.hexdigest()}.safetensors")
+    if not kept.exists():
+        sizes = {"size": {"height": side, "width": side}, "do_center_crop": False} if side else {}
+        with models.loading(name):
+            backbone = AutoModel.from_pretrained(name, dtype=options.dtype).to(device)
+            processor = AutoImageProcessor.from_pretrained(name, **sizes)
+        parts = []
+        for batch in rows.iter(32):
+            pixels = processed(processor, list(map(open_image, batch["image"], batch["input"])))
+            parts.append(backbone(pixels.to(device, backbone.dtype)).pooler_output.flatten(1).float().cpu())
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        save_file({"features": torch.cat(parts)}, kept.with_suffix(".part"))
+        kept.with_suffix(".part").replace(kept)
+    return load_file(kept)["features"]
+
+
+@messages_only()
+def main(argv: Sequence[str] | None) -> None:
+    options, args = parse(Options, argv, defaults)
+    run = Run(options, args)
+    found, names = images.read_image_splits(options)
+    found = splits.arrange(found, options, args)
+    labels = classes.encoded_labels(found, names)
+    features: dict[str, Any] = {split: features_of(each, options, args.device) for split, each in found.items()}
+    rows = {split: StackDataset(features=features[split], labels=labels[split].tolist()) for split in found}
+    # Loading the backbone draws random numbers, and only the first run does that.
+    set_seed(args.seed)
+    model = Head(PreTrainedConfig(hidden_size=features["train"].shape[1], **classes.label_settings(names)))
+    trainer = CalibTrainer(model, args, None, rows["train"], rows.get("validation"), compute_metrics=classes.macro_f1)
+    run.train(trainer)
+    analysis = classes.measure(run, trainer, rows, {split: each["input"][:] for split, each in found.items()}, options)
+    run.finish(trainer, {}, analysis)
+
+
+if __name__ == "__main__":
+    main(None)
