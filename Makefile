@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(READY)
-	$(BIN)/python recipes/translate.py --output_dir runs/demo --overwrite_output_dir
+	$(BIN)/python recipes/translate.py --output_dir runs/demo --overwrite_output_dir --fold_calibration
 
 test: $(READY)
-	$(BIN)/python -m pytest -q -n 2 --dist loadfile
+	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow"
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(READY)
 	$(BIN)/ruff check .

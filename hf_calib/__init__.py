@@ -4,14 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from hf_calib.calibration.desmoothing import Desmoother
     from hf_calib.data.collator import CalibCollator
     from hf_calib.losses.linear import linear_smoothed_cross_entropy
     from hf_calib.losses.smoothing import smoothed_cross_entropy
-    from hf_calib.metrics.desmoothing import Desmoother
     from hf_calib.metrics.intervals import wilson_interval
     from hf_calib.metrics.meter import CalibrationMeter
+    from hf_calib.modeling.inference import apply_calibration
     from hf_calib.training.arguments import CalibArguments
-    from hf_calib.training.inference import apply_calibration
+    from hf_calib.training.mixin import CalibMixin
     from hf_calib.training.trainer import CalibTrainer
     from hf_calib.vision.csg import cumulative_spectral_gradient
     from hf_calib.vision.head import analytic_temperature
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CalibArguments",
     "CalibCollator",
+    "CalibMixin",
     "CalibTrainer",
     "CalibrationMeter",
     "Desmoother",
@@ -34,11 +36,12 @@ __all__ = [
 _MODULES = {
     "cumulative_spectral_gradient": "vision.csg",
     "analytic_temperature": "vision.head",
-    "Desmoother": "metrics.desmoothing",
-    "apply_calibration": "training.inference",
+    "Desmoother": "calibration.desmoothing",
+    "apply_calibration": "modeling.inference",
     "wilson_interval": "metrics.intervals",
     "CalibArguments": "training.arguments",
     "CalibCollator": "data.collator",
+    "CalibMixin": "training.mixin",
     "CalibTrainer": "training.trainer",
     "CalibrationMeter": "metrics.meter",
     "linear_smoothed_cross_entropy": "losses.linear",

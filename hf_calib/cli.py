@@ -3,9 +3,13 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
+from typing import Any, get_args, get_origin
 
+from hf_calib.calibration.request import REPAIR_METHODS, Request, ThresholdRequest
+from hf_calib.data.reading import FileFormat, PredictionFormat
 from hf_calib.errors import messages_only
 
 _RECIPES = {
@@ -16,40 +20,112 @@ _RECIPES = {
     "distill": "distil an image classifier under mixup",
     "study": "run arms and seeds of a recipe, and compare them",
 }
-_PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV or Parquet table"
+_PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV, JSON Lines or Parquet table"
+_RUN = "a run's folder, or its repository on the Hub"
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "hf-calib",
-        description="Train models whose probabilities can be trusted, and show whether they can.",
-        epilog="hf-calib COMMAND --help lists a command's flags.",
+def _add_fields(parser: argparse.ArgumentParser, title: str, settings: type, without: Sequence[str] = ()) -> None:
+    """A flag for each field of a dataclass that the recipes share."""
+    group = parser.add_argument_group(title)
+    for setting in (setting for setting in fields(settings) if setting.name not in without):
+        kind: Any = (get_args(setting.type) or [setting.type])[0]
+        form: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
+        if get_origin(kind) is list:
+            form = {"type": get_args(kind)[0], "nargs": 2 if setting.name == "costs" else "+"}
+        group.add_argument(f"--{setting.name}", **form, **setting.metadata)
+
+
+def _add_measuring(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--html", type=Path, nargs="?", const=Path("report.html"), metavar="PAGE", help="also write a page"
     )
-    commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
-    for name, description in _RECIPES.items():
-        commands.add_parser(name, help=description)
+    parser.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    parser.add_argument("--bins", type=int, default=15, help="bins of the calibration errors (default: 15)")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the bootstrap (default: 0)")
+    parser.add_argument("--validation_labels", metavar="FILE", help="for validation data in an .npy file: its labels")
+    _add_fields(parser, "reading a file", PredictionFormat)
 
-    report = commands.add_parser("report", help="say whether a model's probabilities can be trusted")
+
+def _add_report(report: argparse.ArgumentParser) -> None:
     report.add_argument("predictions", type=Path, metavar="FILE_OR_RUN", help=_PREDICTIONS)
-    report.add_argument("--validation", type=Path, metavar="FILE", help="fit a temperature and a threshold on these")
-    report.add_argument("--min_recall", type=float, help="choose the threshold for this recall, not the best F1")
-    report.add_argument("--min_precision", type=float, help="or for this precision")
-    report.add_argument("--costs", type=float, nargs=2, metavar=("FP", "FN"), help="or by the costs of the two errors")
-    report.add_argument("--threshold", type=float, help="or use this one")
+    report.add_argument("--validation", type=Path, metavar="FILE", help="fit a repair and any thresholds on these")
+    report.add_argument(
+        "--by", metavar="COLUMN", help="show the figures for each value of a column, or of class or length"
+    )
+    report.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help='exit with status 3 unless, say, "ece<=0.02"; may be repeated',
+    )
+    report.add_argument("--threshold", type=float, help="two classes: use this threshold, in place of choosing one")
     report.add_argument("--desmooth", type=float, metavar="EPSILON", help="also show this uniform smoothing undone")
+    report.add_argument(
+        "--no_store", action="store_true", help="do not store --repair or a guarantee in the run's record"
+    )
+    _add_measuring(report)
+    _add_fields(report, "repairs and decisions", ThresholdRequest)
 
-    compare = commands.add_parser("compare", help="say whether one model is really better than another")
-    compare.add_argument("a", type=Path, metavar="A", help=_PREDICTIONS)
-    compare.add_argument("b", type=Path, metavar="B", help="predictions on the same examples")
-    for each in (report, compare):
-        each.add_argument(
-            "--html", type=Path, nargs="?", const=Path("report.html"), metavar="PAGE", help="also write a page"
-        )
-        each.add_argument("--bins", type=int, default=15, help="bins of the calibration errors (default: 15)")
-        each.add_argument("--seed", type=int, default=0, help="seed of the bootstrap (default: 0)")
-        each.add_argument("--positive_label", help="the label that a single column of probabilities refers to")
 
-    audit = commands.add_parser("audit", help="check a dataset for leakage")
+def _add_compare(compare: argparse.ArgumentParser) -> None:
+    compare.add_argument("a", type=Path, metavar="A", help=f"the model to beat: {_PREDICTIONS}")
+    compare.add_argument("b", type=Path, metavar="B", help="the new model's predictions on the same examples")
+    compare.add_argument(
+        "--fail_if_worse",
+        action="append",
+        default=[],
+        metavar="METRIC",
+        help="exit with status 3 if B is clearly worse than A in this; may be repeated",
+    )
+    compare.add_argument("--repaired", action="store_true", help="compare each side under its own repair")
+    compare.add_argument(
+        "--validation", type=Path, nargs=2, metavar=("A", "B"), help="for files: fit each side's repair on these"
+    )
+    _add_measuring(compare)
+
+
+def _add_export(export: argparse.ArgumentParser) -> None:
+    export.add_argument("run", metavar="RUN", help=_RUN)
+    export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("--repair", choices=REPAIR_METHODS, help="fold this one, in place of the run's own")
+    export.add_argument("--overwrite", action="store_true", help="replace an earlier export in DEST")
+    export.add_argument("--push_to_hub", action="store_true", help="also publish it")
+    export.add_argument("--hub_model_id", metavar="NAME", help="the repository; by default DEST's name")
+    export.add_argument("--hub_private_repo", action="store_true", default=None, help="make a new repository private")
+
+
+def _add_predict(predict: argparse.ArgumentParser) -> None:
+    predict.add_argument("run", metavar="RUN", help=_RUN)
+    predict.add_argument(
+        "file", type=Path, metavar="FILE", help="a table, a text file with a row on each line, or a folder of images"
+    )
+    predict.add_argument(
+        "--output", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl or .parquet"
+    )
+    predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
+    predict.add_argument(
+        "--text_column",
+        "--source_column",
+        "--prompt_column",
+        "--image_column",
+        dest="input_column",
+        metavar="NAME",
+        help="the column to run on; by default the one that it was trained on",
+    )
+    predict.add_argument("--output_prefix", default="", metavar="TEXT", help="put this before the new columns' names")
+    predict.add_argument(
+        "--adapt_priors", action="store_true", help="re-estimate how common each class is from this file"
+    )
+    predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
+    predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
+    predict.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    predict.add_argument("--disable_tqdm", action="store_true", help="show no progress bar")
+    _add_fields(predict, "reading the file", FileFormat)
+    _add_fields(predict, "decisions, in place of those that the run has stored", Request)
+
+
+def _add_audit(audit: argparse.ArgumentParser) -> None:
     audit.add_argument(
         "splits", type=Path, nargs="*", metavar="FILE", help="the splits, training first; or their folder"
     )
@@ -60,30 +136,54 @@ def _parser() -> argparse.ArgumentParser:
     audit.add_argument("--label_column", help="by default label, category, class, target or y")
     audit.add_argument("--source_lang", default="en", help="for line-aligned files (default: en)")
     audit.add_argument("--target_lang", default="de", help="for line-aligned files (default: de)")
+    audit.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    _add_fields(audit, "reading a file", FileFormat)
 
-    robustness = commands.add_parser("robustness", help="measure an image classifier under the common corruptions")
+
+def _add_robustness(robustness: argparse.ArgumentParser) -> None:
     robustness.add_argument("model", help="a saved classifier's folder or repository")
     robustness.add_argument("--test_file", help="the images to corrupt: a folder of classes, or a Parquet file")
     robustness.add_argument("--label_column")
+    robustness.add_argument("--image_column")
     robustness.add_argument("--corruptions_dir", help="or an unpacked CIFAR-10-C or CIFAR-100-C")
     robustness.add_argument("--max_corruption_samples", type=int, help="images for each corruption and severity")
     robustness.add_argument("--html", type=Path, metavar="PAGE", help="also write a page with the heat map")
-    for each in (report, compare, audit, robustness):
-        each.add_argument("--json", action="store_true", help="print JSON in place of tables")
+    robustness.add_argument("--json", action="store_true", help="print JSON in place of tables")
+
+
+# Each is the function of its name, in the file of its name under `commands/`.
+_COMMANDS = {
+    "report": (_add_report, "say whether a model's probabilities can be trusted, and what to do about it"),
+    "export": (_add_export, "write weights that are calibrated as they are"),
+    "predict": (_add_predict, "run a model on new data, with its confidence"),
+    "compare": (_add_compare, "say whether one model is really better than another"),
+    "audit": (_add_audit, "check a dataset for leakage"),
+    "robustness": (_add_robustness, "measure an image classifier under the common corruptions"),
+}
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "hf-calib",
+        description="Train models whose probabilities can be trusted, show whether they can, and ship them that way.",
+        epilog="hf-calib COMMAND --help lists a command's flags.",
+    )
+    commands = parser.add_subparsers(metavar="COMMAND", dest="command", required=True)
+    for name, description in _RECIPES.items():
+        commands.add_parser(name, help=description)
+    for name, (add_flags, description) in _COMMANDS.items():
+        add_flags(commands.add_parser(name, help=description, description=description))
     return parser
 
 
+@messages_only()
 def main(argv: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if words[0].replace("_", "-") in _RECIPES:
         import_module(f"hf_calib.recipes.{words[0].replace('-', '_')}").main(words[1:])
         return
     flags = _parser().parse_args(words)
-    module = import_module(
-        f"hf_calib.workflow.{'commands' if flags.command in ('report', 'compare') else flags.command}"
-    )
-    with messages_only():
-        getattr(module, flags.command)(flags)
+    getattr(import_module(f"hf_calib.commands.{flags.command}"), flags.command)(flags)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,12 @@
 """Faults that the user can mend. A recipe prints their message without a traceback."""
 
+import io
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+_programs: list[ExitStack] = []
 
 
 class InputError(ValueError):
@@ -13,10 +17,32 @@ class StorageError(OSError):
     """The disk or the Hub refused a write. The message says what is still whole."""
 
 
+class TrainingError(RuntimeError):
+    """Training cannot go on, as when the loss is NaN. The message names the step and what is still whole."""
+
+
 @contextmanager
 def messages_only() -> Iterator[None]:
-    """End the program with the message alone. It also serves as a decorator."""
+    """The frame of a program, which a fault ends with its message alone. It also serves as a decorator."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A Windows console has no ε.
     try:
-        yield
-    except (InputError, StorageError) as error:
+        with ExitStack() as held:
+            _programs.append(held)
+            yield
+    except (InputError, StorageError, TrainingError) as error:
         sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        print("\nStopped. Whatever was saved is whole.", file=sys.stderr)
+        sys.exit(130)
+    finally:
+        _programs.pop()
+
+
+def hold_until_the_end(resource: AbstractContextManager[Any]) -> None:
+    """Enter `resource`, and leave it when the enclosing `messages_only` ends. Outside of one, only try it."""
+    if _programs:
+        _programs[-1].enter_context(resource)
+    else:
+        with resource:
+            pass

@@ -12,6 +12,7 @@ from typing import Any
 from hf_calib import CalibTrainer
 from hf_calib.errors import InputError, messages_only
 from hf_calib.reporting.classifiers import sensitivity_section
+from hf_calib.training.tasks import Classification
 from hf_calib.vision.diagnostics import margin_and_sensitivity
 from hf_calib.vision.pixels import PixelFormat
 from hf_calib.workflow import classes, images, robustness, splits
@@ -68,8 +69,7 @@ def main(argv: Sequence[str] | None) -> None:
         compute_metrics=classes.macro_f1,
         prior=prior,
     )
-    run.train(trainer)
-    analysis = classes.measure(run, trainer, rows, {name: each["input"][:] for name, each in found.items()}, options)
+    run.train_and_measure(trainer, Classification(), classes.splits_of(rows, found, "input"))
 
     split, prefix = run.reported_split
     if split:
@@ -78,7 +78,7 @@ def main(argv: Sequence[str] | None) -> None:
         run.results |= {f"{prefix}_{name}": value for name, value in figures.items()}
         run.sections.append(sensitivity_section(figures))
         robustness.add_to_run(run, trainer, {"model": robustness.predictor(model, processor)}, rows[split], options)
-    run.finish(trainer, {}, analysis, dataset=None if options.has_data else images.DIGITS_NAME)
+    run.finish(trainer, dataset=None if options.has_data else images.DIGITS_NAME)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_calib import CalibTrainer
 from hf_calib.data import files, text
+from hf_calib.data.columns import TEXT_NAMES, names_for
 from hf_calib.errors import messages_only
 from hf_calib.training.arguments import option
+from hf_calib.training.tasks import Classification
 from hf_calib.workflow import classes, models, splits
 from hf_calib.workflow.class_priors import prior_from_files
 from hf_calib.workflow.options import parse
@@ -39,6 +42,8 @@ def defaults(options: Options) -> dict[str, Any]:
         "max_tokens_per_batch": 512 if options.has_data else 128,
         "learning_rate": 1e-3 if options.freeze_backbone else 5e-5 if options.has_data else 1e-4,
         "num_train_epochs": 3 if options.has_data else 4,
+        # Smoothing would dilute a teacher.
+        "when_steered": {} if options.teacher_name_or_path else {"smoothing_schedule": "auto"},
     }
 
 
@@ -50,11 +55,9 @@ def read_rows(options: Options) -> splits.Splits:
             return {"text": row["text"][:-1], "label": "question" if row["text"].endswith("?") else "other"}
 
         return {name: rows.map(labelled) for name, rows in splits.bundled_sample([{"text": ["en"]}]).items()}
-    layout = {
-        "text": [options.text_column] if options.text_column else ["text", "sentence"],
-        "label": options.label_columns,
-    }
-    found = splits.read_splits(options, [layout], lambda path: files.read_table(path, [layout]))
+    layouts = [{"text": names_for(options.text_column, TEXT_NAMES), "label": options.label_columns}]
+    read = partial(files.read_table, layouts=layouts, form=options, keeps_others=True)
+    found = splits.read_splits(options, layouts, read, keeps_others=True)
     # A Hub dataset's test split often has no labels.
     return {name: rows for name, rows in found.items() if len(rows) or not options.dataset_name}
 
@@ -102,11 +105,9 @@ def main(argv: Sequence[str] | None) -> None:
         prior=prior_from_files(options, args, names),
         teacher=teacher,
     )
-    run.train(trainer)
-    analysis = classes.measure(
-        run, trainer, rows, {split: each["text"][:] for split, each in arranged.items()}, options
-    )
-    run.finish(trainer, {}, analysis, dataset=None if options.has_data else splits.SAMPLE_NAME)
+    measured, columns = classes.splits_of(rows, arranged, "text"), names_for(options.text_column, TEXT_NAMES)
+    run.train_and_measure(trainer, Classification(), measured, input_columns=columns, max_length=limit)
+    run.finish(trainer, dataset=None if options.has_data else splits.SAMPLE_NAME)
 
 
 if __name__ == "__main__":

@@ -17,11 +17,12 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification
 
 from hf_calib import CalibArguments, CalibTrainer
 from hf_calib.errors import InputError, messages_only
+from hf_calib.objectives.teacher import class_order
 from hf_calib.reporting.classifiers import diagnostics_table, linearity_section, side_by_side_section
 from hf_calib.reporting.page import render
 from hf_calib.reporting.tables import text_table
 from hf_calib.training.arguments import option
-from hf_calib.training.teacher import class_order
+from hf_calib.training.tasks import Classification
 from hf_calib.vision.diagnostics import linearity
 from hf_calib.workflow import classes, images, models, robustness, splits
 from hf_calib.workflow.class_priors import prior_from_files
@@ -83,16 +84,12 @@ def examine_teacher_alone(run: Run, options: Options, model: Any, processor: Any
     figures, curves = linearity({"teacher": images.classifier(model.to(run.args.device))}, batches)
     side = "outweighs" if figures["peak_dominance_ratio"] > 1 else "stays below"
     finding = f"Halfway between two images, the teacher's confusion {side} the ambiguity of the mixed label."
-    with run.writing("the diagnostics") as is_writer:
-        if is_writer:
-            (run.folder / "report.html").write_text(
-                render("The teacher", [finding], [linearity_section(figures, curves)]), "utf-8"
-            )
-            (run.folder / RESULTS_NAME).write_text(json.dumps(figures, indent=2) + "\n", "utf-8")
-            print(
-                f"{text_table(diagnostics_table(figures))}\n{finding}\nSaved in {run.folder}: "
-                f"report.html, {RESULTS_NAME}"
-            )
+    run.write("result", "report.html", render("The teacher", [finding], [linearity_section(figures, curves)]))
+    run.write("description", RESULTS_NAME, json.dumps(figures, indent=2) + "\n")
+    if run.args.process_index == 0:
+        print(
+            f"{text_table(diagnostics_table(figures))}\n{finding}\nSaved in {run.folder}: report.html, {RESULTS_NAME}"
+        )
 
 
 @messages_only()
@@ -126,8 +123,7 @@ def main(argv: Sequence[str] | None) -> None:
         teacher=teacher_model,
         teacher_processing_class=teacher_processor,
     )
-    run.train(trainer)
-    analysis = classes.measure(run, trainer, rows, {name: each["input"][:] for name, each in found.items()}, options)
+    run.train_and_measure(trainer, Classification(), classes.splits_of(rows, found, "input"))
 
     split, prefix = run.reported_split
     if split:
@@ -156,7 +152,7 @@ def main(argv: Sequence[str] | None) -> None:
         run.sections += [side_by_side_section(run.results, prefix), linearity_section(figures, curves)]
         run.announce(f"\n{text_table(diagnostics_table(figures))}\nThe report plots these over λ")
         robustness.add_to_run(run, trainer, predictors, rows[split], options)
-    return run.finish(trainer, {}, analysis, dataset=None if options.has_data else images.DIGITS_NAME)
+    return run.finish(trainer, dataset=None if options.has_data else images.DIGITS_NAME)
 
 
 if __name__ == "__main__":

@@ -19,9 +19,10 @@ from hf_calib import CalibCollator, CalibTrainer
 from hf_calib.data import files, text
 from hf_calib.errors import InputError, messages_only
 from hf_calib.training.arguments import option
-from hf_calib.workflow import models, splits, tokens
+from hf_calib.training.tasks import Split, Task
+from hf_calib.workflow import models, splits
 from hf_calib.workflow.options import ScratchOptions, parse
-from hf_calib.workflow.run import PREFIXES, Run
+from hf_calib.workflow.run import Run
 
 DEFAULT_MODELS = {"causal": "distilbert/distilgpt2", "masked": "distilbert/distilbert-base-uncased"}
 DEFAULT_BLOCK_SIZE = 512
@@ -32,7 +33,9 @@ class Options(ScratchOptions):
     """Train a language model with label smoothing. With no arguments: distilgpt2, on a small bundled sample."""
 
     task: str | None = option(None, "By default, what the model was made for.", choices=["causal", "masked"])
-    text_column: str = option("text", "The column of text, where rows have no prompt and completion.")
+    text_column: str | None = option(None, "The column of text; by default text.")
+    prompt_column: str | None = option(None, "Or the column of prompts, which are not learned; by default prompt.")
+    completion_column: str | None = option(None, "And that of their completions; by default completion.")
     block_size: int | None = option(None, f"The most tokens in a row; {DEFAULT_BLOCK_SIZE} by default.")
     stride: int | None = option(None, "How far the window moves when measuring long text; half a block by default.")
     mlm_probability: float = option(0.15, "The share of tokens that a masked LM predicts.")
@@ -47,7 +50,8 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/language_model",
         "label_smoothing_factor": 0.1,
-        "smoothing_prior": "unigram" if options.from_scratch else "uniform",  # The validation pick in docs/results.md.
+        "smoothing_prior": "unigram" if options.from_scratch else "uniform",
+        "when_steered": {"smoothing_schedule": "auto", "label_smoothing_factor": 0.05, "smoothing_prior": "unigram"},
         "max_tokens_per_batch": 2048 if options.has_data else 256,
         "per_device_eval_batch_size": 8,
         "learning_rate": 1e-3 if options.from_scratch else 5e-4 if options.use_lora else 5e-5,
@@ -59,15 +63,21 @@ def read_rows(options: Options) -> splits.Splits:
     if not options.has_data:
         sample = splits.bundled_sample([{"text": ["en"]}])
         return {name: rows.map(lambda row: {"text": row["text"] + "\n"}) for name, rows in sample.items()}
-    layouts = [{"prompt": ["prompt"], "completion": ["completion"]}, {"text": [options.text_column]}]
-    layouts = layouts if options.text_column == "text" else layouts[1:]
+    prompted = {
+        "prompt": [options.prompt_column or "prompt"],
+        "completion": [options.completion_column or "completion"],
+    }
+    plain = {"text": [options.text_column or "text"]}
+    layouts = [plain] if options.text_column else [prompted, plain]
+    if options.prompt_column or options.completion_column:
+        layouts = [prompted]
 
     def read(path: Path) -> Dataset:
-        return (
-            files.read_table(path, layouts) if path.suffix.lower() in files.TABLE_SUFFIXES else files.read_lines(path)
-        )
+        if files.is_table(path):
+            return files.read_table(path, layouts, options, keeps_others=True)
+        return files.read_lines(path, options)
 
-    return splits.read_splits(options, layouts, read)
+    return splits.read_splits(options, layouts, read, keeps_others=True)
 
 
 def build_model(options: Options, training_rows: Dataset | None) -> tuple[str, Any, Any]:
@@ -76,7 +86,8 @@ def build_model(options: Options, training_rows: Dataset | None) -> tuple[str, A
     if options.from_scratch:
         if options.use_lora or training_rows is None:
             raise InputError("--from_scratch trains a whole new model, so it cannot go with --use_lora.")
-        texts = chain.from_iterable(training_rows[column] for column in training_rows.column_names)
+        columns = [name for name in ("prompt", "completion", "text") if name in training_rows.column_names]
+        texts = chain.from_iterable(training_rows[column] for column in columns)
         return kind, *models.from_scratch(kind, texts, options)
     model, tokenizer = models.pretrained(name or DEFAULT_MODELS[kind], kind, options.dtype)
     if options.use_lora:
@@ -116,18 +127,19 @@ def main(argv: Sequence[str] | None) -> None:
     collator = CalibCollator(tokenizer, mlm_probability=options.mlm_probability if kind == "masked" else None)
     trainer = CalibTrainer(model, args, collator, rows.get("train"), rows.get("validation"), tokenizer)
 
-    measured, before = [split for split in PREFIXES if split in rows], {}
-    if measured and args.do_train:
-        run.announce(f"Measuring on the {measured[-1]} data, before training")
-        before = trainer.score_rows(rows[measured[-1]], "before").metrics
-    run.train(trainer)
-    for split in measured:
-        run.announce(f"Measuring on the {split} data")
-        scored = trainer.score_rows(rows[split], PREFIXES[split])
-        tokens.keep_predictions(
-            run, trainer, split, rows[split], scored, {"text": tokenizer.batch_decode(rows[split]["input_ids"][:])}
+    # Running text is cut into blocks, which no longer line up with the file's rows and its other columns.
+    measured = {
+        name: Split(
+            rows[name],
+            {"text": tokenizer.batch_decode(rows[name]["input_ids"][:])},
+            files.other_columns(texts[name]) if prompted else {},
         )
-    run.finish(trainer, before, dataset=None if options.has_data else splits.SAMPLE_NAME, example_input="The weather")
+        for name in rows
+        if name != "train"
+    }
+    column = (options.prompt_column or "prompt") if prompted else (options.text_column or "text")
+    run.train_and_measure(trainer, Task(), measured, input_columns=[column], max_length=block_size)
+    run.finish(trainer, dataset=None if options.has_data else splits.SAMPLE_NAME, example_input="The weather")
 
 
 if __name__ == "__main__":

@@ -1,3 +1,4 @@
+import json
 import os
 import random
 from pathlib import Path
@@ -74,3 +75,65 @@ def saved_model(tmp_path):
         return tmp_path / family
 
     return save
+
+
+@pytest.fixture
+def run(capsys):
+    """A command's JSON."""
+    from hf_calib.cli import main
+
+    def as_json(*words):
+        capsys.readouterr()
+        main([*map(str, words), "--json"])
+        return json.loads(capsys.readouterr().out)
+
+    return as_json
+
+
+@pytest.fixture
+def say(capsys):
+    """A command's text, on one line."""
+    from hf_calib.cli import main
+
+    def as_text(*words):
+        capsys.readouterr()
+        main(list(map(str, words)))
+        return " ".join(capsys.readouterr().out.split())
+
+    return as_text
+
+
+@pytest.fixture(scope="session")
+def tickets(tmp_path_factory):
+    """Made-up tickets whose first letter mostly gives their class, and a tiny model to train on them."""
+    from tests import tiny
+
+    folder, draw = tmp_path_factory.mktemp("tickets"), random.Random(0)
+    for split, count in (("train", 300), ("validation", 600), ("test", 300)):
+        lines = ["text,label,urgent,team"]
+        for _ in range(count):
+            letters = [draw.choice("abcdef"), *(draw.choice("klmnopqr") for _ in range(draw.randint(1, 5)))]
+            truth = "abcdef".index(letters[0]) % 3 if letters[0] < "d" or draw.random() < 0.5 else draw.randrange(3)
+            names = (["billing", "login", "refund"][truth], ["yes", "no", "no"][truth], draw.choice(["north", "south"]))
+            lines.append(",".join([" ".join(letters), *names]))
+        (folder / f"{split}.csv").write_text("\n".join(lines) + "\n")
+    for part in (tiny.model("bert", "SequenceClassification"), tiny.tokenizer()):
+        part.save_pretrained(folder / "base")
+    return folder
+
+
+@pytest.fixture
+def classify(tickets, tmp_path):
+    """Train on the tickets."""
+    from hf_calib.cli import main
+
+    def train(flags="", name="run"):
+        files = " ".join(f"--{split}_file {tickets}/{split}.csv" for split in ("train", "validation", "test"))
+        quick = "--use_cpu --disable_tqdm --save_strategy no --eval_strategy no --per_device_eval_batch_size 300"
+        usual = (
+            f"--model_name_or_path {tickets}/base --learning_rate 0.02 --max_steps 40 --output_dir {tmp_path / name}"
+        )
+        main(f"classify-text {files} {quick} {usual} {flags}".split())
+        return tmp_path / name
+
+    return train

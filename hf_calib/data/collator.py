@@ -34,6 +34,9 @@ class CalibCollator:
         pad_to_multiple_of: Round each padded length up to a multiple of this.
         mlm_probability: The share of tokens that a masked LM predicts; 0.15 by default. Setting it turns masking on.
         completion_only: Where rows have a `completion_mask` or `assistant_masks`, learn only the tokens marked 1.
+
+    Example:
+        loader = DataLoader(rows, batch_size=16, collate_fn=CalibCollator(tokenizer, model))
     """
 
     tokenizer: Any
@@ -56,6 +59,9 @@ class CalibCollator:
                 raise InputError(f"mlm_probability is {self.mlm_probability}, but must lie in (0, 1].")
             if self.tokenizer.mask_token_id is None:
                 raise InputError("mlm_probability needs a tokenizer with a mask token. Leave it unset for a causal LM.")
+
+    def fit_to(self, model: Any, shifts_labels: bool = True) -> None:
+        self.model, self._model_shifts_labels = model, shifts_labels
 
     @property
     def task(self) -> Task:

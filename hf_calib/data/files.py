@@ -2,137 +2,129 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from datasets import Dataset, load_dataset
 
-from hf_calib.data.delimited import plain_name, read_delimited
-from hf_calib.data.opening import read_parquet, read_text, require_file
+from hf_calib.data.columns import LABEL_NAMES, NO_HEADER, Layout, fitting_layouts, require_columns
+from hf_calib.data.delimited import is_index_column, plain_name, read_delimited
+from hf_calib.data.json_rows import JSON_SUFFIXES, json_records
+from hf_calib.data.opening import read_parquet, read_text, require_file, suffix_of, text_lines
+from hf_calib.data.reading import UTF_8, FileFormat
+from hf_calib.data.run_predictions import OTHER_COLUMN
 from hf_calib.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# Each wanted column, with the names that it may have in a file. A reader takes the first layout that it finds.
-Layout = Mapping[str, Sequence[str]]
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-TABLE_SUFFIXES = (".csv", ".tsv", *_JSON_SUFFIXES, ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet")
 LINE = "line"
+# Ends a row that is only a piece of a very long line. No text that was read can hold it.
+CONTINUED = "\0"
+_LONGEST_LINE, _PIECE = 100_000, 10_000
+_SEVERAL_LABELS = " Several labels a row are not supported: give each row one."
 
 
-def find_columns(found: Iterable[str], layouts: Sequence[Layout]) -> dict[str, str] | None:
-    """Each wanted column's name among those found. `translation.en` answers to `en`."""
-    found = list(found)
-    for layout in layouts:
-        chosen = {}
-        for wanted, names in layout.items():
-            for name in map(plain_name, names):
-                matches = [
-                    each for each in found if name in (plain_name(each), plain_name(each).removeprefix("translation."))
-                ]
-                if len(matches) > 1:
-                    raise InputError(f"More than one column is named {name!r}: {matches}. Rename or remove one.")
-                if matches:
-                    chosen[wanted] = matches[0]
-                    break
-        if len(set(chosen.values())) == len(layout):
-            return chosen
-    return None
+def is_table(path: Path) -> bool:
+    return suffix_of(path) in TABLE_SUFFIXES
 
 
-def require_columns(where: Any, found: Sequence[str], layouts: Sequence[Layout]) -> dict[str, str]:
-    chosen = find_columns(found, layouts)
-    if chosen is None:
-        wanted = ", or ".join(" and ".join(repr(names[0]) for names in layout.values()) for layout in layouts)
-        listed = ", ".join(repr(name[:40]) for name in found[:20])
-        raise InputError(f"{where} needs the columns {wanted}. Found: {listed}. Rename them, or add a header row.")
-    return chosen
-
-
-def read_table(path: Path, layouts: Sequence[Layout]) -> Dataset:
+def read_table(path: Path, layouts: Sequence[Layout], form: FileFormat = UTF_8, keeps_others: bool = False) -> Dataset:
+    """A column of text for each role. With `keeps_others`, the file's other columns come too, as `column.NAME`."""
     require_file(path)
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return select_columns(Dataset(read_parquet(path)), layouts, path)
-    if suffix in _JSON_SUFFIXES:
-        return _read_json(path, layouts)
-    if suffix not in (".csv", ".tsv", ".txt"):
+    if suffix_of(path) == ".parquet":
+        return select_columns(Dataset(read_parquet(path)), layouts, path, keeps_others)
+    if suffix_of(path) in JSON_SUFFIXES:
+        return _read_json(path, layouts, form, keeps_others)
+    if suffix_of(path) not in (".csv", ".tsv", ".txt"):
         raise InputError(f"{path} is not of a known kind. Use one of {', '.join(TABLE_SUFFIXES)}.")
-    header, lines = read_delimited(path, lambda names: find_columns(names, layouts) is not None)
-    places = {wanted: header.index(name) for wanted, name in require_columns(path, header, layouts).items()}
-    rows = [cells for _, cells in lines]
-    return Dataset.from_dict({wanted: [cells[place] for cells in rows] for wanted, place in places.items()})
+    header, lines = read_delimited(path, lambda names: bool(fitting_layouts(names, layouts)), form)
+    rows = [line.cells for line in lines] if fitting_layouts(header, layouts) else []
+
+    def cells_of(name: str) -> list[str]:
+        place = header.index(name)
+        return [cells[place] for cells in rows]
+
+    chosen = require_columns(path, header, layouts, cells_of)
+    return Dataset.from_dict(
+        {role: cells_of(name) for role, name in _with_others(chosen, header, keeps_others).items()}
+    )
 
 
-def _json_records(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place in the file. A nested `translation` is flattened."""
-    text = read_text(path)
-    is_array = text.lstrip().startswith("[")
-    records: list[tuple[str, Any]] = []
-    for number, line in enumerate([text] if is_array else text.split("\n"), 1):
-        try:
-            # A sentence that was written as a bare number keeps its spelling.
-            parsed = json.loads(line, parse_int=str, parse_float=str, strict=False) if line.strip() else None
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {error.lineno if is_array else number}: {error.msg}. "
-                "Write one JSON object on each line, or one array of objects."
-            ) from None
-        if is_array:
-            records += [(f"{path}, item {place}", record) for place, record in enumerate(parsed or (), 1)]
-        elif parsed is not None:
-            records.append((f"{path}, line {number}", parsed))
-    for where, record in records:
-        if not isinstance(record, dict):
-            raise InputError(f'{where} is not a JSON object. Write each row as {{"column": "text", ...}}.')
-        if isinstance(record.get("translation"), dict):
-            record = {f"translation.{name}": value for name, value in record.pop("translation").items()} | record
-        yield where, record
+def _with_others(chosen: dict[str, str], header: Sequence[str], keeps_others: bool) -> dict[str, str]:
+    others = [
+        name
+        for name in header
+        if keeps_others and name not in chosen.values() and not is_index_column(plain_name(name))
+    ]
+    return chosen | {OTHER_COLUMN + name.strip(): name for name in others}
 
 
-def _read_json(path: Path, layouts: Sequence[Layout]) -> Dataset:
-    columns: dict[str, list[str | None]] = {}
+def other_columns(rows: Dataset) -> dict[str, list[str]]:
+    names = [name for name in rows.column_names if name.startswith(OTHER_COLUMN)]
+    return {name.removeprefix(OTHER_COLUMN): [cell or "" for cell in rows[name][:]] for name in names}
+
+
+def _read_json(path: Path, layouts: Sequence[Layout], form: FileFormat, keeps_others: bool) -> Dataset:
+    rows: list[dict[str, str | None]] = []
     chosen_for: dict[tuple[str, ...], dict[str, str]] = {}
-    for where, record in _json_records(path):
+    for where, record in json_records(path, form.encoding):
         if tuple(record) not in chosen_for:
-            chosen_for[tuple(record)] = chosen = require_columns(where, list(record), layouts)
+            chosen = require_columns(where, list(record), layouts)
             layouts = [layout for layout in layouts if layout.keys() == chosen.keys()]
-        for wanted, name in chosen_for[tuple(record)].items():
-            if isinstance(record[name], bool):
-                record[name] = json.dumps(record[name])
-            if not isinstance(record[name], str | None):
-                raise InputError(f"{where}: {name} must be text, but is {str(record[name])[:40]}.")
-            columns.setdefault(wanted, []).append(record[name])
-    return Dataset.from_dict(columns)
+            chosen_for[tuple(record)] = _with_others(chosen, list(record), keeps_others)
+        rows.append({})
+        for role, name in chosen_for[tuple(record)].items():
+            value = json.dumps(record[name]) if isinstance(record[name], bool) else record[name]
+            if isinstance(value, str | None):
+                rows[-1][role] = value
+            elif not role.startswith(OTHER_COLUMN):
+                raise InputError(
+                    f"{where}: {name} must be text, but is {str(value)[:40]}.{_SEVERAL_LABELS * (role == 'label')}"
+                )
+    return Dataset.from_dict(
+        {role: [row.get(role) for row in rows] for role in dict.fromkeys(role for row in rows for role in row)}
+    )
 
 
-def select_columns(dataset: Dataset, layouts: Sequence[Layout], where: Any) -> Dataset:
+def select_columns(dataset: Dataset, layouts: Sequence[Layout], where: Any, keeps_others: bool = False) -> Dataset:
     dataset = dataset.flatten()
-    chosen = require_columns(where, dataset.column_names, layouts)
-    return Dataset(pa.table({wanted: as_text(dataset, name, where) for wanted, name in chosen.items()}))
+    chosen = require_columns(where, dataset.column_names, layouts, lambda name: dataset[name][:])
+    roles = _with_others(chosen, plain_columns(dataset), keeps_others)
+    return Dataset(pa.table({role: as_text(dataset, name, where) for role, name in roles.items()}))
+
+
+def plain_columns(dataset: Dataset) -> list[str]:
+    """Those whose cells can be written as text."""
+    kinds = (pa.types.is_primitive, pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
+    return [column.name for column in dataset.data.schema if any(is_kind(column.type) for is_kind in kinds)]
 
 
 def as_text(dataset: Dataset, name: str, where: Any) -> pa.Array:
     """Class numbers become their names, where the dataset has those."""
     column = dataset.select_columns(name).with_format("arrow")[:][name]
     if pa.types.is_nested(column.type):
-        raise InputError(f"{where}: {name} must hold text, but holds {column.type}.")
+        raise InputError(
+            f"{where}: {name} must hold text, but holds {column.type}.{_SEVERAL_LABELS * (plain_name(name) in LABEL_NAMES)}"
+        )
     if names := getattr(dataset.features[name], "names", None):
         column = pa.array([None if label is None or label < 0 else names[label] for label in column.to_pylist()])
     return column.cast(pa.large_string())
 
 
-def read_aligned(stem: Path, extensions: Layout) -> Dataset:
+def read_aligned(stem: Path, extensions: Layout, form: FileFormat = UTF_8) -> Dataset:
     """One file for each column, named `stem.extension`, with a row on each line. `line` numbers the rows from 0."""
     paths = {}
     for wanted, options in extensions.items():
-        candidates = [stem.with_name(f"{stem.name}.{extension}") for extension in options]
+        candidates = [stem.with_name(f"{stem.name}.{name}{packed}") for name in options for packed in ("", ".gz")]
         paths[wanted] = next((path for path in candidates if path.is_file()), candidates[0])
         require_file(paths[wanted])
+    if len({*paths.values()}) < len(paths):
+        raise InputError(f"{paths[wanted]} would be both sides. Give each language the code that its file ends in.")
     # Not `splitlines`, which also breaks at U+2028 and its like.
-    columns = {wanted: read_text(path).split("\n") for wanted, path in paths.items()}
+    columns = {wanted: read_text(path, form.encoding).split("\n") for wanted, path in paths.items()}
     for lines in columns.values():
         if not lines[-1]:
             lines.pop()
@@ -143,20 +135,33 @@ def read_aligned(stem: Path, extensions: Layout) -> Dataset:
     return Dataset.from_dict({wanted: lines[:shortest] for wanted, lines in columns.items()} | {LINE: range(shortest)})
 
 
-def read_lines(path: Path) -> Dataset:
+def read_lines(path: Path, form: FileFormat = UTF_8) -> Dataset:
     """Running text, a row for each line. Blank lines stay with the line above, so that the rows add up to the file."""
     require_file(path)
     rows: list[str] = []
-    for line in read_text(path).removesuffix("\n").split("\n"):
+    for line in text_lines(path, form.encoding):
+        line = line.removesuffix("\n") + "\n"
         if line.strip():
-            rows.append(line + "\n")
+            *starts, end = pieces(line)
+            rows += [*(start + CONTINUED for start in starts), end]
         elif rows:
-            rows[-1] += line + "\n"
+            rows[-1] += line
     return Dataset.from_dict({"text": rows})
 
 
+def pieces(text: str) -> Iterator[str]:
+    """A tokenizer takes over a hundred bytes for each letter, so a very long text is cut, before spaces if it can be."""
+    start = 0
+    while len(text) > _LONGEST_LINE and len(text) - start > 2 * _PIECE:
+        space = text.find(" ", start + _PIECE, start + 2 * _PIECE - 100)
+        end = space if space > 0 else start + _PIECE
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
 def without_blank_rows(dataset: Dataset, where: Any) -> Dataset:
-    names = [name for name in dataset.column_names if name != LINE]
+    names = [name for name in dataset.column_names if name != LINE and not name.startswith(OTHER_COLUMN)]
     kept, partly_blank, start = [], [], 0
     for batch in dataset.select_columns(names).iter(10_000) if names else ():
         for number, cells in enumerate(zip(*batch.values(), strict=True), start):
@@ -174,23 +179,27 @@ def without_blank_rows(dataset: Dataset, where: Any) -> Dataset:
     return dataset if len(kept) == len(dataset) else dataset.select(kept)
 
 
-def read_whole_table(path: Path, likely_columns: Sequence[str]) -> Dataset:
+def read_whole_table(path: Path, likely_columns: Sequence[str], form: FileFormat = UTF_8) -> Dataset:
     """Every column. The header is the first line with one of the likely columns, or else with several cells."""
     require_file(path)
-    if path.suffix.lower() == ".parquet":
+    if suffix_of(path) == ".parquet":
         return Dataset(read_parquet(path))
-    if path.suffix.lower() in _JSON_SUFFIXES:
-        records = [record for _, record in _json_records(path)]
+    if suffix_of(path) in JSON_SUFFIXES:
+        records = [record for _, record in json_records(path, form.encoding)]
         names = dict.fromkeys(name for record in records for name in record)
         return Dataset.from_dict(
             {name: [None if each.get(name) is None else str(each[name]) for each in records] for name in names}
         )
     likely = set(map(plain_name, likely_columns))
     for is_header in (lambda names: bool(likely & {*names}), lambda names: sum(map(bool, names)) > 1, any):
-        header, lines = read_delimited(path, is_header)
+        header, lines = read_delimited(path, is_header, form)
         if is_header([plain_name(name) for name in header]):
             break
-    rows = [cells for _, cells in lines]
+    if not form.column_names and not likely & {*map(plain_name, header)}:
+        logger.warning(
+            f"{path}: the row {', '.join(name[:30] for name in header[:6])!r} is taken as the header. {NO_HEADER}"
+        )
+    rows = [line.cells for line in lines]
     return Dataset.from_dict({name: [cells[place] for cells in rows] for place, name in enumerate(header)})
 
 

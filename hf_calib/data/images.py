@@ -14,12 +14,15 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_calib.data.files import as_text, require_columns
+from hf_calib.data.columns import names_for, require_columns
+from hf_calib.data.files import as_text, plain_columns
 from hf_calib.data.opening import read_parquet, require_file
+from hf_calib.data.run_predictions import OTHER_COLUMN
 from hf_calib.errors import InputError
 from hf_calib.vision.pixels import PixelFormat
 
-_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+IMAGE_NAMES = ("image", "img")
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 _MOST_CACHED_BYTES = 2 << 30
 _IMAGES_AT_ONCE = 256
 
@@ -30,14 +33,37 @@ def open_image(stored: Stored | None, name: str) -> Image.Image:
     """Upright and in RGB, as Transformers' pipelines load an image."""
     try:
         with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:  # type: ignore[index]
-            upright = ImageOps.exif_transpose(image)
-            if upright.mode.startswith("I;16"):  # Converting would clip it to white.
-                upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-            return upright.convert("RGB")
+            return _in_eight_bits(ImageOps.exif_transpose(image), image.format, name).convert("RGB")
+    except InputError:
+        raise
     except Exception as error:
         raise InputError(
             f"The image {name} is missing or broken ({type(error).__name__}). Replace or remove it."
         ) from None
+
+
+def _in_eight_bits(image: Image.Image, file_format: str | None, name: str) -> Image.Image:
+    """Converting a deeper image would clip it to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.asarray(image)
+    if image.mode.startswith("I;16") or (image.mode == "I" and file_format in ("PNG", "PPM")):
+        return Image.fromarray((values >> 8).astype(np.uint8))
+    if image.mode == "F" and values.min() >= 0 and values.max() <= 1:
+        return Image.fromarray((255 * values).round().astype(np.uint8))
+    raise InputError(
+        f"The image {name} has 32 bits a pixel, and nothing says which value is white. Save it with 8 or 16."
+    )
+
+
+def image_files(folder: Path) -> list[Path]:
+    """Relative to the folder and sorted, without hidden ones."""
+    paths = (
+        path.relative_to(folder)
+        for path in folder.rglob("*")
+        if path.suffix.lower() in IMAGE_SUFFIXES and path.is_file()
+    )
+    return sorted(path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts))
 
 
 def labelled_images(images: Sequence[Stored], labels: Sequence[str], names: Sequence[str]) -> datasets.Dataset:
@@ -49,21 +75,14 @@ def labelled_images(images: Sequence[Stored], labels: Sequence[str], names: Sequ
     return datasets.Dataset.from_dict({"image": images, "label": labels, "input": names}, datasets.Features(features))
 
 
-def read_images(path: Path, label_columns: list[str]) -> tuple[datasets.Dataset, list[str] | None]:
+def read_images(
+    path: Path, label_columns: list[str], image_column: str | None = None
+) -> tuple[datasets.Dataset, list[str] | None]:
     """A folder with a subfolder for each class, or a Parquet file; and the classes in order, if it declares them."""
     if not path.is_dir():
         require_file(path)
-        return select_images(datasets.Dataset(read_parquet(path)), label_columns, path.name)
-    found = [
-        each.relative_to(path)
-        for each in sorted(path.rglob("*"))
-        if each.suffix.lower() in _SUFFIXES and each.is_file()
-    ]
-    found = [
-        each
-        for each in found
-        if len(each.parts) > 1 and not any(part.startswith((".", "__MACOSX")) for part in each.parts)
-    ]
+        return select_images(datasets.Dataset(read_parquet(path)), label_columns, path.name, image_column)
+    found = [each for each in image_files(path) if len(each.parts) > 1]
     if not found:
         raise InputError(f"{path} has no images in subfolders. Put each class's images in a folder with its name.")
     stored = [{"bytes": None, "path": str(path / each)} for each in found]
@@ -73,16 +92,15 @@ def read_images(path: Path, label_columns: list[str]) -> tuple[datasets.Dataset,
 
 
 def select_images(
-    rows: datasets.Dataset, label_columns: list[str], where: str
+    rows: datasets.Dataset, label_columns: list[str], where: str, image_column: str | None = None
 ) -> tuple[datasets.Dataset, list[str] | None]:
-    layout = {
-        "image": ["image", "img"],
-        "label": label_columns,
-    }
-    chosen = require_columns(where, rows.column_names, [layout])
+    layout = {"image": names_for(image_column, IMAGE_NAMES), "label": label_columns}
+    chosen = require_columns(where, rows.column_names, [layout], lambda name: rows.data[name])
     selected = rows.select_columns(chosen["image"]).cast_column(chosen["image"], datasets.Image(decode=False))
     selected = selected if chosen["image"] == "image" else selected.rename_column(chosen["image"], "image")
     selected = selected.add_column("label", as_text(rows, chosen["label"], where))
+    for name in (name for name in plain_columns(rows) if name not in chosen.values()):
+        selected = selected.add_column(OTHER_COLUMN + name, as_text(rows, name, where))
     names = [f"{where}, row {number}" for number in range(1, len(rows) + 1)]
     return selected.add_column("input", names), getattr(rows.features[chosen["label"]], "names", None)
 

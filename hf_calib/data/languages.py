@@ -1,38 +1,55 @@
 """Tell a translation model which languages are meant."""
 
 import re
+from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+
+import langcodes
+from langcodes import Language
 
 from hf_calib.errors import InputError
 
-# ISO 639-1 code, English name (for T5's prefix) and NLLB code. For any other language, give the model's own code.
-_TABLE = """
-af Afrikaans afr_Latn; ar Arabic arb_Arab; bg Bulgarian bul_Cyrl; bn Bengali ben_Beng; ca Catalan cat_Latn;
-cs Czech ces_Latn; da Danish dan_Latn; de German deu_Latn; el Greek ell_Grek; en English eng_Latn;
-es Spanish spa_Latn; et Estonian est_Latn; fa Persian pes_Arab; fi Finnish fin_Latn; fr French fra_Latn;
-he Hebrew heb_Hebr; hi Hindi hin_Deva; hr Croatian hrv_Latn; hu Hungarian hun_Latn; id Indonesian ind_Latn;
-is Icelandic isl_Latn; it Italian ita_Latn; ja Japanese jpn_Jpan; ko Korean kor_Hang; lt Lithuanian lit_Latn;
-lv Latvian lvs_Latn; nl Dutch nld_Latn; no Norwegian nob_Latn; pl Polish pol_Latn; pt Portuguese por_Latn;
-ro Romanian ron_Latn; ru Russian rus_Cyrl; sk Slovak slk_Latn; sl Slovenian slv_Latn; sv Swedish swe_Latn;
-sw Swahili swh_Latn; ta Tamil tam_Taml; th Thai tha_Thai; tr Turkish tur_Latn; uk Ukrainian ukr_Cyrl;
-ur Urdu urd_Arab; vi Vietnamese vie_Latn; zh Chinese zho_Hans
-"""
-_LANGUAGES = [entry.split() for entry in _TABLE.split(";")]
 _LANGUAGE_TOKEN = re.compile(r"__([a-z]{2,3})__|([a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3})")
+_MARIAN_TAG = re.compile(r">>(\w+)<<")
+# On the scale of `langcodes`: another region passes, and another script or language does not.
+_FARTHEST = 9
 
 
-def _entry(language: str) -> list[str] | None:
-    spellings = {language.casefold(), re.split("[_-]", language)[0].casefold()}
-    return next((entry for entry in _LANGUAGES if spellings & {each.casefold() for each in entry}), None)
+def _language(code: str) -> Language | None:
+    """From any code, or an English name. None for a word that is neither, such as `noisy`."""
+    # The regions in mBART's codes are made up, as in fr_XX and ar_AR. Only that of Chinese says anything.
+    code = re.sub(r"_(XX|AR)$", "", code)
+    with suppress(ValueError):
+        if (language := Language.get(langcodes.standardize_tag(code, macro=True))).is_valid():
+            return language
+    with suppress(LookupError):
+        if (language := langcodes.find(code, "en")).language_name().casefold() == code.casefold():
+            return language
+    return None
 
 
-def iso_code(language: str) -> str:
-    return (_entry(language) or re.split("[_-]", language.casefold()))[0]
+def iso_code(code: str) -> str:
+    language = _language(code)
+    return language.language if language and language.language else re.split("[_-]", code.casefold())[0]
 
 
-def spellings(language: str) -> list[str]:
+def valid_codes(*codes: str) -> list[str]:
+    """For a model card, which the Hub refuses with any other."""
+    return list(dict.fromkeys(iso_code(code) for code in codes if _language(code)))
+
+
+def _english_name(code: str) -> str:
+    return Language.get(iso_code(code)).language_name() if _language(code) else code
+
+
+def spellings(code: str) -> list[str]:
     """What a column or a file's extension for this language may be called."""
-    return list(dict.fromkeys([language, iso_code(language), *(_entry(language) or ())]))
+    names = [code, iso_code(code), _english_name(code)]
+    if language := _language(code):
+        with suppress(LookupError):
+            names += [language.to_alpha3(), f"{language.to_alpha3()}_{language.maximize().script}"]
+    return list(dict.fromkeys(names))
 
 
 def source_prefix(config: Any, source: str, target: str, given: str | None) -> str:
@@ -43,16 +60,18 @@ def source_prefix(config: Any, source: str, target: str, given: str | None) -> s
     )
     prefix = tasks.get(task, {}).get("prefix") if given is None else given
     if prefix is None and config.model_type == "t5":
-        source_name, target_name = ((_entry(each) or [each, each])[1] for each in (source, target))
-        prefix = f"translate {source_name} to {target_name}: "
+        prefix = f"translate {_english_name(source)} to {_english_name(target)}: "
     if prefix is not None:
         config.task_specific_params = {**tasks, task: {**tasks.get(task, {}), "prefix": prefix}}
     return prefix or ""
 
 
-def set_languages(tokenizer: Any, model: Any, source: str, target: str) -> None:
-    """For mBART, M2M100 and NLLB: mark both sides with their codes, and make generation start in the target's."""
+def set_languages(tokenizer: Any, model: Any, source: str, target: str, given_prefix: str | None = None) -> None:
+    """Mark both sides with their codes for mBART, M2M100 and NLLB, or note the target's tag for a Marian model."""
     if not hasattr(tokenizer, "src_lang"):
+        tags = {found[1] for token in tokenizer.get_vocab() if (found := _MARIAN_TAG.fullmatch(token))}
+        if tags and given_prefix is None:
+            source_prefix(model.config, source, target, f">>{_own_code(target, tags)}<< ")
         return
     tokens = [*getattr(tokenizer, "lang_code_to_token", {}).values(), *tokenizer.get_vocab()]
     codes = {found[1] or found[2] for token in tokens if (found := _LANGUAGE_TOKEN.fullmatch(token))}
@@ -67,11 +86,14 @@ def set_languages(tokenizer: Any, model: Any, source: str, target: str) -> None:
         model.generation_config.decoder_start_token_id = model.config.decoder_start_token_id = last
 
 
-def _own_code(language: str, codes: set[str]) -> str:
-    exact = [code for spelling in spellings(language) for code in codes if code.casefold() == spelling.casefold()]
-    alike = sorted(code for code in codes if code.split("_")[0] == iso_code(language))
-    if exact or len(alike) == 1:
-        return (exact or alike)[0]
-    raise InputError(
-        f"The model does not know the language {language!r}. Use one of: {', '.join(alike or sorted(codes))}."
-    )
+def _own_code(asked: str, codes: Iterable[str]) -> str:
+    """The model's code for the same language in the same script."""
+    codes, wanted = sorted(codes), _language(asked)
+    if exact := [code for code in codes if code.casefold() == asked.casefold().replace("-", "_")]:
+        return exact[0]
+    distances = {code: wanted.distance(known) for code in codes if wanted and (known := _language(code))}
+    nearest = [code for code in distances if distances[code] == min(distances.values()) <= _FARTHEST]
+    if len(nearest) == 1:
+        return nearest[0]
+    alike = nearest or [code for code in codes if iso_code(code) == iso_code(asked)]
+    raise InputError(f"The model does not know the language {asked!r}. Use one of: {', '.join(alike or codes)}.")

@@ -89,6 +89,9 @@ class Stream(IterableDataset):
         self.drop_last, self.max_rows = drop_last, max_rows
         self.epoch = self.epochs_before_resuming = 0
 
+    def resume_in(self, epoch: int) -> None:
+        self.epochs_before_resuming = epoch
+
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch + self.epochs_before_resuming
         if hasattr(self.source.dataset, "set_epoch"):

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any, Literal
 
+import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
 
@@ -15,6 +16,14 @@ Task = Literal["seq2seq", "causal", "masked", "other"]
 def without_wrappers(model: nn.Module) -> Any:
     """The model inside DDP, DataParallel and `torch.compile`. PEFT stays, since it changes what the model computes."""
     return extract_model_from_parallel(model, keep_torch_compile=False)
+
+
+def is_sharded(model: nn.Module) -> bool:
+    if not torch.distributed.is_available():
+        return False
+    from torch.distributed.fsdp import FSDPModule
+
+    return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
 def base_model(model: nn.Module) -> Any:

@@ -1,5 +1,11 @@
 """Open a user's file, or say why not."""
 
+import codecs
+import gzip
+import io
+import re
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +14,8 @@ import pyarrow.parquet as pq
 import yaml
 
 from hf_calib.errors import InputError
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def require_file(path: Path) -> None:
@@ -19,18 +27,36 @@ def require_file(path: Path) -> None:
     raise InputError(f"No such file: {path}. {there}.")
 
 
-def read_text(path: Path) -> str:
+def suffix_of(path: Path) -> str:
+    """In lower case, and of the file inside if it is compressed."""
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
+    """One at a time, each ending in a plain line feed unless it is the last."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
+    name = "UTF-8" if codec == "utf-8-sig" else encoding
+    remedy = "Save it again as UTF-8, or name its encoding with --encoding, such as latin-1 or utf-16."
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object[: error.start].count(b"\n") + 1
-        raise InputError(f"{path} is not UTF-8 text (line {line}). Save it again as UTF-8.") from None
-    except OSError as error:
-        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
-    if "\0" in text:
-        raise InputError(f"{path} holds NUL bytes, so it is not UTF-8 text. Save it again as UTF-8.")
-    # A lone carriage return inside a line is text: taking it for a line's end would shift aligned files.
-    return text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+        with opener(path, "rt", encoding=codec, errors="surrogateescape", newline="\n") as file:
+            for number, line in enumerate(file, 1):
+                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                    what = "holds NUL bytes, so it is" if "\0" in line else "is"
+                    raise InputError(f"{path} {what} not {name} text (line {number}). {remedy}")
+                if number == 1 and not line.endswith("\n"):
+                    yield from io.StringIO(line, newline=None)  # Its lines, if any, end in carriage returns alone.
+                else:
+                    # A lone carriage return inside a line is text: taking it for an end would shift aligned files.
+                    yield line[:-2] + "\n" if line.endswith("\r\n") else line
+    except UnicodeError:
+        raise InputError(f"{path} is not {name} text. {remedy}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def read_text(path: Path, encoding: str = "utf-8") -> str:
+    return "".join(text_lines(path, encoding))
 
 
 def read_parquet(path: Path) -> pa.Table:

@@ -2,19 +2,27 @@
 
 import zipfile
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
+from hf_calib.calibration.record import Record
 from hf_calib.data.delimited import read_delimited
+from hf_calib.data.json_rows import JSON_SUFFIXES, json_records
 from hf_calib.data.labels import class_key
-from hf_calib.data.opening import read_parquet, require_file
+from hf_calib.data.opening import read_parquet, require_file, suffix_of
 from hf_calib.data.prediction_tables import EXPECTED, TWO_CLASSES, PredictionTable, is_header
+from hf_calib.data.reading import PredictionFormat
 from hf_calib.data.run_predictions import METADATA_KEY, from_run_table
 from hf_calib.errors import InputError
 from hf_calib.metrics.checks import checked_labels, checked_logits, checked_probs
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.sentences import Sentences
 from hf_calib.metrics.summary import MOST_CLASSES
 
 _IGNORED_LABEL = -100
@@ -25,13 +33,25 @@ def run_file(folder: Path, *splits: str) -> Path | None:
     return next((path for split in splits if (path := folder / f"{split}_predictions.parquet").is_file()), None)
 
 
-def read_predictions(path: Path, positive_label: str | None = None) -> Predictions:
+def read_predictions(path: Path, form: PredictionFormat | None = None) -> Predictions:
+    predictions = read_predictions_or_sentences(path, form or PredictionFormat())
+    if isinstance(predictions, Sentences):
+        raise InputError(
+            f"{path} holds the confidence and quality of sentences, and this needs labels and probabilities."
+        )
+    return predictions
+
+
+def read_predictions_or_sentences(path: Path, form: PredictionFormat) -> Predictions | Sentences:
     if path.is_dir():
+        Record.find(path)  # A run from a newer release is refused whole.
         path = run_file(path, "test", "validation") or path / "test_predictions.parquet"
     require_file(path)
     if not path.stat().st_size:
         raise InputError(f"{path} is empty.")
-    found = _read(path, positive_label)
+    found, positive_label = _read(path, form), form.positive_label
+    if isinstance(found, Sentences):
+        return found
     if found.num_classes > MOST_CLASSES and not found.is_tokens:
         raise InputError(
             f"{path} has {found.num_classes:,} classes, and the limit is {MOST_CLASSES:,}. "
@@ -51,52 +71,82 @@ def read_predictions(path: Path, positive_label: str | None = None) -> Predictio
     return found if usual is None or found.about else found.in_class_order(list(usual))
 
 
-def _read(path: Path, positive_label: str | None) -> Predictions:
-    suffix = path.suffix.lower()
-    if suffix == ".npz":
-        return _read_arrays(path)
+def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
+    suffix = suffix_of(path)
+    if suffix in (".npz", ".npy"):
+        return _read_npz(path) if suffix == ".npz" else _read_npy(path, form.labels)
     if suffix == ".parquet":
         table = read_parquet(path)
         if METADATA_KEY in (table.schema.metadata or {}):
             return from_run_table(table, path)
         flat = [each.name for each in table.schema if not pa.types.is_nested(each.type)]
-        columns = [table[name].to_pylist() for name in flat]
-        return PredictionTable(
-            str(path), flat, columns, lambda row: f"{path}, row {row + 1}", positive_label
-        ).predictions()
+        cells = [table[name].to_pylist() for name in flat]
+        return PredictionTable(str(path), flat, cells, lambda row: f"{path}, row {row + 1}", form).read()
+    if suffix in JSON_SUFFIXES:
+        rows = list(json_records(path, form.encoding))
+        flat = list(dict.fromkeys(name for _, row in rows for name in row if not isinstance(row[name], list | dict)))
+        cells = [[row.get(name) for _, row in rows] for name in flat]
+        return PredictionTable(str(path), flat, cells, lambda row: rows[row][0], form).read()
     if suffix not in (".csv", ".tsv", ".txt"):
         raise InputError(
-            f"{path} is not of a known kind, and pickles are never loaded. Give a run's folder, an .npz file, or a "
-            f"CSV, TSV or Parquet table with {EXPECTED}."
+            f"{path} is not of a known kind, and pickles are never loaded. Give a run's folder, an .npz or .npy file, "
+            f"or a CSV, TSV, JSON Lines or Parquet table with {EXPECTED}."
         )
-    header, lines = read_delimited(path, is_header)
+    header, lines = read_delimited(path, lambda names: is_header(names, form), form)
     numbers, columns = array("q"), [[] for _ in header]
-    for number, cells in lines:
-        numbers.append(number)
-        for column, cell in zip(columns, cells, strict=True):
+    for line in lines:
+        numbers.append(line.number)
+        for column, cell in zip(columns, line.cells, strict=True):
             column.append(cell)
 
     def where(row: int) -> str:
         return f"{path}, line {numbers[row]} (data row {row + 1})"
 
-    return PredictionTable(str(path), header, columns, where, positive_label).predictions()
+    return PredictionTable(str(path), header, columns, where, form).read()
 
 
-def _read_arrays(path: Path) -> Predictions:
+@contextmanager
+def _reading_arrays(path: Path) -> Iterator[BinaryIO]:
     try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
-            names = {name.casefold(): name for name in saved}
-            kind = next((name for name in ("logits", "probs") if name in names), None)
-            arrays = [saved[names[name]] for name in ("labels", kind)] if kind and "labels" in names else None
-    except (ValueError, OSError, zipfile.BadZipFile) as error:
+        with path.open("rb") as file:
+            yield file
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(
-            f"{path} cannot be read: {error}. Save plain numbers with numpy.savez; pickles are never loaded."
+            f"{path} cannot be read: {error}. Save plain numbers with NumPy; pickles are never loaded."
         ) from None
-    if arrays is None:
+
+
+def _read_npy(path: Path, labels_file: str | None) -> Predictions:
+    if labels_file is None:
+        raise InputError(f"{path} holds no labels. Give their .npy file with --labels (or --validation_labels).")
+    arrays = []
+    for each in (Path(labels_file), path):
+        require_file(each)
+        with _reading_arrays(each) as file:
+            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+    values = arrays[1]
+    # Logits would hardly all lie between 0 and 1.
+    are_probs = values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
+    note = f"{path.name} was read as {'probabilities, since all' if are_probs else 'logits, since not all'} lie between 0 and 1."
+    return replace(_from_arrays(path, "probs" if are_probs else "logits", *arrays), notes=(note,))
+
+
+def _read_npz(path: Path) -> Predictions:
+    with _reading_arrays(path) as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+        names = {name.casefold(): name for name in saved}
+        kind = next((name for name in ("logits", "probs") if name in names), None)
+        arrays = [saved[names[name]] for name in ("labels", kind)] if kind and "labels" in names else None
+    if arrays is None or kind is None:
         raise InputError(
             f"{path} needs the arrays labels, and logits or probs. Found: {', '.join(names.values()) or 'none'}."
         )
-    labels, values = arrays
+    notes = (f"{path.name} has both logits and probs, and the logits were read.",) * (
+        {"logits", "probs"} <= names.keys()
+    )
+    return replace(_from_arrays(path, kind, *arrays), notes=notes)
+
+
+def _from_arrays(path: Path, kind: str, labels: np.ndarray, values: np.ndarray) -> Predictions:
     if labels.dtype.kind not in "biuf" or values.dtype.kind not in "iuf":
         raise InputError(
             f"{path}: labels and {kind} must be numbers, but their types are {labels.dtype} and {values.dtype}."

@@ -1,7 +1,9 @@
 """The predictions that a run stores, as Parquet. `docs/formats.md` describes the columns."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,70 +12,83 @@ import pyarrow.parquet as pq
 from hf_calib.errors import InputError
 from hf_calib.metrics.checks import Where, checked_labels, checked_logits, checked_probs
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.sentences import Sentences
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = b"hf_calib"
+OTHER_COLUMN = "column."  # Before the name of each of the input's other columns.
 _SCORES = ("confidence", "nll", "brier", "entropy")
+_VIEWS = ("calibrated", "repaired", "unrepaired")
 
 
 def write_run_predictions(path: Path, found: Predictions) -> None:
     """A row for each example. A token model's row has a list for each score; a classifier's has its logits."""
-    columns = {name: pa.array(values, pa.string()) for name, values in found.texts.items()}
+    texts = found.texts | {OTHER_COLUMN + name: values for name, values in found.columns.items()}
+    columns = {name: pa.array(values, pa.string()) for name, values in texts.items()}
+    versions = {"": found} | {f"{name}_": view for name, view in found.views.items()}
     if found.example is None:
-        logits = found.log_probs().astype(np.float32)
         columns |= {"label": found.labels, "predicted": found.predicted, "confidence": found.confidence}
-        columns["logits"] = pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])
+        for prefix, version in versions.items():
+            logits = version.log_probs().astype(np.float32)
+            columns[f"{prefix}logits"] = pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])
     else:
         lists = {"label": found.labels, "predicted": found.predicted, "count_in_training": found.count_in_training}
-        lists |= {name: getattr(found, name) for name in _SCORES}
-        lists |= {f"calibrated_{name}": getattr(found.calibrated, name, None) for name in _SCORES}
-        offsets = np.searchsorted(found.example, np.arange(max(map(len, found.texts.values())) + 1))
+        lists |= {prefix + name: getattr(version, name) for prefix, version in versions.items() for name in _SCORES}
+        offsets = np.searchsorted(found.example, np.arange(found.num_examples + 1))
         columns |= {
-            f"token_{name}": pa.LargeListArray.from_arrays(offsets, each)
-            for name, each in lists.items()
-            if each is not None
+            f"token_{name}": pa.LargeListArray.from_arrays(offsets, values)
+            for name, values in lists.items()
+            if values is not None
         }
-    metadata = {
-        "format_version": FORMAT_VERSION,
-        "kind": "tokens" if found.is_tokens else "classes",
-        "class_names": found.class_names,
-        **found.about,
-    }
+    if found.sentences is not None:
+        columns |= {"confidence": found.sentences.confidence, "quality": found.sentences.quality}
+    about = {"kind": "tokens" if found.is_tokens else "classes", "class_names": found.class_names}
+    metadata = found.about | about | {"format_version": FORMAT_VERSION}
     pq.write_table(pa.table(columns, metadata={METADATA_KEY: json.dumps(metadata)}), path)
 
 
 def from_run_table(table: pa.Table, path: Path) -> Predictions:
+    """Version 2 only added columns, so version 1 is read by their absence."""
     about = json.loads(table.schema.metadata[METADATA_KEY])
     if about["format_version"] > FORMAT_VERSION:
         raise InputError(
             f"{path} has format_version {about['format_version']}, which is newer than the {FORMAT_VERSION} that this "
             "release reads. Upgrade hf_calib."
         )
-    details = {
+    texts = {each.name: table[each.name].to_pylist() for each in table.schema if pa.types.is_string(each.type)}
+    others = [name for name in texts if name.startswith(OTHER_COLUMN)]
+    details: dict[str, Any] = {
         "class_names": {int(label): name for label, name in about.pop("class_names").items()},
-        "texts": {each.name: table[each.name].to_pylist() for each in table.schema if pa.types.is_string(each.type)},
+        "columns": {name.removeprefix(OTHER_COLUMN): texts.pop(name) for name in others},
+        "texts": texts,
         "about": about,
     }
 
     def flat(name: str) -> np.ndarray:
         return table[name].combine_chunks().flatten().to_numpy()
 
-    if about["kind"] == "classes":
+    def of_classes(prefix: str) -> Predictions:
         where = _rows_of(path, np.arange(len(table)))
-        logits = checked_logits(flat("logits").reshape(len(table), -1), where)
+        logits = checked_logits(flat(f"{prefix}logits").reshape(len(table), -1), where)
         return Predictions.from_logits(
             logits, checked_labels(table["label"].to_numpy(), logits.shape[1], where), **details
         )
-    example = np.repeat(np.arange(len(table)), table["token_label"].combine_chunks().value_lengths())
-    lists = {name.removeprefix("token_"): flat(name) for name in table.column_names if name.startswith("token_")}
 
-    def scored(prefix: str, **more: object) -> Predictions:
-        scores = {name: lists[prefix + name].astype(np.float64) for name in _SCORES}
+    def of_tokens(prefix: str) -> Predictions:
+        example = np.repeat(np.arange(len(table)), table["token_label"].combine_chunks().value_lengths())
+        scores: dict[str, Any] = {name: flat(f"token_{prefix}{name}").astype(np.float64) for name in _SCORES}
         scores["confidence"] = checked_probs(scores["confidence"], _rows_of(path, example))
-        return Predictions(lists["label"], lists["predicted"], example=example, **scores, **details, **more)  # type: ignore[arg-type]
+        return Predictions(flat("token_label"), flat("token_predicted"), example=example, **scores, **details)
 
-    calibrated = scored("calibrated_") if "calibrated_nll" in lists else None
-    return scored("", count_in_training=lists.get("count_in_training"), calibrated=calibrated)
+    read, names = of_classes if about["kind"] == "classes" else of_tokens, table.column_names
+    return replace(
+        read(""),
+        views={name: read(f"{name}_") for name in _VIEWS if {f"{name}_logits", f"token_{name}_nll"} & {*names}},
+        count_in_training=flat("token_count_in_training") if "token_count_in_training" in names else None,
+        sentences=Sentences(table["confidence"].to_numpy(), table["quality"].to_numpy())
+        if "quality" in names
+        else None,
+    )
 
 
 def _rows_of(path: Path, rows: np.ndarray) -> Where:

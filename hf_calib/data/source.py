@@ -1,11 +1,12 @@
 """A dataset with its collator, and what can be learned of its rows before training."""
 
+import hashlib
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import count, islice
 from typing import Any
 
 import datasets
@@ -13,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, Subset
 
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX, check_labels
 
 _SCAN_ROWS = 4096
-_SUSPECTS_TO_CONFIRM = 64
+_SUSPECTS_TO_CONFIRM = _FINGERPRINT_ROWS = 64
 
 
 @contextmanager
@@ -79,6 +80,60 @@ class Source:
         """Whether the rows are token ids alone, so that reading all of them is cheap."""
         return not self.is_stream and "input_ids" in self.columns and not self._is_media
 
+    def subset(self, indices: Sequence[int]) -> "Source":
+        """Of a stream, that many rows from its start."""
+        if self.is_stream:
+            with seeded(0):
+                return Source(list(islice(self.dataset, len(indices))), self.collate)
+        return Source(Subset(self.dataset, [int(index) for index in indices]), self.collate)
+
+    def batches(self, size: int) -> Iterator[Any]:
+        """In order, and alike each time."""
+        with seeded(0):
+            rows = iter(self.dataset) if self.is_stream else None
+        for start in count(0, size):
+            with seeded(0):
+                taken = list(islice(rows, size)) if rows else self._rows_between(start, start + size)
+                batch = (
+                    self.collate([dict(row) if isinstance(row, Mapping) else row for row in taken]) if taken else None
+                )
+            if batch is None:
+                return
+            yield batch
+
+    def _rows_between(self, start: int, end: int) -> list[Any]:
+        return self.rows(range(start, min(end, len(self.dataset)))) if start < len(self.dataset) else []
+
+    @property
+    def is_flattened(self) -> bool:
+        """Whether the collator joins a batch's rows into one."""
+        return self.is_tokenised and len(self.first_rows) > 1 and len(self.first_batch().get("input_ids", "..")) == 1
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The number of rows, and a digest of each column: of all stored tokens, and otherwise of a sample of rows."""
+        size = None if self.is_stream else len(self.dataset)
+        if self.is_tokenised and self._is_stored:
+            names = sorted(self.columns & {"input_ids", "labels", "label", "completion_mask", "assistant_masks"})
+            return {"rows": size, **{name: _digest(map(_numbers, self._column(name))) for name in names}}
+        first, second = self._sample_digests(), self._sample_digests()
+        # A transform with a random generator of its own never gives the same twice.
+        return {"rows": size, **{name: digest for name, digest in first.items() if second[name] == digest}}
+
+    def _sample_digests(self) -> dict[str, str]:
+        if not self.columns:
+            return {}
+        rows, most = self.first_rows, _SCAN_ROWS if self.is_tokenised else _FINGERPRINT_ROWS
+        if not self.is_stream:
+            with seeded(0):
+                rows = self.rows(np.unique(np.linspace(0, len(self.dataset) - 1, most).astype(int)).tolist())
+        kinds = (int, float, list, np.ndarray, np.number, torch.Tensor)
+        names = [name for name in sorted(self.columns) if isinstance(rows[0][name], kinds)]
+        return {name: _digest(_rounded(row[name]) for row in rows) for name in names}
+
+    @property
+    def _is_stored(self) -> bool:
+        return isinstance(self.dataset, datasets.Dataset) and self.dataset.format["type"] != "custom"
+
     def lengths(self, seq2seq: bool) -> np.ndarray:
         """Tokens in each row, as `[rows, sides]`: the input and, for a seq2seq model, the target."""
         if not self.is_tokenised:
@@ -116,8 +171,7 @@ class Source:
                 yield from (number * _SCAN_ROWS + np.unique(owners[outside])).tolist()
 
     def _column(self, name: str) -> Iterator[pa.Array]:
-        stored = isinstance(self.dataset, datasets.Dataset) and self.dataset.format["type"] != "custom"
-        table = self.dataset.select_columns(name).with_format("arrow") if stored else None
+        table = self.dataset.select_columns(name).with_format("arrow") if self._is_stored else None
         for start in range(0, len(self.dataset), _SCAN_ROWS):
             if table is not None:
                 yield table[start : start + _SCAN_ROWS][name].combine_chunks()
@@ -125,3 +179,29 @@ class Source:
                 with seeded(0):
                     rows = self.rows(range(start, min(start + _SCAN_ROWS, len(self.dataset))))
                 yield pa.array([np.asarray(row[name]).tolist() for row in rows])
+
+
+def _numbers(column: pa.Array) -> np.ndarray:
+    lengths = []
+    while pa.types.is_nested(column.type):
+        lengths.append(np.asarray(pc.list_value_length(column)))
+        column = pc.list_flatten(column)
+    return np.concatenate([*lengths, column.to_numpy(zero_copy_only=False)]).astype(np.float64)
+
+
+def _rounded(value: Any) -> np.ndarray:
+    """In half precision if it is a float, so that another machine's rounding hardly shows."""
+    if isinstance(value, torch.Tensor):
+        return (value.half() if value.is_floating_point() else value.long()).cpu().numpy()
+    try:
+        array = np.asarray(value)
+    except ValueError:  # Lists of unequal length.
+        return np.array(len(value))
+    return array.astype({"f": np.float16, "i": np.int64, "u": np.int64}.get(array.dtype.kind, bool))
+
+
+def _digest(arrays: Iterable[np.ndarray]) -> str:
+    digest = hashlib.blake2b(digest_size=12)
+    for array in arrays:
+        digest.update(array.tobytes())
+    return digest.hexdigest()

@@ -1,19 +1,21 @@
 """Tokenise text for seq2seq, causal and masked models."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 from datasets import Dataset
 
+from hf_calib.data.files import CONTINUED, pieces
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
 
 _LINES_AT_ONCE = 1000
+_MOST_UNKNOWN = 0.1
 
 
 def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_source: int, max_target: int) -> Dataset:
@@ -30,10 +32,31 @@ def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_s
         targets, target_cut = encode("text_target", batch["target"], max_target)
         return {"input_ids": sources, "labels": targets, "cut": np.logical_or(source_cut, target_cut).tolist()}
 
-    return _mapped(pairs, encode_both, name, "pairs", f"limits: {max_source} source and {max_target} target tokens")
+    rows = _mapped(pairs, encode_both, name, "pairs", f"limits: {max_source} source and {max_target} target tokens")
+    check_known(_tokens_of(rows, "labels"), tokenizer, f"{name} targets", are_learned=True)
+    check_known(_tokens_of(rows, "input_ids"), tokenizer, f"{name} sources", are_learned=False)
+    return rows
 
 
-def _special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+def _tokens_of(rows: Dataset, column: str) -> Iterator[np.ndarray]:
+    for batch in rows.select_columns(column).with_format("arrow").iter(10_000):
+        yield batch[column].combine_chunks().flatten().to_numpy()
+
+
+def check_known(tokens: Iterable[np.ndarray], tokenizer: Any, what: str, are_learned: bool) -> None:
+    """A model that is taught to write `<unk>` gets a fine loss and produces nothing."""
+    if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
+        return
+    unknown, total = np.sum([(0, 0), *((np.sum(part == tokenizer.unk_token_id), len(part)) for part in tokens)], axis=0)
+    share = unknown / max(1, total)
+    fault = f"{share:.0%} of the tokens of the {what} are unknown to the model's tokenizer, which lacks their letters."
+    if are_learned and share > _MOST_UNKNOWN:
+        raise InputError(f"{fault} Choose a model that covers this language, or train one --from_scratch.")
+    if share > _MOST_UNKNOWN / 5:
+        logger.warning(fault)
+
+
+def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     text = np.flatnonzero(np.array(encoded.special_tokens_mask) == 0)
     return encoded.input_ids[: text[0]], encoded.input_ids[text[-1] + 1 :]
@@ -44,11 +67,13 @@ def _token_stream(texts: Dataset, tokenizer: Any) -> np.ndarray:
     closing = [token for token in (tokenizer.eos_token_id, tokenizer.sep_token_id) if token is not None][:1]
     parts = []
     for batch in texts.iter(_LINES_AT_ONCE):
-        for is_running, group in groupby(batch["text"], lambda text: text.endswith("\n")):
-            rows = list(group)
-            rows = ["".join(rows)] if is_running else rows
-            for tokens in tokenizer(rows, add_special_tokens=False, verbose=False).input_ids:
-                parts.append(np.array(tokens if is_running else tokens + closing, dtype=np.int32))
+        for is_running, group in groupby(batch["text"], lambda text: text.endswith(("\n", CONTINUED))):
+            for text in ["".join(group)] if is_running else group:
+                for piece in text.split(CONTINUED) if is_running else pieces(text):
+                    parts.append(
+                        np.array(tokenizer(piece, add_special_tokens=False, verbose=False).input_ids, np.int32)
+                    )
+                parts.append(np.array([] if is_running else closing, np.int32))
     return np.concatenate(parts)
 
 
@@ -67,8 +92,9 @@ def tokenise_text(
     texts: Dataset, name: str, tokenizer: Any, block_size: int, stride: int | None, masked: bool
 ) -> Dataset:
     """Blocks of one long text. Without a `stride`, blocks for a causal LM share just one token."""
-    before, after = (np.array(tokens, dtype=np.int32) for tokens in _special_tokens_around(tokenizer))
+    before, after = (np.array(tokens, dtype=np.int32) for tokens in special_tokens_around(tokenizer))
     stream = _token_stream(texts, tokenizer)
+    check_known([stream], tokenizer, f"{name} text", are_learned=True)
     size = block_size - len(before) - (len(after) if masked else 0)
     if size < 2 or len(stream) < 2:
         raise InputError(f"{name} has {len(stream)} tokens, and a block room for {size}. Both must be at least 2.")
@@ -90,7 +116,7 @@ def tokenise_text(
 
 def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: int) -> Dataset:
     """Prompt and completion are tokenised apart, as they are when the model is used. Only the completion is learned."""
-    before = _special_tokens_around(tokenizer)[0]
+    before = special_tokens_around(tokenizer)[0]
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
 
     def encode(texts: Sequence[str]) -> list[list[int]]:
@@ -108,7 +134,10 @@ def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: i
             columns["completion_mask"].append(([0] * len(prompt) + [1] * len(completion))[:block_size])
         return columns
 
-    return _mapped(rows, encode_both, name, "rows", f"limit: {block_size} tokens")
+    encoded = _mapped(rows, encode_both, name, "rows", f"limit: {block_size} tokens")
+    pairs = zip(_tokens_of(encoded, "input_ids"), _tokens_of(encoded, "completion_mask"), strict=True)
+    check_known((tokens[mask == 1] for tokens, mask in pairs), tokenizer, f"{name} completions", are_learned=True)
+    return encoded
 
 
 def tokenise_texts(rows: Dataset, name: str, tokenizer: Any, limit: int) -> Dataset:
@@ -119,7 +148,9 @@ def tokenise_texts(rows: Dataset, name: str, tokenizer: Any, limit: int) -> Data
             "cut": [len(row) > limit for row in whole],
         }
 
-    return _mapped(rows, encode, name, "texts", f"limit: {limit} tokens")
+    encoded = _mapped(rows, encode, name, "texts", f"limit: {limit} tokens")
+    check_known(_tokens_of(encoded, "input_ids"), tokenizer, f"{name} texts", are_learned=False)
+    return encoded
 
 
 def _mapped(rows: Dataset, encode: Callable[[Any], Any], name: str, unit: str, limits: str) -> Dataset:

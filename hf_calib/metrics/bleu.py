@@ -8,11 +8,18 @@ import sacrebleu
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 
 # sacreBLEU's default splits at spaces, which these languages do not write between words.
-_TOKENIZERS = {"zh": "zh", "ja": "char", "th": "char"}
+_TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "th", "km", "lo", "my", "bo", "dz"), "char")}
 
 
 def scorers(target_language: str) -> dict[str, Any]:
-    return {"bleu": sacrebleu.BLEU(tokenize=_TOKENIZERS.get(target_language)), "chrf": sacrebleu.CHRF()}
+    tokenizer = _TOKENIZERS.get(target_language.partition("-")[0])
+    return {"bleu": sacrebleu.BLEU(tokenize=tokenizer), "chrf": sacrebleu.CHRF()}
+
+
+def sentence_chrf(translations: list[str], references: list[str]) -> np.ndarray:
+    scorer = sacrebleu.CHRF()
+    pairs = zip(translations, references, strict=True)
+    return np.array([scorer.sentence_score(translation, [reference]).score for translation, reference in pairs])
 
 
 def translation_estimates(

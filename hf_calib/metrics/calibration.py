@@ -6,7 +6,7 @@ figure's own error. The lower end subtracts that error as it would be if the gap
 upper end needs only the error along the observed gaps, since a norm is convex.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 import numpy as np
@@ -76,7 +76,23 @@ class Binned:
         )
 
     def ece(self) -> Estimate:
-        return _norm_estimate(self.l1_parts())
+        estimate, bins = _norm_estimate(self.l1_parts()), self.reliability()
+        # Where a bin is all right or all wrong, no draw varies. Its accuracy is uncertain all the same.
+        unanimous = (bins.accuracy == 0) | (bins.accuracy == 1)
+        if estimate.value is None or estimate.draws is None or not unanimous.any():
+            return estimate
+        assert bins.low is not None and bins.high is not None
+        farthest = np.maximum(np.abs(bins.low - bins.confidence), np.abs(bins.high - bins.confidence))
+        growth = (farthest - np.abs(bins.accuracy - bins.confidence)) * bins.counts / bins.counts.sum()
+        high = max(estimate.high or 0.0, estimate.value + float(growth[unanimous].max()))
+        return replace(estimate, low=estimate.low or 0.0, high=min(1.0, high))
+
+    def ece_of_a_perfect_model(self) -> float:
+        """What chance alone gives on average, with these confidences and this many rows."""
+        counts, generator = self.counts[0].astype(int), np.random.default_rng(0)
+        confidence = np.nan_to_num(ratio(self.confidence[0], counts)).clip(0, 1)
+        hits = generator.binomial(counts, confidence, (1000, len(counts)))
+        return float(np.abs(hits - self.confidence[0]).sum(1).mean() / counts.sum())
 
     def mce(self) -> Estimate:
         """The largest gap. Its interval holds if those of all bins do, which are widened to make that 95% likely."""
@@ -103,6 +119,9 @@ def _norm_estimate(parts: np.ndarray) -> Estimate:
     if not len(draws):
         return Estimate(value)
     low, high = value - max(0, np.quantile(inflation, 0.975)), value - min(0, np.quantile(along_gaps, 0.025))
+    if high - low < 1e-12:
+        # Every draw is alike, which says nothing of how far the figure may be off.
+        return Estimate(value, draws=draws, error_bounds=(inflation, along_gaps))
     return Estimate(value, max(0.0, float(low)), min(1.0, float(high)), draws, (inflation, along_gaps))
 
 

@@ -10,6 +10,8 @@ Where = Callable[[int], str]
 # Room for probabilities that were rounded to two decimals.
 _SUM_TOLERANCE = 0.0201
 _ROUNDING = 1e-6
+# A probability that was summed from rounded parts may lie a little outside [0, 1].
+_RANGE_TOLERANCE = 1e-3
 
 
 def _refuse_first(faulty: np.ndarray, values: np.ndarray, where: Where, message: str) -> None:
@@ -22,7 +24,7 @@ def checked_probs(probs: np.ndarray, where: Where) -> np.ndarray:
     """In float64, with rows scaled to sum to exactly 1."""
     probs = probs.astype(np.float64)
     _refuse_first(np.isnan(probs), probs, where, "a probability is missing or NaN. Fill it in, or remove the row.")
-    outside = (probs < -_ROUNDING) | (probs > 1 + _ROUNDING)
+    outside = (probs < -_RANGE_TOLERANCE) | (probs > 1 + _RANGE_TOLERANCE)
     _refuse_first(
         outside, probs, where, "the probability {:g} is outside [0, 1]. Give fractions, not percentages or logits."
     )

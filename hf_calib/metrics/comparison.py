@@ -1,5 +1,6 @@
 """Compare two sets of predictions on the same examples, by the interval of their paired difference."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,14 +11,13 @@ from hf_calib.metrics.calibration import NUM_BINS
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.summary import bootstrap_for, summarise, translation_figures
+from hf_calib.metrics.table import better
 
 CANNOT_TELL = "cannot tell"
-# 1 where more is better.
-DIRECTIONS = {
-    **dict.fromkeys(("accuracy", "precision", "recall", "f1", "macro_f1", "roc_auc", "average_precision"), 1),
-    **dict.fromkeys(("nll", "perplexity", "brier", "ece"), -1),
-    **dict.fromkeys(("bleu", "chrf"), 1),
-}
+COMPARED = (
+    *("accuracy", "precision", "recall", "f1", "macro_f1", "roc_auc", "average_precision"),
+    *("nll", "perplexity", "brier", "ece", "aurc", "bleu", "chrf", "prr"),
+)
 _IDENTIFYING_TEXTS = ("id", "source", "reference", "input")
 
 
@@ -69,7 +69,10 @@ def judged(found: Difference, direction: int) -> Difference:
     return replace(found, verdict={1: "A", -1: "B", 0: CANNOT_TELL}[sign])
 
 
-def compare(a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int = 0) -> Comparison:
+def compare(
+    a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int = 0, also: Sequence[str] = ()
+) -> Comparison:
+    """`also` names metrics to compare beside the usual ones."""
     b = b.in_class_order(a.classes)
     same_tokenizer = share_tokenizer(a, b)
     check_same_examples(a, b, same_tokenizer)
@@ -88,8 +91,8 @@ def compare(a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int 
     if "bleu" in first and "bleu" in second:
         disagreement["different_translations"] = sum(map(str.__ne__, a.texts["prediction"], b.texts["prediction"]))
     metrics = {
-        name: difference(first[name], second[name], sign)
-        for name, sign in DIRECTIONS.items()
+        name: difference(first[name], second[name], better(name))
+        for name in (*COMPARED, *also)
         if name in first and name in second
     }
     if same_tokenizer and not a.is_tokens and metrics["accuracy"].verdict != CANNOT_TELL:

@@ -6,7 +6,7 @@ import numpy as np
 
 from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
 
-_MOST_LEVELS = 1000
+_MOST_LEVELS, _COARSE_LEVELS = 1000, 100
 
 
 class ClassCounts:
@@ -66,8 +66,26 @@ class RiskCoverage:
     coverage: np.ndarray
     risk: np.ndarray
 
+    @property
+    def area(self) -> float:
+        return float(np.diff(self.coverage, prepend=0) @ self.risk)
+
 
 def risk_coverage(confidence: np.ndarray, correct: np.ndarray) -> RiskCoverage:
     thresholds, right, wrong = counts_by_score(confidence, correct)
     answered = (right + wrong).cumsum()
     return RiskCoverage(thresholds, answered / len(correct), wrong.cumsum() / answered)
+
+
+def risk_coverage_area(bootstrap: Bootstrap, confidence: np.ndarray, correct: np.ndarray) -> Estimate:
+    """The error rate among the rows that are at least as confident as a row, averaged over the rows."""
+
+    def area(right: np.ndarray, wrong: np.ndarray) -> np.ndarray:
+        rows = right + wrong
+        return (rows * wrong.cumsum(-1) / np.maximum(1, rows.cumsum(-1))).sum(-1) / rows.sum(-1)
+
+    exact = area(*counts_by_score(confidence, correct)[1:])
+    edges = np.unique(np.quantile(-confidence, np.linspace(0, 1, _COARSE_LEVELS)))
+    level = np.searchsorted(edges, -confidence)
+    drawn = area(*(bootstrap.sums(side, level, len(edges)) for side in (correct, ~correct)))
+    return Estimate.from_draws(np.append(exact, np.clip(drawn[1:] - drawn[0] + exact, 0, 1)))

@@ -1,5 +1,6 @@
 """95% intervals."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any
@@ -52,7 +53,7 @@ class Estimate:
     @classmethod
     def of_rate(cls, successes: np.ndarray, trials: np.ndarray, independent: bool = True) -> "Estimate":
         found = cls.from_draws(ratio(successes, trials))
-        if found.value is None or not independent:
+        if found.value is None or (not independent and found.low != found.high):
             return found
         return cls(found.value, *wilson_interval(round(successes[0]), round(trials[0])), found.draws)
 
@@ -80,6 +81,10 @@ class Bootstrap:
         # One unit says nothing about its own variation.
         picks = generator.integers(self._size, size=(_DRAWS * (num_units > 1), self._size))
         self._weights = np.array([np.ones(self._size), *(np.bincount(row, minlength=self._size) for row in picks)])
+
+    def unit_repeats(self, draws: int) -> Iterator[np.ndarray]:
+        """How often each unit occurs in the data, and in each of the first draws."""
+        return (weights.astype(int)[self._block_of_unit] for weights in self._weights[: 1 + draws])
 
     def sums(self, values: np.ndarray | None, categories: np.ndarray, count: int) -> np.ndarray:
         """`[1 + draws, count]`: the sum of `values`, or the targets, in each category. Row 0 is the data's."""

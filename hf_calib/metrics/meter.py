@@ -11,7 +11,6 @@ from hf_calib.losses.checks import real_rows
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.scores import Scores, score
 
-LOWER_IS_BETTER = ("nll", "perplexity", "ece", "brier", "entropy")
 _MEANS = ("nll", "brier", "entropy")
 
 
@@ -20,6 +19,12 @@ class CalibrationMeter:
 
     Each is a mean over targets, so batching does not change it. ECE is top-label, over `num_bins` bins of equal width
     that are closed on the right. Sums are float64 and counts int64.
+
+    Example:
+        meter = CalibrationMeter()
+        for inputs, labels in batches:
+            meter.update(model(inputs), labels)
+        meter.compute()["ece"]
     """
 
     def __init__(self, num_bins: int = 15) -> None:

@@ -1,10 +1,13 @@
 """A model's predictions on labelled data, in as much detail as was kept."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from scipy.special import entr, log_softmax
+
+from hf_calib.metrics.sentences import Sentences
 
 # A probability of 0 for the true label has an infinite NLL. It is raised to this, as in scikit-learn.
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
@@ -18,7 +21,12 @@ class Predictions:
         probs, logits: `[targets, classes]`, if the whole distribution is known.
         example: For tokens, the number of each one's sentence, ascending. `texts` has an entry for each sentence.
         class_names: By class. For tokens, only those that occur.
-        calibrated: The same predictions after temperature scaling, where that cannot be worked out from these.
+        columns: The input's other columns, with an entry for each example.
+        sentences: The confidence and quality of each generated sentence.
+        views: The same predictions with other probabilities, where those cannot be worked out from these: under the
+            NLL's temperature ("calibrated"), under the chosen repair ("repaired"), or before it was folded in
+            ("unrepaired").
+        notes: What had to be decided in reading them.
     """
 
     labels: np.ndarray
@@ -34,7 +42,10 @@ class Predictions:
     class_names: dict[int, str] = field(default_factory=dict)
     texts: dict[str, list[str]] = field(default_factory=dict)
     about: dict[str, Any] = field(default_factory=dict)
-    calibrated: "Predictions | None" = None
+    columns: dict[str, Sequence[str]] = field(default_factory=dict)
+    sentences: Sentences | None = None
+    views: dict[str, "Predictions"] = field(default_factory=dict)
+    notes: tuple[str, ...] = ()
 
     @classmethod
     def from_logits(cls, logits: np.ndarray, labels: np.ndarray, **details: Any) -> "Predictions":
@@ -61,8 +72,31 @@ class Predictions:
         )
 
     def with_logits(self, logits: np.ndarray) -> "Predictions":
-        details = {name: getattr(self, name) for name in ("example", "class_names", "texts", "about")}
-        return Predictions.from_logits(logits, self.labels, **details)
+        return Predictions.from_logits(logits, self.labels, **self._details())
+
+    def _details(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("example", "class_names", "texts", "about", "columns", "notes")}
+
+    def select(self, examples: np.ndarray) -> "Predictions":
+        """The examples with these numbers, which must ascend, and all their targets."""
+        targets, example = examples, None
+        if self.example is not None:
+            targets = np.flatnonzero(np.isin(self.example, examples))
+            example = np.searchsorted(examples, self.example[targets])
+        arrays = {name: values[targets] for name, values in vars(self).items() if isinstance(values, np.ndarray)}
+        return replace(
+            self,
+            **arrays | {"example": example},
+            texts={name: [values[row] for row in examples] for name, values in self.texts.items()},
+            columns={name: [values[row] for row in examples] for name, values in self.columns.items()},
+            sentences=self.sentences and self.sentences.select(examples),
+            views={name: view.select(examples) for name, view in self.views.items()},
+        )
+
+    @property
+    def num_examples(self) -> int:
+        """A sentence without targets counts too."""
+        return max(map(len, self.texts.values()), default=int(self.units[-1]) + 1)
 
     def log_probs(self) -> np.ndarray:
         assert self.probs is not None
@@ -99,15 +133,12 @@ class Predictions:
         if self.probs is None or own == wanted or sorted(own) != sorted(wanted):
             return self
         order = [own.index(name) for name in wanted]
-        details: dict[str, Any] = {
-            "class_names": dict(enumerate(map(self.name_of, order))),
-            "texts": self.texts,
-            "about": self.about,
-        }
+        details = self._details() | {"class_names": dict(enumerate(map(self.name_of, order)))}
         make, values = (
             (Predictions.from_probs, self.probs) if self.logits is None else (Predictions.from_logits, self.logits)
         )
-        return make(values[:, order], np.argsort(order)[self.labels], **details)
+        views = {name: view.in_class_order(names) for name, view in self.views.items()}
+        return make(values[:, order], np.argsort(order)[self.labels], views=views, **details)
 
     @property
     def classes(self) -> list[str]:

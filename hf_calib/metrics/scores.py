@@ -82,3 +82,23 @@ def nll_derivatives(logits: Tensor, labels: Tensor, beta: float) -> Derivatives:
         return Derivatives((mean - at_label) / beta, (weights.mul_(below_peak).sum(-1) / total - mean**2) / beta**2)
 
     return _in_chunks(of_chunk, logits, labels)
+
+
+class Curves(NamedTuple):
+    """For each target: whether it is predicted right, and its log-confidence and NLL at each inverse temperature."""
+
+    correct: Tensor
+    log_confidence: Tensor
+    nll: Tensor
+
+
+@torch.no_grad()
+def temperature_curves(logits: Tensor, labels: Tensor, betas: Sequence[float]) -> Curves:
+    def of_chunk(logits: Tensor, labels: Tensor) -> Curves:
+        peak, predicted = logits.max(-1, keepdim=True)
+        below_peak = logits - peak.to(torch.promote_types(logits.dtype, torch.float32))
+        log_totals = torch.stack([exp_without_underflow(below_peak * beta).sum(-1).log() for beta in betas], dim=1)
+        at_label = below_peak.gather(1, labels[:, None]) * below_peak.new_tensor(betas)
+        return Curves(predicted[:, 0] == labels, -log_totals, log_totals - at_label)
+
+    return _in_chunks(of_chunk, logits, labels)

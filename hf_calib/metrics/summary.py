@@ -6,22 +6,29 @@ import numpy as np
 from scipy.special import entr
 
 from hf_calib.metrics.calibration import NUM_BINS, Binned, classwise_ece, equal_mass_bins, equal_width_bins
-from hf_calib.metrics.decisions import ClassCounts, ranking_estimates
+from hf_calib.metrics.decisions import ClassCounts, ranking_estimates, risk_coverage_area
 from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.sentences import rejection_ratio
 
-MOST_CLASSES = 5000
+MOST_CLASSES = 25_000
+# Class-wise ECE takes a pass over the rows and a bootstrap for each class.
+_MOST_CLASSES_ONE_BY_ONE = 5000
 
 
 def bootstrap_for(predictions: Predictions, seed: int = 0) -> Bootstrap:
-    # A sentence without targets is still a sentence for BLEU.
-    sentences = max(map(len, predictions.texts.values()), default=None) if predictions.is_tokens else None
-    return Bootstrap(predictions.units, seed, sentences)
+    return Bootstrap(predictions.units, seed, predictions.num_examples)
 
 
 def top_label_bins(predictions: Predictions, bootstrap: Bootstrap, num_bins: int = NUM_BINS) -> Binned:
     confidence = predictions.confidence
     return Binned(bootstrap, confidence, predictions.correct, equal_width_bins(confidence, num_bins), num_bins)
+
+
+def positive_class_bins(predictions: Predictions, bootstrap: Bootstrap, num_bins: int = NUM_BINS) -> Binned:
+    assert predictions.probs is not None
+    probability = predictions.probs[:, 1]
+    return Binned(bootstrap, probability, predictions.labels == 1, equal_width_bins(probability, num_bins), num_bins)
 
 
 def summarise(
@@ -57,7 +64,9 @@ def summarise(
     figures |= {
         name: Estimate.from_draws(bootstrap.mean(values)) for name, values in means.items() if values is not None
     }
-    return figures | _calibration_errors(predictions, bootstrap, num_bins) | translation_figures(predictions, bootstrap)
+    figures |= _calibration_errors(predictions, bootstrap, num_bins)
+    figures["aurc"] = risk_coverage_area(bootstrap, predictions.confidence, predictions.correct)
+    return figures | translation_figures(predictions, bootstrap)
 
 
 def _calibration_errors(predictions: Predictions, bootstrap: Bootstrap, num_bins: int) -> dict[str, Estimate]:
@@ -65,7 +74,10 @@ def _calibration_errors(predictions: Predictions, bootstrap: Bootstrap, num_bins
     by_mass = Binned(bootstrap, confidence, predictions.correct, equal_mass_bins(confidence, num_bins), num_bins)
     errors = {"ece": by_width.ece(), "ece_equal_mass": by_mass.ece()}
     if predictions.probs is not None and not predictions.is_tokens:
-        errors["ece_classwise"] = classwise_ece(bootstrap, predictions.probs, predictions.labels, num_bins)
+        if predictions.num_classes <= _MOST_CLASSES_ONE_BY_ONE:
+            errors["ece_classwise"] = classwise_ece(bootstrap, predictions.probs, predictions.labels, num_bins)
+        if predictions.is_binary:
+            errors["ece_positive"] = positive_class_bins(predictions, bootstrap, num_bins).ece()
     return errors | {"mce": by_width.mce(), "debiased_rms_error": by_mass.debiased_rms_error()}
 
 
@@ -76,4 +88,7 @@ def translation_figures(predictions: Predictions, bootstrap: Bootstrap) -> dict[
     from hf_calib.metrics.bleu import translation_estimates
 
     language = predictions.about.get("target_language", "")
-    return translation_estimates(bootstrap, texts["prediction"], texts["reference"], language)
+    figures = translation_estimates(bootstrap, texts["prediction"], texts["reference"], language)
+    if predictions.sentences is not None:
+        figures["prr"] = rejection_ratio(predictions.sentences, bootstrap)
+    return figures

@@ -1,59 +1,104 @@
 """Everything that a report says, computed apart from how it is shown."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from hf_calib.calibration import fitting
+from hf_calib.calibration.record import Calibration
+from hf_calib.calibration.repairs import Desmoothing, Temperature
+from hf_calib.calibration.request import Request
+from hf_calib.calibration.temperature import fit_temperature
+from hf_calib.calibration.thresholds import Sweep
 from hf_calib.errors import InputError
 from hf_calib.metrics.calibration import NUM_BINS, Reliability
 from hf_calib.metrics.decisions import ClassCounts
-from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise, top_label_bins
-from hf_calib.metrics.temperature import fit_temperature
-from hf_calib.metrics.thresholds import Sweep, ThresholdRule
+from hf_calib.metrics.summary import bootstrap_for, positive_class_bins, summarise, top_label_bins
+from hf_calib.reporting import outcomes
 
 _SWEEP_POINTS = 200
 
 
 @dataclass
 class Measured:
+    """`reliability` is of the positive class where there are two, and has fewer bins where there are few rows."""
+
     metrics: dict[str, Estimate]
     reliability: Reliability
+    ece_of_a_perfect_model: float
 
 
 @dataclass
 class Analysis:
-    """`repaired` has the figures after "calibrated" (temperature scaling) and "desmoothed", where those were made."""
+    """`views` has the same data under other probabilities: "calibrated", "repaired", "unrepaired" and "desmoothed"."""
 
     predictions: Predictions
     decided: np.ndarray
     raw: Measured
     num_bins: int
-    repaired: dict[str, Measured] = field(default_factory=dict)
+    calibration: Calibration
+    views: dict[str, Measured] = field(default_factory=dict)
     per_class: dict[int, dict[str, Estimate]] = field(default_factory=dict)
     temperature: float | None = None
-    threshold: float | None = None
-    rule: ThresholdRule | None = None
     sweep: Sweep | None = None
+    abstention: outcomes.AbstentionOutcome | None = None
+    sets: outcomes.SetsOutcome | None = None
+    sliced_by: str | None = None
+    slices: dict[str, outcomes.Slice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def as_json(self) -> dict[str, Any]:
-        def plain(figures: dict[str, Estimate]) -> dict[str, Any]:
-            return {name: estimate.as_json() for name, estimate in figures.items()}
+    @property
+    def threshold(self) -> float | None:
+        return self.calibration.threshold
 
-        content = {"targets": len(self.decided), "metrics": plain(self.raw.metrics)}
-        if self.temperature is not None:
+    @property
+    def repaired(self) -> Measured:
+        """As the model would be shipped."""
+        return self.views.get("repaired", self.raw)
+
+    def as_json(self) -> dict[str, Any]:
+        content = {"targets": len(self.decided), "metrics": _plain(self.raw.metrics)}
+        content["ece_of_a_perfect_model"] = self.raw.ece_of_a_perfect_model
+        if self.temperature is not None or self.threshold is not None:
             content |= {"temperature": self.temperature, "threshold": self.threshold}
-        content |= {name: plain(measured.metrics) for name, measured in self.repaired.items()}
+        content |= {name: _plain(view.metrics) for name, view in self.views.items() if name != "repaired"}
+        if (repair := self.calibration.repair) is not None:
+            more = {"folded": self.calibration.folded, "held_out": self.calibration.held_out}
+            content["repair"] = repair.as_json() | {"metrics": _plain(self.repaired.metrics)} | more
+        content |= {
+            name: outcome.as_json()
+            for name, outcome in (("abstention", self.abstention), ("sets", self.sets))
+            if outcome
+        }
+        if self.sliced_by:
+            content["slices"] = {
+                name: {"examples": part.examples, "too_small": part.is_too_small, "metrics": _plain(part.metrics)}
+                | _plain(part.outcomes)
+                for name, part in self.slices.items()
+            }
         if self.per_class:
             content["per_class"] = {
-                self.predictions.name_of(label): plain(each) for label, each in self.per_class.items()
+                self.predictions.name_of(label): _plain(each) for label, each in self.per_class.items()
             }
         if self.sweep is not None:
             content["threshold_sweep"] = self.sweep_rows(_SWEEP_POINTS)
         return content | {"notes": self.notes}
+
+    def results(self, prefix: str) -> dict[str, Any]:
+        """What this adds to a run's `all_results.json`."""
+        results: dict[str, Any] = {}
+        shown = ("precision", "recall", "f1") * (self.threshold is not None) + ("prr",) * ("prr" in self.raw.metrics)
+        results |= {f"{prefix}_{name}": self.raw.metrics[name].value for name in shown}
+        results |= {"threshold": self.threshold} if self.threshold is not None else {}
+        results |= {
+            name: outcome.as_json()
+            for name, outcome in (("abstention", self.abstention), ("sets", self.sets))
+            if outcome
+        }
+        return results
 
     def sweep_rows(self, most: int) -> list[dict[str, float]]:
         """The validation data's sweep, thinned evenly by threshold. The chosen threshold is always in it."""
@@ -65,68 +110,136 @@ class Analysis:
         return [{name: float(values[place]) for name, values in columns.items()} for place in places if place > 0]
 
 
+def _plain(figures: dict[str, Estimate]) -> dict[str, Any]:
+    return {name: estimate.as_json() for name, estimate in figures.items()}
+
+
+def fitted_to(
+    test: Predictions,
+    validation: Predictions | None,
+    request: Request,
+    reserved: Predictions | None = None,
+    stored: Calibration | None = None,
+    threshold: float | None = None,
+) -> fitting.Fitted:
+    """What the validation data gives, or without any what is stored. Nothing is chosen on `test`."""
+    fitting.check_request(request, test)
+    if threshold is not None and not test.is_binary:
+        raise InputError("A threshold needs the probabilities of exactly two classes.")
+    if validation is None:
+        if request.threshold_rule is not None:
+            raise InputError(
+                "A threshold is chosen on validation data. Give --validation, or a --threshold of your own."
+            )
+        if request.wants_guarantee or request.repair not in ("auto", "none"):
+            raise InputError("A repair or a guarantee is fitted on validation data. Give it as --validation FILE.")
+        kept = (
+            stored
+            if stored and (stored.folded or request.repair == "auto")
+            else Calibration(threshold=stored and stored.threshold)
+        )  # type: ignore[arg-type]
+        return fitting.Fitted(
+            kept if threshold is None else replace(kept, threshold=threshold, threshold_rule=None, abstention=None)
+        )
+    validation = _like(test, validation)
+    fitted = fitting.fit_calibration(request, validation, reserved and _like(test, reserved), stored, threshold)
+    if np.array_equal(validation.confidence, test.confidence):
+        fitted.notes.insert(0, "The validation data is the test data, so the repaired figures are too hopeful.")
+    if (
+        validation.probs is not None
+        and not fitted.calibration.folded
+        and (request.wants_guarantee or fitted.calibration.temperature is None)
+    ):
+        # On all rows, as this key has always meant, though the repair had only half.
+        fitted.calibration = replace(
+            fitted.calibration, temperature=fit_temperature(validation.log_probs(), validation.labels)
+        )
+    return fitted
+
+
 def analyse(
     test: Predictions,
     validation: Predictions | None = None,
+    request: Request | None = None,
+    reserved: Predictions | None = None,
+    stored: Calibration | None = None,
     *,
-    rule: ThresholdRule | None = None,
     threshold: float | None = None,
     desmooth: float | None = None,
+    by: str | None = None,
     num_bins: int = NUM_BINS,
     seed: int = 0,
 ) -> Analysis:
-    """The temperature, and a threshold that is not given, are chosen on `validation` alone."""
-    notes, versions = [], {"raw": test}
-    temperature, sweep = None, None
-    if (threshold is not None or rule is not None) and not test.is_binary:
-        raise InputError("A threshold needs the probabilities of exactly two classes.")
-    if rule is not None and validation is None:
-        raise InputError("A threshold is chosen on validation data. Give --validation, or a --threshold of your own.")
-    if test.calibrated is not None:
-        versions["calibrated"], temperature = test.calibrated, test.about["temperature"]
-    elif validation is not None and (test.probs is None or validation.probs is None):
-        notes.append("No temperature was fitted: that needs every class's probability, and only the top one is known.")
-    elif validation is not None:
-        validation = validation.in_class_order(test.classes)
-        _check_same_classes(test, validation)
-        temperature = fit_temperature(validation.log_probs(), validation.labels)
-        versions["calibrated"] = test.with_logits(test.log_probs() / temperature)
-        if np.array_equal(validation.confidence, test.confidence):
-            notes.append("The validation data is the test data, so the repaired figures are too hopeful.")
-        if test.is_binary and threshold is None:
-            rule, sweep, threshold = _choose_threshold(validation, rule, notes)
+    groups = outcomes.slice_rows(test, by) if by else {}
+    fitted = fitted_to(test, validation, request or Request(), reserved, stored, threshold)
+    calibration, bootstrap = fitted.calibration, bootstrap_for(test, seed)
+    decided = fitting.answers(test, calibration.threshold)[0]
+    raw = _measured(test, bootstrap, num_bins, decided)
+    analysis = Analysis(test, decided, raw, num_bins, calibration, sweep=fitted.sweep, sliced_by=by)
+    analysis.temperature = test.about["temperature"] if "calibrated" in test.views else calibration.temperature
+    analysis.notes = [*fitted.notes, *test.notes, *_caveats(test)]
+
+    def add_view(name: str, view: Predictions, threshold: float | None = None) -> None:
+        own = fitting.answers(view, threshold)[0] if name == "repaired" or calibration.threshold is None else decided
+        analysis.views[name] = _measured(replace(view, texts={}), bootstrap, num_bins, own)
+
+    for name in {"calibrated", "unrepaired"} & test.views.keys():
+        add_view(name, test.views[name])
+    if test.probs is not None and calibration.temperature is not None:
+        add_view("calibrated", Temperature(calibration.temperature).repaired(test))
     if desmooth is not None:
-        versions["desmoothed"] = _desmoothed(test, desmooth)
-    decided = (
-        test.predicted if threshold is None or test.probs is None else (test.probs[:, 1] >= threshold).astype(np.int64)
-    )
-    bootstrap = bootstrap_for(test, seed)
-    measured = {
-        name: Measured(
-            summarise(each, bootstrap, num_bins, decided), top_label_bins(each, bootstrap, num_bins).reliability()
+        if test.probs is None:
+            raise InputError(
+                "Desmoothing needs every class's probability. For a translation model, use the recipe's --desmooth."
+            )
+        add_view("desmoothed", Desmoothing(desmooth).repaired(test))
+    repaired = test if test.is_tokens and test.probs is None and not test.views else fitting.repaired(test, calibration)
+    if repaired is not test:
+        add_view("repaired", repaired, calibration.repaired_threshold)
+    if calibration.abstention is not None:
+        judged = fitting.risks(
+            test if test.is_tokens else repaired, calibration.repaired_threshold, calibration.abstention.min_quality
         )
-        for name, each in versions.items()
-    }
-    per_class = {}
+        analysis.abstention = outcomes.AbstentionOutcome(calibration.abstention, *judged)
+    if calibration.sets is not None:
+        analysis.sets = outcomes.SetsOutcome.of(calibration.sets, repaired)
     if not test.is_tokens:
         counts = ClassCounts(bootstrap, test.labels, decided, test.num_classes)
-        per_class = {label: counts.of_class(label) for label in range(test.num_classes)}
-    raw = measured.pop("raw")
-    return Analysis(
-        test, decided, raw, num_bins, measured, per_class, temperature, threshold, rule, sweep, notes + _caveats(test)
+        analysis.per_class = {label: counts.of_class(label) for label in range(test.num_classes)}
+    if by:
+        bare, changed = replace(test, columns={}, views={}), None if repaired is test else replace(repaired, columns={})
+        slices = outcomes.measure_slices(
+            groups, bare, decided, changed, analysis.abstention, analysis.sets, num_bins, seed
+        )
+        analysis.slices = outcomes.worst_first(slices, by_class=by == "class")
+    return analysis
+
+
+def diagram_bins(predictions: Predictions, bootstrap: Bootstrap, num_bins: int) -> Reliability:
+    """About the cube root of the targets, so that a bin of a small sample still holds enough to show something."""
+    count = min(num_bins, max(4, round(len(predictions.labels) ** (1 / 3))))
+    return (positive_class_bins if predictions.is_binary else top_label_bins)(
+        predictions, bootstrap, count
+    ).reliability()
+
+
+def _measured(predictions: Predictions, bootstrap: Bootstrap, num_bins: int, decided: np.ndarray) -> Measured:
+    return Measured(
+        summarise(predictions, bootstrap, num_bins, decided),
+        diagram_bins(predictions, bootstrap, num_bins),
+        top_label_bins(predictions, bootstrap, num_bins).ece_of_a_perfect_model(),
     )
 
 
-def _choose_threshold(validation: Predictions, rule: ThresholdRule | None, notes: list[str]) -> tuple[Any, Any, Any]:
-    assert validation.probs is not None
-    if len(np.unique(validation.labels)) < 2:
-        notes.append("No threshold was chosen, since the validation data has only one class. 0.5 is used.")
-        return None, None, None
-    rule, sweep = rule or ThresholdRule(), Sweep(validation.probs[:, 1], validation.labels == 1)
-    return rule, sweep, rule.choose(sweep)
-
-
-def _check_same_classes(test: Predictions, validation: Predictions) -> None:
+def _like(test: Predictions, validation: Predictions) -> Predictions:
+    """With the test data's order of classes, and no more detail than it has."""
+    if test.is_tokens != validation.is_tokens:
+        raise InputError(
+            "One of the test and the validation data holds tokens, and the other not. Give predictions of the same model."
+        )
+    if test.probs is None or validation.probs is None:
+        return replace(validation, probs=None, logits=None)
+    validation = validation.in_class_order(test.classes)
     names = [[name.casefold() for name in each.classes] for each in (test, validation)]
     are_named = not any(all(map(str.isdigit, each)) for each in names)
     if test.num_classes != validation.num_classes or (are_named and names[0] != names[1]):
@@ -134,31 +247,20 @@ def _check_same_classes(test: Predictions, validation: Predictions) -> None:
             f"The test data has {test.num_classes} classes ({', '.join(test.classes[:5])}) and the validation data "
             f"{validation.num_classes} ({', '.join(validation.classes[:5])}). Give predictions of the same model."
         )
-
-
-def _desmoothed(test: Predictions, smoothing: float) -> Predictions:
-    if test.probs is None:
-        raise InputError(
-            "Desmoothing needs every class's probability. For a translation model, use the recipe's --desmooth."
-        )
-    import torch
-
-    from hf_calib.metrics.desmoothing import Desmoother
-
-    return test.with_logits(Desmoother(smoothing).log_probs(torch.from_numpy(test.log_probs())).numpy())
+    return validation
 
 
 def _caveats(test: Predictions) -> list[str]:
     notes = []
     if test.nll is None:
-        notes.append("Only the top class's probability is known, so there is no NLL, Brier score or class-wise ECE.")
+        notes.append("Only the top class's probability is known, so there is no NLL, Brier score or temperature.")
     elif impossible := int((test.nll == -np.log(SMALLEST_PROBABILITY)).sum()):
         notes.append(
             f"{impossible:,} true labels got a probability of 0, which makes the NLL infinite. As in scikit-learn, "
             f"{SMALLEST_PROBABILITY:.1e} stands in for it."
         )
     if test.is_binary and test.name_of(1) != "1":
-        notes.append(f"Precision, recall and F1 are those of the class {test.name_of(1)!r}.")
+        notes.append(f"The positive class, for precision, recall and F1, is {test.name_of(1)!r}.")
     if len(np.unique(test.labels)) == 1:
         notes.append("Every label is of one class, which leaves some metrics undefined.")
     return notes

@@ -1,8 +1,10 @@
 """The model card."""
 
+import logging
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +13,31 @@ import yaml
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from transformers.models.auto import modeling_auto
 
+from hf_calib.calibration.record import Record
 from hf_calib.data.models import base_model, task_of, without_wrappers
-from hf_calib.reporting.names import METRIC_NAMES
-from hf_calib.reporting.record import Record
+from hf_calib.metrics.table import metric_title
+from hf_calib.reporting.tables import as_text
+from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, RunFolder
+
+logger = logging.getLogger(__name__)
 
 DIAGRAM_NAME = "reliability.png"
-_CALIBRATED = "test, after scaling"
-_SPLIT_NAMES = {"eval": "validation", "test_calibrated": _CALIBRATED}
+_SPLIT_NAMES = {
+    "eval": "validation",
+    "test_repaired": "test, with the repair",
+    "test_unrepaired": "test, before the repair",
+}
+_LEFT_OUT = (
+    "before",
+    "train",
+    "reserved",
+    "generated",
+    "teacher",
+    "corruption",
+    "teacher_corruption",
+    "test_calibrated",
+)
+_NO_METRICS = ("_runtime", "_per_second", "_time", "_rows_also_in_train")
 _HUB_TASKS = {"seq2seq": "text2text-generation", "causal": "text-generation", "masked": "fill-mask"}
 _OTHER_TASKS = {
     "SequenceClassification": "text-classification",
@@ -25,11 +45,6 @@ _OTHER_TASKS = {
     "ImageClassification": "image-classification",
 }
 _AUTO_CLASSES = {"seq2seq": "Seq2SeqLM", "causal": "CausalLM", "masked": "MaskedLM"}
-
-
-def as_text(value: Any) -> str:
-    """Markdown that shows `value` as it is, on one line."""
-    return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", " ".join(str(value).split()))
 
 
 def hub_id(name: Any) -> str | None:
@@ -44,12 +59,12 @@ def _listed(value: Any) -> list[str]:
 
 def _by_split(results: Mapping[str, float]) -> dict[str, dict[str, float]]:
     """Each split's metrics, without timings."""
-    prefixes = [name.removesuffix("_loss") for name in results if name.endswith("_loss")]
+    prefixes = [key.rpartition("_")[0] for key in results if key.endswith(("_loss", "_nll"))]
     splits: dict[str, dict[str, float]] = {}
     for key, value in results.items():
         prefix = max((prefix for prefix in prefixes if key.startswith(f"{prefix}_")), key=len, default=None)
         is_figure = isinstance(value, int | float) and math.isfinite(value)
-        if prefix and is_figure and not key.endswith(("_runtime", "_per_second", "_time")):
+        if prefix and prefix not in _LEFT_OUT and is_figure and not key.endswith(_NO_METRICS):
             splits.setdefault(_SPLIT_NAMES.get(prefix, prefix), {})[key.removeprefix(f"{prefix}_")] = value
     return splits
 
@@ -69,91 +84,116 @@ def _kind(model: Any) -> tuple[str, str, str]:
     return "other", "other", next(stock, "AutoModel")
 
 
-def write_model_card(
-    folder: Path,
-    model: Any,
-    record: Record,
-    results: Mapping[str, float],
-    args: Any,
-    *,
-    repository: str | None,
-    name: str | None,
-    language: Any,
-    license: str | None,
-    tags: Any,
-    finetuned_from: str | None,
-    task: Any,
-    dataset_id: Any,
-    dataset_name: Any,
-    dataset_config: Any,
-    trained: bool,
-    diagram: bytes | None = None,
-    example_input: str = "A dog runs through the park.",
-) -> None:
-    model = without_wrappers(model)
-    kind, hub_task, auto_class = _kind(model)
-    name = name or (repository or folder.absolute().name).split("/")[-1]
-    base = hub_id(finetuned_from or getattr(getattr(model, "config", None), "_name_or_path", None))
-    dataset_ids = [each for each in _listed(dataset_id) if hub_id(each)]
-    dataset_names = [Path(each).name if Path(each).is_absolute() else each for each in _listed(dataset_name)]
-    dataset = {
-        "name": ", ".join(dataset_names or dataset_ids) or "unnamed data",
-        "type": (dataset_ids or ["custom"])[0],
-    }
-    if dataset_config:
-        dataset["config"] = _listed(dataset_config)[0]
-    splits = _by_split(results)
-    index = [
-        {
-            "task": {"type": (_listed(task) or [hub_task])[0]},
-            "dataset": {**dataset, "split": split},
-            "metrics": [
-                {"type": metric, "name": METRIC_NAMES.get(metric, metric), "value": value}
-                for metric, value in metrics.items()
-                if metric not in ("loss", "tokens")
-            ],
+@dataclass
+class Card:
+    """What a card says beside the record. The first fields are the arguments of the stock `create_model_card`."""
+
+    language: Any = None
+    license: str | None = None
+    tags: Any = None
+    model_name: str | None = None
+    finetuned_from: str | None = None
+    tasks: Any = None
+    dataset_tags: Any = None
+    dataset: Any = None
+    dataset_args: Any = None
+    example_input: str | None = None
+    results: Mapping[str, Any] = field(default_factory=dict)
+    repository: str | None = None
+    diagram: bytes | None = None
+
+    def public_facts(self) -> dict[str, Any]:
+        """What a later card of the same model says too. None of it is a local path."""
+        facts = {
+            name: getattr(self, name)
+            for name in ("language", "license", "tags", "tasks", "dataset_args", "example_input")
         }
-        for split, metrics in splits.items()
-        if split != _CALIBRATED
-    ]
-    smoothed = bool(record.objective.get("label_smoothing_factor"))
-    own_tags = ["hf_calib", *(["label-smoothing"] if smoothed else []), "generated_from_trainer"]
-    metadata = {
-        "library_name": "peft" if hasattr(model, "peft_config") else "transformers",
-        "base_model": base,
-        "language": _listed(language),
-        "license": license,
-        "datasets": dataset_ids,
-        "tags": list(dict.fromkeys(_listed(tags) + _listed(getattr(model, "model_tags", None)) + own_tags)),
-        "model-index": [{"name": name, "results": [result for result in index if result["metrics"]]}],
-    }
-    environment = Environment(
-        loader=PackageLoader("hf_calib.reporting"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    # In a Python literal, a backtick is spelled out so that it cannot close the code block.
-    environment.filters |= {"text": as_text, "literal": lambda value: repr(value).replace("`", r"\x60")}
-    text = environment.get_template("card.md").render(
-        metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
-        name=name,
-        base=base,
-        dataset=dataset["name"] if dataset_names or dataset_ids else None,
-        objective=record.objective,
-        smoothed=smoothed,
-        splits=splits,
-        metrics=list(dict.fromkeys(key for each in splits.values() for key in each if key not in ("loss", "tokens"))),
-        metric_names=METRIC_NAMES,
-        args=args,
-        kind=kind,
-        trained=trained,
-        hub_task=hub_task,
-        threshold=record.threshold,
-        head_temperature=record.temperatures["head_temperature"],
-        auto_class=auto_class,
-        location=repository or ".",
-        example_input=example_input,
-        temperature=record.temperatures["temperature"],
-        diagram=diagram and DIAGRAM_NAME,
-    )
-    if diagram:
-        (folder / DIAGRAM_NAME).write_bytes(diagram)
-    (folder / "README.md").write_text(text + "\n", encoding="utf-8")
+        facts["finetuned_from"] = hub_id(self.finetuned_from)
+        facts["dataset_tags"] = [name for name in _listed(self.dataset_tags) if hub_id(name)]
+        facts["dataset"] = [Path(name).name if Path(name).is_absolute() else name for name in _listed(self.dataset)]
+        return {name: value for name, value in facts.items() if value}
+
+    def write(self, path: Path, model: Any, record: Record, args: Any = None) -> None:
+        """`args` are those that the model was trained with, if known. A README of the user's own stays as it is."""
+        folder, name = RunFolder(path), CARD_NAME
+        if folder.is_foreign(CARD_NAME):
+            name = SECOND_CARD_NAME
+            logger.warning(f"{path / CARD_NAME} is not hf_calib's, or was edited. The card goes to {name}.")
+        folder.refuse_foreign([name])
+        card = replace(self, diagram=None) if folder.is_foreign(DIAGRAM_NAME) else self
+        with folder.saving("description", "the model card", replaces=[DIAGRAM_NAME, SECOND_CARD_NAME]) as staging:
+            card.write_files(staging, path.absolute().name, model, record, args, name)
+
+    def write_files(
+        self, folder: Path, folder_name: str, model: Any, record: Record, args: Any = None, name: str = CARD_NAME
+    ) -> None:
+        (folder / name).write_text(self._text(folder_name, without_wrappers(model), record, args), encoding="utf-8")
+        if self.diagram:
+            (folder / DIAGRAM_NAME).write_bytes(self.diagram)
+
+    def _text(self, folder_name: str, model: Any, record: Record, args: Any) -> str:
+        facts = record.task.get("card", {}) | self.public_facts()
+        kind, hub_task, auto_class = _kind(model)
+        name = self.model_name or (self.repository or folder_name).split("/")[-1]
+        base = facts.get("finetuned_from") or hub_id(getattr(getattr(model, "config", None), "_name_or_path", None))
+        dataset_name = ", ".join(facts.get("dataset") or facts.get("dataset_tags", []))
+        dataset = {"name": dataset_name or "unnamed data", "type": facts.get("dataset_tags", ["custom"])[0]}
+        if "dataset_args" in facts:
+            dataset["config"] = _listed(facts["dataset_args"])[0]
+        splits = _by_split(self.results)
+        if record.calibration.folded or record.calibration.remaining_repair.method == "none":
+            splits.pop(_SPLIT_NAMES["test_repaired"], None)
+        index = [
+            {
+                "task": {"type": _listed(facts.get("tasks", hub_task))[0]},
+                "dataset": {**dataset, "split": split},
+                "metrics": [
+                    {"type": metric, "name": metric_title(metric), "value": value}
+                    for metric, value in metrics.items()
+                    if metric not in ("loss", "tokens")
+                ],
+            }
+            for split, metrics in splits.items()
+            if not split.startswith("test, ")  # Those are of other probabilities than the weights give.
+        ]
+        is_smoothed = bool(record.smoothing) or record.objective.get("smoothing_schedule") == "auto"
+        own_tags = ["hf_calib", *(["label-smoothing"] if is_smoothed else []), "generated_from_trainer"]
+        metadata = {
+            "library_name": "peft" if hasattr(model, "peft_config") else "transformers",
+            "base_model": base,
+            "language": _listed(facts.get("language")),
+            "license": facts.get("license"),
+            "datasets": facts.get("dataset_tags"),
+            "tags": list(
+                dict.fromkeys(_listed(facts.get("tags")) + _listed(getattr(model, "model_tags", None)) + own_tags)
+            ),
+            "model-index": [{"name": name, "results": [result for result in index if result["metrics"]]}],
+        }
+        environment = Environment(
+            loader=PackageLoader("hf_calib.reporting"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+        )
+        # In a Python literal, a backtick is spelled out so that it cannot close the code block.
+        environment.filters |= {"text": as_text, "literal": lambda value: repr(value).replace("`", r"\x60")}
+        text = environment.get_template("card.md").render(
+            metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
+            name=name,
+            base=base,
+            dataset=dataset_name,
+            record=record,
+            objective=record.objective,
+            calibration=record.calibration,
+            smoothed=is_smoothed,
+            splits=splits,
+            metrics=list(
+                dict.fromkeys(key for each in splits.values() for key in each if key not in ("loss", "tokens"))
+            ),
+            metric_title=metric_title,
+            args=args,
+            kind=kind,
+            hub_task=hub_task,
+            auto_class=auto_class,
+            location=self.repository or ".",
+            example_input=facts.get("example_input", "A dog runs through the park."),
+            diagram=self.diagram and DIAGRAM_NAME,
+        )
+        return text + "\n"

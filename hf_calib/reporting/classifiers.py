@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from hf_calib.reporting.names import METRIC_NAMES, figure
+from hf_calib.metrics.table import metric_title
+from hf_calib.reporting.names import figure
 from hf_calib.reporting.page import Section
 from hf_calib.reporting.plots import COLOURS, panels, png
 from hf_calib.reporting.tables import Table
@@ -27,7 +28,7 @@ _DIAGNOSTIC_NAMES = {
 def robustness_table(found: Mapping[str, Any], by_corruption: bool = True) -> Table:
     models = found["models"]
     first = next(iter(models.values()))
-    titles = [f"{model} " * (len(models) > 1) + METRIC_NAMES[name] for model in models for name in first["mean"]]
+    titles = [f"{model} " * (len(models) > 1) + metric_title(name) for model in models for name in first["mean"]]
     rows = [["mean over severities", *titles]]
 
     def add(title: str, group: str, key: str | None) -> None:
@@ -62,7 +63,7 @@ def robustness_sections(found: Mapping[str, Any]) -> list[Section]:
         seen = {name for family in found["families_seen_in_training"] for name in FAMILIES[family]}
         each.set_yticks(range(len(cells)), [name.replace("_", " ") + " *" * (name in seen) for name in cells])
         each.set_xticks(range(5), ["1", "2", "3", "4", "5"])
-        each.set(xlabel="severity", title=f"{model} " * (len(found["models"]) > 1) + METRIC_NAMES[name])
+        each.set(xlabel="severity", title=f"{model} " * (len(found["models"]) > 1) + metric_title(name))
         each.grid(False)
     remark = " MaCS trained on the families marked *, so they are no independent test." * bool(
         found["families_seen_in_training"]
@@ -112,7 +113,7 @@ def linearity_section(figures: Mapping[str, float], curves: Mapping[str, Any]) -
 
 def side_by_side_section(results: Mapping[str, float], student: str) -> Section:
     rows = [
-        [METRIC_NAMES[name], *(figure(results[f"{prefix}_{name}"]) for prefix in ("teacher", student))]
+        [metric_title(name), *(figure(results[f"{prefix}_{name}"]) for prefix in ("teacher", student))]
         for name in ("accuracy", "confidence", "ece", "nll")
     ]
     return Section("Teacher and student", table=[["", "teacher", "student"], *rows])

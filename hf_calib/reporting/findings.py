@@ -1,101 +1,277 @@
 """What the figures say, in plain words. A claim is made only where the interval supports it."""
 
+import shlex
+from dataclasses import dataclass
+
+import numpy as np
+
+from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.comparison import CANNOT_TELL, Comparison, difference
-from hf_calib.metrics.intervals import Estimate
-from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.names import METRIC_NAMES, in_words
+from hf_calib.metrics.intervals import Estimate, wilson_bounds
+from hf_calib.metrics.table import metric_title
+from hf_calib.reporting.analysis import Analysis, Measured
+from hf_calib.reporting.names import in_words, percent
+from hf_calib.reporting.outcomes import FEWEST_IN_SLICE, AbstentionOutcome, SetsOutcome
+from hf_calib.reporting.story import Story
 
 _SMALL_ERROR = 0.02
+# A range of probabilities that is surely off by this much misleads, however few rows fall in it.
+_LARGE_GAP, _SURELY = 0.1, 3.0
 _FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
 
-def findings(analysis: Analysis) -> list[str]:
-    figures, found = analysis.raw.metrics, analysis.predictions
-    lines = [
-        _trust(analysis),
-        f"The model is right on {in_words(figures['accuracy'], '.1%')} of {len(found.labels):,} "
-        f"{'tokens' if found.is_tokens else 'examples'}. Always naming the commonest label would get "
-        f"{figures['majority_baseline'].value:.1%}.",
-    ]
-    if "nll" in figures:
-        nll, entropy = figures["nll"], figures["label_entropy"]
-        worse = " That is worse than the frequencies alone." if difference(nll, entropy, -1).verdict == "B" else ""
-        perplexity = f", a perplexity of {in_words(figures['perplexity'], ',.2f')}" if found.is_tokens else ""
-        lines.append(
-            f"Its NLL is {in_words(nll)} nats{perplexity}. "
-            f"Knowing only the labels' frequencies would give {entropy.value:.3f}.{worse}"
-        )
-    if "bleu" in figures:
-        lines.append(f"BLEU is {in_words(figures['bleu'], '.1f')}, and chrF {in_words(figures['chrf'], '.1f')}.")
-    repairs = {
-        "calibrated": f"A temperature of {analysis.temperature or 1:.3f}, fitted on validation data,",
-        "desmoothed": "Desmoothing",
+@dataclass(frozen=True)
+class Finding:
+    question: str
+    answer: str
+    command: str = ""
+
+
+def findings(analysis: Analysis, story: Story) -> list[Finding]:
+    has_learned, learning = _learning(analysis, story)
+    answers = {
+        "Did it learn?": learning,
+        "Can its confidence be trusted?": _trust(analysis, analysis.raw, has_learned),
+        "What did the repair change?": _repair(analysis),
+        "When does it say yes?": _threshold(analysis),
+        "Does confidence find the bad sentences?": sentence_ranking(analysis.raw.metrics.get("prr")),
+        "Which answers need no review?": analysis.abstention and abstention_in_words(analysis.abstention),
+        "Which classes could it be?": analysis.sets and _sets(analysis.sets),
+        f"Where is it worst, by {analysis.sliced_by}?": _slices(analysis),
     }
-    for name, measured in analysis.repaired.items():
-        changes = [_change(METRIC_NAMES[key].split()[0], figures[key], measured.metrics[key]) for key in ("nll", "ece")]
-        lines.append(f"{repairs[name]} {changes[0]} and {changes[1]}.")
-    if analysis.threshold is not None:
-        origin = "as given or stored" if analysis.rule is None else f"chosen on validation data for {analysis.rule}"
-        lines.append(
-            f"At a threshold of {analysis.threshold:.4g}, {origin}, precision is "
-            f"{in_words(figures['precision'], '.1%')} "
-            f"and recall {in_words(figures['recall'], '.1%')}."
+    listed = [Finding(question, answer) for question, answer in answers.items() if answer]
+    return listed + _next_step(analysis, story, has_learned)
+
+
+def _learning(analysis: Analysis, story: Story) -> tuple[bool, str]:
+    metrics, predictions = analysis.raw.metrics, analysis.predictions
+    accuracy, baseline = metrics["accuracy"], metrics["majority_baseline"]
+    # With a rare class, a model can rank well and still never beat the commonest label.
+    ranks_well = (metrics.get("roc_auc", Estimate()).low or 0) > 0.5
+    beats_frequencies = "nll" in metrics and difference(metrics["nll"], metrics["label_entropy"], -1).verdict == "A"
+    has_learned = difference(accuracy, baseline, 1).verdict == "A" or ranks_well or beats_frequencies
+    is_ahead = (accuracy.value or 0) > (baseline.value or 0)
+    verdict = "Yes." if has_learned else "Not clearly: this could be chance." if is_ahead else "No, it did not learn."
+    unit = "next tokens" if predictions.is_tokens else "examples"
+    at_threshold = "" if analysis.threshold is None else f" at its threshold of {analysis.threshold:.4g}"
+    answer = (
+        f"{verdict} It is right on {in_words(accuracy, '.1%')} of {len(predictions.labels):,} {unit}{at_threshold}. "
+        f"Always naming the commonest one would get {baseline.value:.1%}."
+    )
+    if ranks_well and not is_ahead:
+        answer += f" But it does rank a positive row above a negative one {metrics['roc_auc'].value:.0%} of the time."
+    for name, form in (("bleu", ".1f"), ("perplexity", ",.2f")):
+        before = story.results.get(f"before_{name}")
+        if predictions.is_tokens and name in metrics:
+            start = "is" if before is None else f"went from {before:{form}} before training to"
+            answer += f" {metric_title(name)} {start} {metrics[name].value:{form}}."
+    return has_learned, answer
+
+
+def _surely_off_by(bins: Reliability) -> np.ndarray:
+    """For each bin, the least that its gap can be, allowing for there being many bins."""
+    assert bins.low is not None and bins.high is not None
+    low, high = wilson_bounds(np.nan_to_num(bins.accuracy), np.maximum(bins.counts, 1), _SURELY)
+    low, high = np.fmin(low, bins.low), np.fmax(high, bins.high)
+    return np.nan_to_num(np.maximum(0, np.maximum(low - bins.confidence, bins.confidence - high)))
+
+
+def _in_plain_words(analysis: Analysis, bins: Reliability) -> str:
+    """The range that is most surely off or, failing that, a well filled one near 90%."""
+    off = _surely_off_by(bins)
+    if off.any():
+        chosen = (off if off.max() >= _LARGE_GAP else off * np.sqrt(bins.counts)).argmax()
+    else:
+        is_filled = bins.counts >= min(FEWEST_IN_SLICE, bins.counts.max())
+        chosen = np.where(is_filled, np.abs(bins.confidence - 0.9), np.inf).argmin()
+    said, happened = percent(bins.confidence[chosen]), percent(bins.accuracy[chosen])
+    if analysis.predictions.is_binary:
+        name = analysis.predictions.name_of(1)
+        return f"Where it says {said}, {happened} of the rows are {'positive' if name == '1' else repr(name)}."
+    return f"When it says {said}, it is right {happened} of the time."
+
+
+def _trust(analysis: Analysis, measured: Measured, has_learned: bool = True) -> str:
+    gap, ece = measured.metrics["overconfidence"], measured.metrics["ece"]
+    error = measured.metrics.get("ece_positive", ece)
+    if analysis.predictions.num_examples < _FEWEST_UNITS or error.low is None or error.high is None:
+        return "There is too little data to say."
+    is_clear = gap.low is not None and gap.high is not None and (gap.low > 0 or gap.high < 0)
+    side = f"{'over' if (gap.value or 0) > 0 else 'under'}confident"
+    is_small = error.high < _SMALL_ERROR
+    if _surely_off_by(measured.reliability).max() >= _LARGE_GAP or (error.low > _SMALL_ERROR):
+        verdict = "No: its probabilities cannot be trusted as they are." + (f" It is {side}." if is_clear else "")
+    elif not has_learned:
+        verdict = "That says little while it has not learned: guessing can be well calibrated too."
+    elif is_small:
+        verdict = "Yes, on data like this." + (f" It is only slightly {side}." if is_clear else "")
+    elif is_clear:
+        verdict = f"Roughly: it is somewhat {side}."
+    elif error.low > 0:
+        verdict = "Roughly: it is right on average, but too high in some ranges and too low in others."
+    else:
+        verdict = "No miscalibration shows, but there is too little data to rule it out."
+    average = f"The average gap between confidence and being right (ECE) is {in_words(ece)}"
+    chance = f"a perfect model would show about {measured.ece_of_a_perfect_model:.3f} on this much data"
+    hidden = (
+        " That average hides it, since few rows get such a probability."
+        if is_small and verdict.startswith("No:")
+        else ""
+    )
+    return f"{verdict} {_in_plain_words(analysis, measured.reliability)} {average}; {chance}.{hidden}"
+
+
+def _repair(analysis: Analysis) -> str:
+    repair, views = analysis.calibration.repair, analysis.views
+    extra = f" Desmoothing {_changes(analysis.raw, views['desmoothed'])}." if "desmoothed" in views else ""
+    if repair is None and "calibrated" in views:
+        return f"A temperature of {analysis.temperature:.3f}, fitted on validation data, {_changes(analysis.raw, views['calibrated'])}.{extra}"
+    if repair is None:
+        return extra.strip()
+    if repair.method == "none":
+        without_a_trial = "none was asked for" if analysis.calibration.was_asked_for else "there were too few rows to choose one"
+        reason = "no candidate was clearly better on validation rows that it had not seen"
+        return f"Nothing: {reason if analysis.calibration.held_out else without_a_trial}.{extra}"
+    if analysis.calibration.folded:
+        effect = f" It {_changes(views['unrepaired'], analysis.raw)}." if "unrepaired" in views else ""
+        return f"The weights hold {repair}, from validation data, and all figures here include it.{effect}"
+    if "repaired" not in views:
+        return f"The validation data gave {repair}. Its effect is measured only on test data."
+    after = _in_plain_words(analysis, analysis.repaired.reliability)
+    return f"The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: {after[0].lower()}{after[1:]}{extra}"
+
+
+def _changes(before: Measured, after: Measured) -> str:
+    def change(name: str) -> str:
+        old, new = before.metrics[name], after.metrics[name]
+        verdict = difference(new, old, -1).verdict
+        if verdict == CANNOT_TELL:
+            return f"takes {name.upper()} from {old.value:.3f} to {new.value:.3f}, which is within noise"
+        return f"{'lowers' if verdict == 'A' else 'raises'} {name.upper()} from {old.value:.3f} to {new.value:.3f}"
+
+    return ", and ".join(change(name) for name in ("ece", "nll") if name in after.metrics)
+
+
+def _threshold(analysis: Analysis) -> str:
+    if analysis.threshold is None:
+        return ""
+    rule, metrics = analysis.calibration.threshold_rule, analysis.raw.metrics
+    origin = "as given or stored" if rule is None else f"chosen on validation data for {rule}"
+    answer = (
+        f"At a probability of {analysis.threshold:.4g} or more, {origin}. Every decision in this report uses that. "
+        f"Precision is {in_words(metrics['precision'], '.1%')} and recall {in_words(metrics['recall'], '.1%')}."
+    )
+    if rule is not None and (rule.min_recall or rule.min_precision) and not rule.guaranteed_at:
+        answer += " A target that is only just met on validation data is missed on new data about half the time. Add --guaranteed for a threshold that holds."
+    return answer
+
+
+def sentence_ranking(prr: Estimate | None) -> str:
+    if prr is None or prr.value is None:
+        return ""
+    verdict = "Yes." if (prr.low or 0) > 0 else "Not clearly."
+    return (
+        f"{verdict} Dropping the least confident sentences gains {in_words(prr, '.0%')} of the quality that dropping "
+        "the truly worst would (PRR)."
+    )
+
+
+def abstention_in_words(outcome: AbstentionOutcome) -> str:
+    promise = outcome.promise
+    wrong = "wrong" if promise.min_quality is None else f"below a quality of {promise.min_quality:g}"
+    goal = f"at most {100 * promise.max_error:g}% are {wrong}, with {100 * promise.confidence_level:g}% confidence"
+    if promise.threshold is None:
+        return f"None: no threshold can promise that {goal}. {promise.remedy()}"
+    measured = f", and {in_words(outcome.error, '.1%')} of those are {wrong}" if outcome.accepted.any() else ""
+    return (
+        f"Those with a confidence of {promise.threshold:.6g} or more, after any repair. Of them {goal}, if new data "
+        f"is drawn like the validation data. Here that accepts {outcome.accepted.mean():.1%}{measured}."
+    )
+
+
+def _sets(outcome: SetsOutcome) -> str:
+    promise = outcome.promise
+    by_class = isinstance(promise.threshold, list)
+    answer = (
+        f"Each row gets a set of classes that holds the true one {100 * promise.requested_coverage:g}% of the time on "
+        f"average{', for every class' * by_class}, if new data is drawn like the validation data. Here the sets hold it for "
+        f"{outcome.covered.mean():.1%} and have {outcome.sizes.mean():.2f} classes on average. The worst covered class is "
+        f"{outcome.worst_class!r}, at {in_words(outcome.worst_coverage, '.1%')}."
+    )
+    if empty := int((outcome.sizes == 0).sum()):
+        answer += f" {empty:,} sets are empty: no class is likely enough there."
+    if isinstance(promise.threshold, list) and None in promise.threshold:
+        answer += f" {promise.threshold.count(None):,} classes had too few validation rows, and are in every set."
+    return answer
+
+
+def _slices(analysis: Analysis) -> str:
+    if not analysis.slices:
+        return ""
+    (name, worst), small = (
+        next(iter(analysis.slices.items())),
+        sum(part.is_too_small for part in analysis.slices.values()),
+    )
+    if worst.is_too_small:
+        return f"Every slice is too small to judge, with fewer than {FEWEST_IN_SLICE} examples."
+    answer = f"On {name!r}: it is right on {in_words(worst.metrics['accuracy'], '.1%')} of {worst.examples:,} examples"
+    if analysis.sliced_by == "class":
+        answer += ". Among the rows of one true class even a perfect model shows a gap, so go by accuracy here."
+    else:
+        answer += f", at a mean confidence of {worst.metrics['confidence'].value:.1%}. ECE is {in_words(worst.metrics['ece'])}."
+    return answer + (
+        f" Too small to judge, with fewer than {FEWEST_IN_SLICE} examples: {small} of them." if small else ""
+    )
+
+
+def _next_step(analysis: Analysis, story: Story, has_learned: bool) -> list[Finding]:
+    path, calibration, predictions = shlex.quote(str(story.path)), analysis.calibration, analysis.predictions
+    is_run, has_guarantee = story.record is not None, bool(analysis.abstention or analysis.sets)
+    if not has_learned:
+        advice = "Train for longer, on more data or at another learning rate, before relying on its confidence."
+        return [Finding("What next?", advice)]
+    if is_run and not calibration.folded and calibration.remaining_repair.method != "none":
+        exported = shlex.quote(
+            f"{story.path.with_name(story.path.absolute().name) if story.path.name else story.path.absolute()}-export"
         )
-    return lines + analysis.notes
-
-
-def _trust(analysis: Analysis) -> str:
-    figures = analysis.raw.metrics
-    gap, ece = figures["overconfidence"], figures["ece"]
-    is_tiny = analysis.predictions.units[-1] + 1 < _FEWEST_UNITS
-    if is_tiny or gap.low is None or gap.high is None or gap.value is None or ece.low is None or ece.high is None:
-        return "There is too little data to say whether the probabilities can be trusted."
-    error = f"ECE is {in_words(ece)}"
-    if gap.low > 0 or gap.high < 0:
-        degree = "slightly " if ece.high < _SMALL_ERROR else ""
-        side, relation = ("over", "above") if gap.low > 0 else ("under", "below")
-        return (
-            f"The model is {degree}{side}confident: "
-            f"its confidence is on average {100 * abs(gap.value):.1f} points {relation} its accuracy. {error}."
-        )
-    if ece.high < _SMALL_ERROR:
-        return f"The model's confidence can be trusted on data like this: {error}."
-    if ece.low > 0:
-        return (
-            f"The model's confidence is right on average, but too high in some ranges and too low in others: {error}."
-        )
-    return f"No miscalibration shows, but there is too little data to rule it out: {error}."
-
-
-def _change(name: str, before: Estimate, after: Estimate) -> str:
-    verdict = difference(after, before, -1).verdict
-    if verdict == CANNOT_TELL:
-        return f"does not clearly change {name} ({before.value:.3f} to {after.value:.3f})"
-    return f"{'lowers' if verdict == 'A' else 'raises'} {name} from {before.value:.3f} to {after.value:.3f}"
+        return [
+            Finding(
+                "What next?",
+                "Write weights that hold the repair, for use anywhere:",
+                f"hf-calib export {path} {exported}",
+            )
+        ]
+    if is_run:
+        return [
+            Finding(
+                "What next?",
+                "Run it on new data, here in new.csv:",
+                f"hf-calib predict {path} new.csv --output predictions.csv",
+            )
+        ]
+    if story.validation_path is None:
+        advice = "Choose a repair on other labelled predictions of the same model, here in validation.csv:"
+        return [Finding("What next?", advice, f"hf-calib report {path} --validation validation.csv")]
+    command = f"hf-calib report {path} --validation {shlex.quote(str(story.validation_path))}"
+    if has_guarantee or predictions.is_tokens:
+        return [Finding("What next?", "Get the repair and any thresholds as numbers:", f"{command} --json")]
+    return [Finding("What next?", "Find the answers that need no review:", f"{command} --max_error 0.05")]
 
 
 def verdicts(comparison: Comparison) -> list[str]:
     lines = []
-    for verdict, opening in (
-        ("A", "A is better on"),
-        ("B", "B is better on"),
-        (CANNOT_TELL, "Cannot tell which is better on"),
-    ):
-        names = [METRIC_NAMES[name] for name, found in comparison.metrics.items() if found.verdict == verdict]
+    openings = {"A": "A is better on", "B": "B is better on", CANNOT_TELL: "Cannot tell which is better on"}
+    for verdict, opening in openings.items():
+        names = [metric_title(name) for name, found in comparison.metrics.items() if found.verdict == verdict]
         if names:
             lines.append(f"{opening}: {', '.join(names)}.")
     counts = comparison.disagreement
     if "both_right" in counts:
         lines.append(
-            (
-                "Only A is right on {only_a_right:,} targets, and only B on {only_b_right:,}. "
-                "Both are right on {both_right:,}, and both wrong on {both_wrong:,}."
-            ).format(**counts)
+            f"Only A is right on {counts['only_a_right']:,} targets, and only B on {counts['only_b_right']:,}. "
+            f"Both are right on {counts['both_right']:,}, and both wrong on {counts['both_wrong']:,}."
         )
     if "different_translations" in counts:
         lines.append(f"{counts['different_translations']:,} translations differ.")
-    return [
-        *lines,
-        *comparison.notes,
-        "The intervals cover the choice of examples. Another training seed may give another result.",
-    ]
+    caution = "The intervals cover the choice of examples. Another training seed may give another result."
+    return [*lines, *comparison.notes, caution]

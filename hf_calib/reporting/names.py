@@ -2,33 +2,10 @@
 
 from hf_calib.metrics.intervals import Estimate
 
-METRIC_NAMES = {
-    "accuracy": "Accuracy",
-    "majority_baseline": "Majority baseline",
-    "precision": "Precision",
-    "recall": "Recall",
-    "f1": "F1 (positive class)",
-    "roc_auc": "ROC AUC",
-    "average_precision": "Average precision",
-    "macro_f1": "Macro F1",
-    "micro_f1": "Micro F1",
-    "nll": "NLL (nats)",
-    "nll_bits": "NLL (bits)",
-    "perplexity": "Perplexity",
-    "label_entropy": "Label entropy (nats)",
-    "brier": "Brier score",
-    "entropy": "Mean entropy (nats)",
-    "confidence": "Mean confidence",
-    "overconfidence": "Confidence − accuracy",
-    "ece": "ECE",
-    "ece_equal_mass": "ECE, equal-mass bins",
-    "ece_classwise": "ECE, class-wise",
-    "mce": "MCE",
-    "debiased_rms_error": "Debiased RMS error",
-    "bleu": "BLEU",
-    "chrf": "chrF",
-    "length_ratio": "Length ratio",
-}
+
+def percent(share: float) -> str:
+    """With a decimal only near the ends, where a whole number would say 0 or 100."""
+    return f"{share:.0%}" if 0.02 <= share <= 0.98 or share in (0, 1) else f"{share:.1%}"
 
 
 def figure(value: float | None, name: str = "") -> str:

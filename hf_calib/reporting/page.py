@@ -3,23 +3,26 @@
 import base64
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from hf_calib.calibration.fitting import answers
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.decisions import confusion_matrix, risk_coverage
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, top_label_bins
+from hf_calib.metrics.sentences import Sentences
+from hf_calib.metrics.summary import bootstrap_for
 from hf_calib.reporting import plots, tables
-from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.findings import findings, verdicts
+from hf_calib.reporting.analysis import Analysis, diagram_bins
+from hf_calib.reporting.findings import Finding, findings, verdicts
+from hf_calib.reporting.story import Story
 
 _RELIABILITY = (
-    "Each point is a bin of confidence, with the 95% interval of its accuracy. "
-    "On the diagonal, confidence can be taken at its word."
+    "Rows are grouped by what the model said, and each point shows what then happened. On the dashed diagonal, the "
+    "model can be taken at its word. The band is the 95% interval, and the bars below count the rows."
 )
-_RISK = "The error rate if the model answered only where it is most confident."
+_RISK = "The error rate if the model answered only where it is most confident, and left the rest to a person."
+_MOST_CLASSES_IN_PICTURE = 1000
 
 
 @dataclass(frozen=True)
@@ -29,76 +32,114 @@ class Section:
     picture: bytes | None = None
     table: tables.Table | None = None
     is_prose_table: bool = False
+    # Several, which sit side by side where there is room.
+    pictures: Sequence[bytes] = ()
+    # The table's last column is a sentence about each row, and goes under its name.
+    explains_rows: bool = False
 
 
 def diagram_of(analysis: Analysis) -> bytes:
-    repaired = {tables.REPAIR_NAMES[name]: each.reliability for name, each in analysis.repaired.items()}
-    return plots.reliability_diagram({"as predicted": analysis.raw.reliability, **repaired})
+    versions = {title: measured.reliability for title, measured in tables.versions(analysis).items()}
+    return plots.reliability_diagram(versions, analysis.predictions.is_binary)
 
 
-def report_page(
-    title: str, analysis: Analysis, history: Sequence[Mapping[str, Any]] = (), more: Sequence[Section] = ()
-) -> str:
-    found = analysis.predictions
-    how = (
-        "a seeded bootstrap over sentences"
-        if found.is_tokens
-        else "Wilson's method for rates, and otherwise a seeded bootstrap"
+def report_page(title: str, analysis: Analysis, story: Story, more: Sequence[Section] = ()) -> str:
+    predictions, versions = analysis.predictions, tables.versions(analysis, is_run=bool(story.history))
+    diagrams = [
+        plots.reliability_diagram({name: measured.reliability}, predictions.is_binary, first_colour=number)
+        for number, (name, measured) in enumerate(versions.items())
+    ]
+    method = (
+        "a bootstrap over sentences"
+        if predictions.is_tokens
+        else "Wilson's method for rates, and otherwise a bootstrap"
     )
     sections = [
-        Section("Reliability", _RELIABILITY, diagram_of(analysis)),
+        Section("Side by side", story.training, table=tables.side_by_side(analysis, story), explains_rows=True),
+        Section("Does it happen as often as it says?", _RELIABILITY, pictures=diagrams),
+        *_decision_sections(analysis),
         Section(
-            "Figures",
-            f"Intervals come from {how}. Calibration errors use {analysis.num_bins} bins. "
-            "Noise inflates them, and their intervals allow for that.",
-            table=tables.metrics_table(analysis),
+            "How the repair was chosen",
+            "Each candidate was scored on validation rows that it was not fitted on; lower is better. One further down is chosen only if it is clearly better.",
+            table=tables.candidates_table(analysis),
         ),
         Section(
             "Training",
-            "The loss includes smoothing and any other terms. NLL is against the hard labels.",
-            plots.training_curves(history),
+            "The loss includes smoothing and any other terms. NLL is against the true labels alone.",
+            pictures=plots.training_curves(story.history),
         ),
         *more,
+        *_error_sections(analysis),
+        Section(
+            "Every figure",
+            f"Intervals come from {method}. Calibration errors use {analysis.num_bins} bins. Noise inflates them, and their intervals allow for that.",
+            table=tables.metrics_table(analysis),
+        ),
+        Section("What the measures mean", table=tables.glossary(analysis), is_prose_table=True),
     ]
-    if found.is_tokens:
-        caution = (
-            "Rare tokens are hard whatever the model believes, so expect a gap at the rare end even from a "
-            "calibrated model."
-        )
-        sections.append(Section("By position and frequency", caution, plots.calibration_by_token(found)))
+    return render(title, findings(analysis, story), sections, analysis.notes)
+
+
+def sentence_section(sentences: Sentences) -> Section:
+    explanation = "The mean quality of the sentences that are kept, as the least confident are dropped."
+    return Section("Confidence of whole sentences", explanation, plots.kept_quality(sentences))
+
+
+def _decision_sections(analysis: Analysis) -> list[Section]:
+    predictions, abstention, sections = analysis.predictions, analysis.abstention, []
+    if analysis.slices:
+        order = "accuracy" if analysis.sliced_by == "class" else "ECE"
+        explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."
+        sections.append(Section(f"By {analysis.sliced_by}", explanation, table=tables.slices_table(analysis)))
+    if predictions.sentences is not None:
+        sections.append(sentence_section(predictions.sentences))
+    if abstention is None:
+        decided, confidence = answers(predictions, analysis.threshold)
+        curve, marks = risk_coverage(confidence, decided == predictions.labels), None
+    else:
+        curve = risk_coverage(abstention.confidence, ~abstention.wrong)
+        marks = (abstention.promise.max_error, float(abstention.accepted.mean()))
+    area = "" if predictions.is_tokens else f" The area under it is {curve.area:.4f}; lower is better."
+    sections.append(Section("Risk and coverage", _RISK + area, plots.risk_coverage_curves({"": curve}, marks)))
+    if analysis.sets is not None:
+        sections.append(Section("Sets of classes", table=tables.set_sizes_table(analysis.sets.sizes)))
     if analysis.sweep is not None and analysis.threshold is not None:
-        picture: bytes | None = plots.threshold_sweep(analysis.sweep, analysis.threshold)
+        picture = plots.threshold_sweep(analysis.sweep, analysis.threshold)
         sections.append(
             Section("Threshold", "Every threshold on the validation data.", picture, tables.sweep_table(analysis))
         )
-    sections.append(
-        Section(
-            "Risk and coverage", _RISK, plots.risk_coverage_curves({"": risk_coverage(found.confidence, found.correct)})
-        )
+    return sections
+
+
+def _error_sections(analysis: Analysis) -> list[Section]:
+    predictions = analysis.predictions
+    mistakes = Section(
+        "Most confident mistakes",
+        "Some may be wrong labels, or other right answers.",
+        table=tables.mistakes_table(predictions, analysis.threshold),
+        is_prose_table=True,
     )
-    if not found.is_tokens:
-        is_large = found.num_classes > tables.MOST_CLASSES_IN_MATRIX
-        picture = (
-            plots.confusion_picture(confusion_matrix(found.labels, analysis.decided, found.num_classes))
-            if is_large
-            else None
+    if predictions.is_tokens:
+        caution = "Rare tokens are hard whatever the model believes, so even a calibrated model shows a gap there."
+        return [
+            Section("By position and frequency", caution, pictures=plots.calibration_by_token(predictions)),
+            mistakes,
+        ]
+    is_large, picture = predictions.num_classes > tables.MOST_CLASSES_IN_MATRIX, None
+    if is_large and predictions.num_classes <= _MOST_CLASSES_IN_PICTURE:
+        picture = plots.confusion_picture(
+            confusion_matrix(predictions.labels, analysis.decided, predictions.num_classes)
         )
-        sections.append(Section("Confusion", "", picture, tables.confusion_table(analysis), is_large))
-    sections.append(
-        Section(
-            "Most confident mistakes",
-            "Some may be wrong labels, or other right answers.",
-            table=tables.mistakes_table(found),
-            is_prose_table=True,
-        )
-    )
-    if analysis.per_class:
-        sections.append(Section("By class", table=tables.class_table(analysis)))
-    return render(title, findings(analysis), sections)
+    threshold = "" if analysis.threshold is None else f"At the threshold of {analysis.threshold:.4g}."
+    return [
+        Section("Confusion", threshold, picture, tables.confusion_table(analysis), is_large),
+        mistakes,
+        Section("By class", threshold, table=tables.class_table(analysis)),
+    ]
 
 
 def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Predictions], num_bins: int) -> str:
-    bins = {name: top_label_bins(each, bootstrap_for(each), num_bins).reliability() for name, each in sides.items()}
+    bins = {name: diagram_bins(each, bootstrap_for(each), num_bins) for name, each in sides.items()}
     curves = {name: risk_coverage(each.confidence, each.correct) for name, each in sides.items()}
     sections = [
         Section(
@@ -106,13 +147,17 @@ def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Pred
             "Both sides are resampled together, example by example.",
             table=tables.comparison_table(comparison),
         ),
-        Section("Reliability", _RELIABILITY, plots.reliability_diagram(bins)),
+        Section(
+            "Reliability", _RELIABILITY, plots.reliability_diagram(bins, all(side.is_binary for side in sides.values()))
+        ),
         Section("Risk and coverage", _RISK, plots.risk_coverage_curves(curves)),
     ]
     return render(title, verdicts(comparison), sections)
 
 
-def render(title: str, findings: Sequence[str], sections: Sequence[Section]) -> str:
+def render(
+    title: str, findings: Sequence[str | Finding], sections: Sequence[Section], notes: Sequence[str] = ()
+) -> str:
     environment = Environment(
         loader=PackageLoader("hf_calib.reporting"),
         autoescape=True,
@@ -121,5 +166,6 @@ def render(title: str, findings: Sequence[str], sections: Sequence[Section]) -> 
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    filled = [section for section in sections if section.picture or len(section.table or ()) > 1]
-    return environment.get_template("report.html").render(title=title, findings=findings, sections=filled)
+    filled = [section for section in sections if section.picture or section.pictures or len(section.table or ()) > 1]
+    listed = [Finding("", finding) if isinstance(finding, str) else finding for finding in findings]
+    return environment.get_template("report.html").render(title=title, findings=listed, sections=filled, notes=notes)

@@ -4,15 +4,15 @@ import textwrap
 from dataclasses import dataclass
 from typing import Any
 
-from hf_calib.metrics.comparison import DIRECTIONS, Difference
+from hf_calib.metrics.comparison import Difference
+from hf_calib.metrics.table import better, metric_title
 from hf_calib.reporting import plots
-from hf_calib.reporting.card import as_text
-from hf_calib.reporting.names import METRIC_NAMES, figure
+from hf_calib.reporting.names import figure
 from hf_calib.reporting.page import Section, render
-from hf_calib.reporting.tables import Table, printable
+from hf_calib.reporting.tables import Table, as_text, printable
 
 _VERDICTS = {"A": "better", "B": "worse"}
-_NAMES = METRIC_NAMES | {
+_NAMES = {
     "corruption_accuracy": "Corrupted accuracy",
     "corruption_nll": "Corrupted NLL",
     "corruption_ece": "Corrupted ECE",
@@ -58,7 +58,7 @@ class StudyResults:
 def _heading(found: StudyResults, column: int, scaled_mark: str = ", scaled") -> str:
     name, scaled = found.columns[column]
     seeds_only = not any(row.cells[column].covers_examples for row in found.rows)
-    return _NAMES.get(name, name) + scaled_mark * scaled + " †" * seeds_only
+    return _NAMES.get(name, metric_title(name)) + scaled_mark * scaled + " †" * seeds_only
 
 
 def _label(found: StudyResults, row: Row) -> str:
@@ -108,8 +108,8 @@ def markdown(found: StudyResults) -> str:
 def findings(found: StudyResults) -> list[str]:
     lines = []
     if found.validation:
-        best = max(found.validation, key=lambda arm: DIRECTIONS[found.pick] * found.validation[arm])
-        lines.append(f"By {METRIC_NAMES[found.pick]} on the validation data, the pick is: {best}.")
+        best = max(found.validation, key=lambda arm: better(found.pick) * found.validation[arm])
+        lines.append(f"By {metric_title(found.pick)} on the validation data, the pick is: {best}.")
     for row in (row for row in found.rows if row.versus):
         sides = {
             word: [
@@ -163,7 +163,7 @@ def _differences_picture(found: StudyResults) -> bytes | None:
 
 
 def study_page(found: StudyResults) -> str:
-    choices = [["arm", "seeds", "setting chosen", f"validation {METRIC_NAMES[found.pick]}"]]
+    choices = [["arm", "seeds", "setting chosen", f"validation {metric_title(found.pick)}"]]
     for row in found.rows:
         setting = ", ".join(f"{flag} {value}" for flag, value in row.setting.items()) or "not tuned"
         choices.append(

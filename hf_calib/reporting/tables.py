@@ -1,18 +1,23 @@
 """A report's tables as rows of text, and their form for the terminal."""
 
+import re
 import textwrap
 from collections.abc import Sequence
 
 import numpy as np
 
+from hf_calib.calibration.fitting import answers
+from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.decisions import confusion_matrix
+from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.names import METRIC_NAMES, figure, interval
+from hf_calib.metrics.table import METRICS, metric_title
+from hf_calib.reporting.analysis import Analysis, Measured
+from hf_calib.reporting.names import figure, interval
+from hf_calib.reporting.story import Story
 
 Table = list[list[str]]
-REPAIR_NAMES = {"calibrated": "after scaling", "desmoothed": "desmoothed"}
 MOST_CLASSES_IN_MATRIX = 12
 _LISTED, _CONTEXT_TOKENS = 15, 12
 
@@ -35,18 +40,94 @@ def text_table(rows: Sequence[Sequence[object]]) -> str:
     return "\n".join("  ".join(line).rstrip() for line in lines)
 
 
-def metrics_table(analysis: Analysis) -> Table:
-    versions = {"value": analysis.raw} | {REPAIR_NAMES[name]: each for name, each in analysis.repaired.items()}
-    rows = [["", *(cell for title in versions for cell in (title, "95% interval"))]]
-    for name in analysis.raw.metrics:
-        found = [each.metrics[name] for each in versions.values()]
-        rows.append(
-            [
-                METRIC_NAMES[name],
-                *(cell for each in found for cell in (figure(each.value, name), interval(each.low, each.high, name))),
-            ]
-        )
+def as_text(value: object) -> str:
+    """Markdown that shows `value` as it is, on one line."""
+    return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", " ".join(str(value).split()))
+
+
+def versions(analysis: Analysis, is_run: bool = False) -> dict[str, Measured]:
+    """The probabilities as they came and as repaired, under the titles that people read."""
+    views, first = analysis.views, "after training" if is_run else "as predicted"
+    if "unrepaired" in views:
+        shown = {first: views["unrepaired"], "repaired, as saved": analysis.raw}
+    elif "repaired" in views:
+        shown = {first: analysis.raw, "repaired": views["repaired"]}
+    else:
+        shown = {"repaired, as saved" if analysis.calibration.folded else first: analysis.raw}
+    if analysis.calibration.repair == Repair() and "unrepaired" in views:
+        shown = {first: analysis.raw}
+    return shown | ({"desmoothed": views["desmoothed"]} if "desmoothed" in views else {})
+
+
+def side_by_side(analysis: Analysis, story: Story, names: Sequence[str] | None = None) -> Table:
+    """The main figures before training, after it and repaired. The last column explains each."""
+    columns = {
+        title: {name: estimate.value for name, estimate in measured.metrics.items()}
+        for title, measured in versions(analysis, is_run=bool(story.history)).items()
+    }
+    before = {key.removeprefix("before_"): value for key, value in story.results.items() if key.startswith("before_")}
+    columns = ({"before training": before} if before else {}) | columns
+    usual = ("perplexity", "bleu", "chrf", "prr") if analysis.predictions.is_tokens else ("macro_f1",)
+    rows = [[f"On the {story.split} data" if story.split else "", *columns, "what it means"]]
+    for name in names or ("accuracy", "confidence", "ece", "nll", *usual):
+        if name in analysis.raw.metrics:
+            cells = [figure(column[name], name) if name in column else "-" for column in columns.values()]
+            rows.append([metric_title(name), *cells, METRICS[name].explanation])
     return rows
+
+
+def _with_interval(estimate: Estimate | None, name: str) -> tuple[str, str]:
+    return (
+        ("-", "") if estimate is None else (figure(estimate.value, name), interval(estimate.low, estimate.high, name))
+    )
+
+
+def metrics_table(analysis: Analysis) -> Table:
+    shown = versions(analysis)
+    if "calibrated" in analysis.views and analysis.calibration.repair != Temperature(analysis.temperature or 1):
+        shown["NLL's temperature"] = analysis.views["calibrated"]
+    rows = [["", *(cell for title in shown for cell in (title, "95% interval"))]]
+    for name in analysis.raw.metrics:
+        cells = (cell for measured in shown.values() for cell in _with_interval(measured.metrics.get(name), name))
+        rows.append([metric_title(name), *cells])
+    return rows
+
+
+def glossary(analysis: Analysis) -> Table:
+    return [
+        ["measure", "what it means"],
+        *([metric_title(name), METRICS[name].explanation] for name in analysis.raw.metrics),
+    ]
+
+
+def candidates_table(analysis: Analysis) -> Table:
+    held_out = analysis.calibration.held_out
+    titles = {"ece": "ECE", "nll": "NLL", "top_label_brier": "squared error of the confidence"}
+    measures = [name for name in titles if name in held_out.get("none", ())]
+    rows = [
+        [name.replace("_", " "), *(figure(scores[measure]) for measure in measures)]
+        for name, scores in held_out.items()
+    ]
+    return [["candidate", *(titles[measure] for measure in measures)], *rows]
+
+
+def slices_table(analysis: Analysis, every_figure: bool = False) -> Table:
+    first = next(iter(analysis.slices.values()))
+    names = [name for name in first.metrics if every_figure or name in ("accuracy", "overconfidence", "ece", "chrf")]
+    outcomes = [name.replace("_", " ").replace("ece", "ECE") for name in first.outcomes]
+    rows = [[str(analysis.sliced_by), "examples", *map(metric_title, names), *outcomes]]
+    for value, part in analysis.slices.items():
+        figures = {name: part.metrics.get(name) for name in names} | part.outcomes
+        cells = [" ".join(_with_interval(estimate, name)).strip() for name, estimate in figures.items()]
+        rows.append([value[:40], f"{part.examples:,}" + " (too few)" * part.is_too_small, *cells])
+    return rows
+
+
+def set_sizes_table(sizes: np.ndarray) -> Table:
+    counts = np.bincount(np.minimum(sizes, _LISTED))
+    names = [*map(str, range(_LISTED)), f"{_LISTED} or more"]
+    rows = [[names[size], f"{count:,}", f"{count / len(sizes):.1%}"] for size, count in enumerate(counts) if count]
+    return [["classes in the set", "rows", "share"], *rows]
 
 
 def class_table(analysis: Analysis) -> Table:
@@ -61,19 +142,16 @@ def class_table(analysis: Analysis) -> Table:
 def confusion_table(analysis: Analysis) -> Table:
     """The matrix, or with many classes its largest cells off the diagonal."""
     found = analysis.predictions
-    matrix = confusion_matrix(found.labels, analysis.decided, found.num_classes)
-    names = [found.name_of(label) for label in range(found.num_classes)]
-    if len(names) <= MOST_CLASSES_IN_MATRIX:
-        return [
-            ["true \\ predicted", *names],
-            *([name, *(f"{count:,}" for count in row)] for name, row in zip(names, matrix, strict=True)),
-        ]
-    np.fill_diagonal(matrix, 0)
-    true, said = matrix.nonzero()
-    largest = np.argsort(-matrix[true, said], kind="stable")[:_LISTED]
+    if found.num_classes <= MOST_CLASSES_IN_MATRIX:
+        matrix = confusion_matrix(found.labels, analysis.decided, found.num_classes)
+        rows = ([name, *(f"{count:,}" for count in row)] for name, row in zip(found.classes, matrix, strict=True))
+        return [["true \\ predicted", *found.classes], *rows]
+    wrong = found.labels != analysis.decided
+    pairs, counts = np.unique(found.labels[wrong] * found.num_classes + analysis.decided[wrong], return_counts=True)
+    largest = np.argsort(-counts, kind="stable")[:_LISTED]
     return [
         ["true", "predicted", "count"],
-        *([names[true[at]], names[said[at]], f"{matrix[true[at], said[at]]:,}"] for at in largest),
+        *([*map(found.name_of, divmod(pairs[at], found.num_classes)), f"{counts[at]:,}"] for at in largest),
     ]
 
 
@@ -85,11 +163,12 @@ def sweep_table(analysis: Analysis) -> Table:
     return rows
 
 
-def mistakes_table(found: Predictions) -> Table:
-    wrong = np.flatnonzero(~found.correct)
+def mistakes_table(found: Predictions, threshold: float | None = None) -> Table:
+    decided, confidence = answers(found, threshold)
+    wrong = np.flatnonzero(decided != found.labels)
     shown = [name for name in ("id", "source", "input") if name in found.texts]
     rows = [["example", *shown, *["after"] * found.is_tokens, "true", "predicted", "confidence"]]
-    for place in wrong[np.argsort(-found.confidence[wrong], kind="stable")[:_LISTED]]:
+    for place in wrong[np.argsort(-confidence[wrong], kind="stable")[:_LISTED]]:
         example = found.units[place]
         context = [found.texts[name][example][:300] for name in shown]
         if found.example is not None:
@@ -100,8 +179,8 @@ def mistakes_table(found: Predictions) -> Table:
                 f"{example + 1:,}",
                 *context,
                 found.name_of(found.labels[place]),
-                found.name_of(found.predicted[place]),
-                figure(found.confidence[place]),
+                found.name_of(decided[place]),
+                figure(confidence[place]),
             ]
         )
     return rows
@@ -111,5 +190,5 @@ def comparison_table(comparison: Comparison) -> Table:
     rows = [["", "A", "B", "A − B", "95% interval", "better"]]
     for name, each in comparison.metrics.items():
         figures = (figure(value, name) for value in (each.a, each.b, each.difference))
-        rows.append([METRIC_NAMES[name], *figures, interval(each.low, each.high, name), each.verdict])
+        rows.append([metric_title(name), *figures, interval(each.low, each.high, name), each.verdict])
     return rows

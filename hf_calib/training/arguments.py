@@ -1,22 +1,27 @@
 """The trainer's settings."""
 
+import logging
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
+from hf_calib.calibration.request import option
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import check_smoothing
-from hf_calib.metrics.meter import LOWER_IS_BETTER
+from hf_calib.metrics.table import LOWER, better
 
 COUNTED_PRIORS = ("unigram", "class_frequency")
 PRIORS = ("uniform", *COUNTED_PRIORS)
 HEAD_TEMPERATURES = ("auto", "no_csg", "sqrt")
+_SCHEDULE_SETTINGS = ("label_smoothing_factor", "smoothing_schedule", "smoothing_start", "smoothing_ramp_steps")
+COUNTING_SETTINGS = ("smoothing_prior", "prior_pseudo_count", "prior_exponent", "prior_max_stream_rows")
+HEAD_SETTINGS = ("head_temperature", "head_norm")
 CLASS_TERMS = ("focal_gamma", "confidence_penalty", "mixup_alpha", "macs")
 MACS_SETTINGS = ("margin_weight", "consistency_weight", "macs_margin", "macs_noise_std", "macs_blur_sigma")
-SCHEDULES = ("constant", "linear", "cosine")
+SCHEDULES = ("constant", "linear", "cosine", "auto")
 
 if TYPE_CHECKING:
     _WordOrFlag = str | bool
@@ -26,13 +31,15 @@ else:
     _WordOrNumbers = str | None
 
 
-def option(default: Any, description: str, **parser_settings: Any) -> Any:
-    return field(default=default, metadata={"help": description, **parser_settings})
-
-
 @dataclass
 class CalibArguments(Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments`, with the prior and schedule of label smoothing, the fused loss and token budgets."""
+    """`Seq2SeqTrainingArguments`, with the prior and schedule of label smoothing, the fused loss and token budgets.
+
+    Each field's `help` says what it does, and `docs/training.md` and `docs/classifiers.md` explain them.
+
+    Example:
+        args = CalibArguments("out", smoothing_schedule="auto", smoothing_prior="unigram", max_tokens_per_batch=2048)
+    """
 
     smoothing_prior: str = option(
         "uniform", "What labels are smoothed toward: uniform; or the targets' counts, as unigram or class_frequency."
@@ -41,7 +48,9 @@ class CalibArguments(Seq2SeqTrainingArguments):
     prior_exponent: float = option(1.0, "The unigram counts are raised to this power. Below 1 it flattens the prior.")
     prior_max_stream_rows: int = option(100_000, "How many rows of a streaming dataset the unigram prior counts.")
     smoothing_schedule: str = option(
-        "constant", "constant, or linear or cosine: from smoothing_start to label_smoothing_factor."
+        "constant",
+        "constant; linear or cosine, from smoothing_start to label_smoothing_factor; or auto, which starts at "
+        "label_smoothing_factor and is steered by the validation data.",
     )
     smoothing_start: float = option(0.0, "Where a smoothing schedule starts.")
     smoothing_ramp_steps: float | None = option(
@@ -96,7 +105,7 @@ class CalibArguments(Seq2SeqTrainingArguments):
 
 
 def _lower_is_better(metric: str | None) -> bool:
-    return metric is not None and metric.rpartition("_")[2] in LOWER_IS_BETTER
+    return better(metric or "") == LOWER
 
 
 def completed(args: TrainingArguments | None) -> CalibArguments:
@@ -148,7 +157,7 @@ def check_arguments(args: CalibArguments) -> None:
             raise InputError(f"{name} is set, but does nothing unless macs is on.")
     if args.prior_max_stream_rows < 1:
         raise InputError(f"prior_max_stream_rows is {args.prior_max_stream_rows}, but must be at least 1.")
-    if args.smoothing_schedule == "constant" and (args.smoothing_start or args.smoothing_ramp_steps):
+    if args.smoothing_schedule in ("constant", "auto") and (args.smoothing_start or args.smoothing_ramp_steps):
         raise InputError("smoothing_start and smoothing_ramp_steps need smoothing_schedule linear or cosine.")
     if args.max_tokens_per_batch and args.auto_find_batch_size:
         raise InputError("auto_find_batch_size cannot shrink max_tokens_per_batch. Turn one of them off.")
@@ -181,14 +190,25 @@ def class_terms_in_use(args: CalibArguments) -> list[str]:
 
 
 def smooths(args: CalibArguments) -> bool:
-    return bool(args.label_smoothing_factor or args.smoothing_start)
+    return bool(args.label_smoothing_factor or args.smoothing_start or args.smoothing_schedule == "auto")
 
 
-def smoothing_at(args: CalibArguments, step: int, max_steps: int) -> float:
-    """ε for the update that follows `step` finished ones. A whole-run schedule arrives at the last update."""
-    ramp = max_steps - 1 if args.smoothing_ramp_steps is None else args.smoothing_ramp_steps
-    ramp = ramp * max_steps if ramp < 1 else ramp
-    if args.smoothing_schedule == "constant" or step >= ramp:
-        return args.label_smoothing_factor
-    progress = step / ramp if args.smoothing_schedule == "linear" else (1 - math.cos(math.pi * step / ramp)) / 2
-    return args.smoothing_start + progress * (args.label_smoothing_factor - args.smoothing_start)
+def objective_settings(args: CalibArguments, prior_is_given: bool, has_teacher: bool) -> dict[str, Any]:
+    """The settings of each part of the objective that is on."""
+    names = [*_SCHEDULE_SETTINGS, *class_terms_in_use(args)]
+    names += COUNTING_SETTINGS if args.smoothing_prior in COUNTED_PRIORS else ()
+    names += MACS_SETTINGS if args.macs else ()
+    names += HEAD_SETTINGS if args.head_temperature else ()
+    names += ("distill_weight", "distill_temperature") if has_teacher and args.distill_weight else ()
+    settings = {name: getattr(args, name) for name in names}
+    return {**settings, "smoothing_prior": "given" if prior_is_given else args.smoothing_prior}
+
+
+def show_messages(args: Any) -> None:
+    """Our few messages show by default, on the first rank, unless the user has configured them."""
+    ours = logging.getLogger("hf_calib")
+    if ours.level == logging.NOTSET:
+        chosen = logging.INFO if args.log_level == "passive" else args.get_process_log_level()
+        ours.setLevel(chosen if args.process_index == 0 else logging.ERROR)
+    if not ours.hasHandlers():
+        ours.addHandler(logging.StreamHandler())

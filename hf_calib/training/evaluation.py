@@ -14,16 +14,16 @@ from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
 
 from hf_calib.data.loading import FILLER
+from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.meter import CalibrationMeter
 from hf_calib.metrics.scores import Scores
+from hf_calib.modeling.behaviour import has_labels, own_loss_and_logits
+from hf_calib.objectives.tokens import TokenObjective
 from hf_calib.training import ranks
-from hf_calib.training.behaviour import has_labels, own_loss_and_logits
-from hf_calib.training.generation import padding_token
 from hf_calib.training.loaders import single_pass_loader
-from hf_calib.training.objective import TokenObjective
 from hf_calib.training.upstream import stock_source
 
 
@@ -51,18 +51,27 @@ def stock_predictions(model: Any, outputs: Any, ignore_keys: list[str] | None) -
 class Evaluation:
     """Stands in for a loader in the stock loop. It sums the metrics, and sees that each row counts once, in order."""
 
-    def __init__(self, trainer: Any, loader: DataLoader, objective: TokenObjective | None, keep_rows: bool) -> None:
-        args, source = trainer.args, stock_source(loader)
-        order = None
+    def __init__(
+        self,
+        trainer: Any,
+        rows: DataLoader | Source,
+        objective: TokenObjective | None,
+        keep_rows: bool = False,
+        may_sort: bool = True,
+        generation_pad: int | None = None,
+    ) -> None:
+        source, order = rows if isinstance(rows, Source) else stock_source(rows), None
+        loader: Any = rows
         if source is not None:
-            # Results that are handed over batch by batch cannot be put back in order.
-            sort = args.eval_do_concat_batches and not args.batch_eval_metrics
-            loader, order = single_pass_loader(trainer, source, args.eval_batch_size, sort)
+            sort = may_sort and not source.is_flattened
+            loader, order = single_pass_loader(trainer, source, trainer.args.eval_batch_size, sort)
         self._loader, self.dataset, self._is_ours = loader, loader.dataset, source is not None
         self._places = None if order is None else np.argsort(order)
         self._accelerator, self._objective, self._keep_rows = trainer.accelerator, objective, keep_rows
-        self._generation_pad = padding_token(trainer) if args.predict_with_generate else None
-        self._meter, self._loss, self._loss_weight = CalibrationMeter(), 0.0, 0
+        self._generation_pad, self._meter = generation_pad, CalibrationMeter()
+        # Our loss summed over targets; a loss of the user's own summed over rows; those rows; batches where they differ.
+        self._loss_sums = np.zeros(4)
+        self.own_keys: set[str] = set()
         self._batches: list[list[Scores]] = []
         self._rows_in_batch = self._rows_seen = 0
         self._was_scored = False
@@ -96,19 +105,20 @@ class Evaluation:
         """The number of targets in each row of this batch that counts."""
         return (targets != IGNORE_INDEX).reshape(len(targets), -1).sum(1)[: self._rows_in_batch].tolist()
 
-    def add(self, scores: Scores, targets: Tensor, custom_loss: Tensor | None) -> None:
+    def add(self, scores: Scores, batch: Any, custom_loss: Tensor | None, is_ours: bool) -> None:
+        """`is_ours` says that an override of the loss only passed ours on."""
+        assert self._objective is not None
         self._was_scored = True
+        targets = self._objective.targets(batch)
         per_row = self.real_targets(targets)
         scores = Scores(*(column[: sum(per_row)].cpu() for column in scores))
         self._meter.add_scores(scores)
-        if custom_loss is None:
-            self._loss += float(scores.loss.sum(dtype=torch.float64))
-            self._loss_weight += sum(per_row)
-        elif per_row:
-            self._loss += float(custom_loss) * len(per_row)
-            self._loss_weight += len(per_row)
+        self._loss_sums[0] += float(scores.loss.sum(dtype=torch.float64))
+        if custom_loss is not None and per_row:
+            self._loss_sums[1:] += (float(custom_loss) * len(per_row), len(per_row), not is_ours)
         if self._keep_rows:
-            rows = zip(*(column.split(per_row) for column in scores), strict=True) if per_row else ()
+            sizes = _targets_of_joined_rows(targets, batch) if len(targets) == len(per_row) == 1 else per_row
+            rows = zip(*(column.split(sizes) for column in scores), strict=True) if sizes else ()
             self._batches.append([Scores(*(column.clone() for column in row)) for row in rows])
 
     def gather(self, values: Any) -> Any:
@@ -125,7 +135,10 @@ class Evaluation:
 
     def in_order(self, values: Any) -> Any:
         def reorder(array: np.ndarray) -> np.ndarray:
-            return array if self._places is None or len(array) != len(self._places) else array[self._places]
+            if self._places is None or len(array) % len(self._places):
+                return array
+            # A row may have several generated sequences, which stay together.
+            return array.reshape(len(self._places), -1, *array.shape[1:])[self._places].reshape(array.shape)
 
         return recursively_apply(reorder, values, test_type=lambda value: isinstance(value, np.ndarray))
 
@@ -149,20 +162,31 @@ class Evaluation:
         ours = {f"{prefix}_{name}": value for name, value in self._metrics().items()}
         # A name that `compute_metrics` returns stays the user's. The stock loss is a mean of batch means.
         theirs = {name: value for name, value in output.metrics.items() if not ours or name != f"{prefix}_loss"}
+        self.own_keys = ours.keys() - theirs.keys()
         predictions, labels = self.predictions_in_order(output.predictions), self.in_order(output.label_ids)
         return EvalLoopOutput(predictions, labels, ours | theirs, sum(ranks.from_all(self._rows_seen)))
 
     def _metrics(self) -> dict[str, float]:
         if not self._was_scored:
             return {}
-        meters, losses, weights = zip(*ranks.from_all((self._meter, self._loss, self._loss_weight)), strict=True)
+        meters, loss_sums = zip(*ranks.from_all((self._meter, self._loss_sums)), strict=True)
         merged = reduce(CalibrationMeter.merge, meters, CalibrationMeter())
         metrics, self.reliability = merged.compute(), merged.reliability()
         if not metrics["tokens"]:
             raise InputError(f"The evaluation data has no targets to measure: every label is {IGNORE_INDEX}.")
-        return {"loss": sum(losses) / sum(weights), **metrics}
+        ours, custom, rows, differing = np.sum(loss_sums, axis=0).tolist()
+        return {"loss": custom / rows if differing else ours / metrics["tokens"], **metrics}
 
     def row_scores(self) -> list[Scores]:
         steps = zip(*ranks.from_all(self._batches), strict=True)
         rows = [row for step in steps for batch in step for row in batch]
         return rows if self._places is None or not rows else [rows[place] for place in self._places]
+
+
+def _targets_of_joined_rows(targets: Tensor, batch: Any) -> list[int]:
+    """A flattening collator makes one row of many, and each starts again at position 0."""
+    is_real, positions = (targets != IGNORE_INDEX).flatten(), batch.get("position_ids")
+    if positions is None or positions.shape != targets.shape or "attention_mask" in batch:
+        return [int(is_real.sum())]
+    starts = (positions[0, 1:] <= positions[0, :-1]).nonzero()[:, 0] + 1
+    return [int(part.sum()) for part in is_real.tensor_split(starts.cpu())]

@@ -1,52 +1,47 @@
-"""Uploads to the Hub, with errors that say what to do."""
+"""Uploads to the Hub: only files that were named, with no local path in them, and errors that say what to do."""
 
+import json
 import logging
+import os
+import shlex
+from collections.abc import Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, get_token
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError
-from transformers.trainer_utils import HubStrategy
 
 from hf_calib.errors import InputError, StorageError
+from hf_calib.storage.checkpoints import IDENTITY_NAME, STATE_NAME, Identity
+from hf_calib.storage.files import json_text
+from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, RunFolder
 
 logger = logging.getLogger(__name__)
 
-# These hold local paths, the token, or rows of the user's data.
-_KEPT_LOCAL = (
-    "_*",
-    "checkpoint-*",
-    "trainer_state.json",
-    "training_args.bin",
-    "*_predictions.*",
-    "*_translations.*",
-    "report.html",
-)
 _ONLY_FOR_RESUMING = (
-    "optimizer*",
-    "scheduler*",
-    "scaler*",
-    "rng_state*",
-    "stream_position.json",
-    "*_fsdp*",
-    "calibration/head.safetensors",
-    "README.md",
+    *("optimizer*", "scheduler*", "scaler*", "rng_state*", "*_fsdp*", "global_step*"),
+    *("stream_position.json", "calibration/head.safetensors", STATE_NAME),
 )
+_PATH_KEYS = ("name_or_path", "_path", "_file", "_dir", "best_model_checkpoint")
 
 
+@dataclass
 class Uploads:
-    def __init__(self, args: Any) -> None:
-        self._args, self._api = args, HfApi(library_name="hf_calib")
+    token: str | None = field(default=None, repr=False)
+    revision: str | None = None
+
+    def __post_init__(self) -> None:
+        self._api = HfApi(library_name="hf_calib")
         self._pending: list[Future] = []
 
-    def create_repository(self, token: str | None, private: bool | None) -> str:
-        args = self._args
-        name, token = args.hub_model_id or Path(args.output_dir).absolute().name, token or args.hub_token
+    def create_repository(self, name: str, token: str | None, private: bool | None) -> str:
+        token = token or self.token
         remedy = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there; or turn push_to_hub off."
         if not (token or get_token()):
             raise InputError(f"Pushing to {name} needs a Hugging Face token, and none was found. {remedy}")
-        private = args.hub_private_repo if private is None else private
         try:
             repository = self._api.create_repo(name, token=token, private=private, exist_ok=True).repo_id
             self._check_write_access(repository, token)
@@ -74,52 +69,81 @@ class Uploads:
         for job in self._pending:
             job.exception()
 
-    def push_checkpoint(self, repository: str, checkpoint: Path, step: int) -> None:
+    def push_checkpoint(self, repository: str, checkpoint: Path, strategy: str, step: int) -> None:
         """In the background. A failure is only a warning, since the next push makes up for it."""
-        args = self._args
-        if args.hub_strategy == HubStrategy.END or (self.busy and not args.hub_always_push):
-            return
-        uploads: list[dict[str, Any]] = [{"ignore_patterns": [*_KEPT_LOCAL, *_ONLY_FOR_RESUMING]}]
-        if args.hub_strategy != HubStrategy.EVERY_SAVE:
-            name = "last-checkpoint" if args.hub_strategy == HubStrategy.CHECKPOINT else checkpoint.name
-            uploads.append({"path_in_repo": name, "ignore_patterns": ["README.md"]})
+        names = Identity.of(checkpoint).files
+        of_model = [name for name in names if not any(fnmatch(name, pattern) for pattern in _ONLY_FOR_RESUMING)]
+        uploads = [{name: checkpoint / name for name in of_model}]
+        if strategy != "every_save":
+            folder = "last-checkpoint" if strategy == "checkpoint" else checkpoint.name
+            uploads.append({f"{folder}/{name}": checkpoint / name for name in (*names, IDENTITY_NAME)})
 
         def warn_of_failure(job: Future) -> None:
             if error := job.exception():
                 logger.warning(f"Could not push {checkpoint.name} ({_gist(error)}). It is whole on disk.")
 
-        for upload in uploads:
-            message = f"Training in progress, step {step}"
-            job = self._upload(repository, checkpoint, message, None, None, run_as_future=True, **upload)
+        for files in uploads:
+            job = self._api.run_as_future(self._commit, repository, files, f"Training in progress, step {step}")
             job.add_done_callback(warn_of_failure)
             self._pending.append(job)
 
-    def push_run(
-        self, repository: str, message: str | None, blocking: bool, token: str | None, revision: str | None
-    ) -> Any:
-        folder = self._args.output_dir
+    def push_run(self, repository: str, path: Path, message: str | None, blocking: bool = True, **options: Any) -> Any:
+        """The model and its description, by the run's own list."""
+        files = {name: path / name for name in RunFolder(path).files("model", "description")}
+        if SECOND_CARD_NAME in files:
+            files[CARD_NAME] = files.pop(SECOND_CARD_NAME)
         self.wait()
+        if not blocking:
+            return self._api.run_as_future(self._commit, repository, files, message, **options)
         try:
-            options = {"ignore_patterns": list(_KEPT_LOCAL), "run_as_future": not blocking}
-            return self._upload(repository, folder, message, token, revision, **options)
+            return self._commit(repository, files, message, **options)
         except Exception as error:
-            excluded = " ".join(f"--exclude '{pattern}'" for pattern in _KEPT_LOCAL)
+            retry = "To retry, push again"
+            if all(_without_local_paths(file) == file and file == path / name for name, file in files.items()):
+                included = " ".join(f"--include {shlex.quote(name)}" for name in files)
+                retry += f", or run: hf upload {repository} {shlex.quote(str(path))} . {included}"
             raise StorageError(
-                f"The push to {repository} failed ({_gist(error)}). The model is whole in {folder}. To retry, call "
-                f"trainer.push_to_hub() again, or run: hf upload {repository} '{folder}' . {excluded}"
+                f"The push to {repository} failed ({_gist(error)}). The model is whole in {path}. {retry}"
             ) from error
 
-    def _upload(
-        self, repository: str, folder: Any, message: str | None, token: str | None, revision: str | None, **options: Any
+    def _commit(
+        self,
+        repository: str,
+        files: Mapping[str, Path],
+        message: str | None,
+        token: str | None = None,
+        revision: str | None = None,
     ) -> Any:
-        return self._api.upload_folder(
-            repo_id=repository,
-            folder_path=folder,
-            commit_message=message,
-            token=token or self._args.hub_token,
-            revision=revision or self._args.hub_revision,
-            **options,
+        return self._api.create_commit(
+            repository,
+            [CommitOperationAdd(name, _without_local_paths(path)) for name, path in files.items()],
+            commit_message=message or "Upload the model",
+            token=token or self.token,
+            revision=revision or self.revision,
         )
+
+
+def _without_local_paths(path: Path) -> Path | bytes:
+    """The file; or, if it is a config that names a place on this machine, its content with null there."""
+    if not (path.name.endswith("config.json") or path.name == STATE_NAME):
+        return path
+
+    def is_local(key: str, value: Any) -> bool:
+        return key.endswith(_PATH_KEYS) and isinstance(value, str) and (os.path.isabs(value) or os.path.exists(value))
+
+    original = path.read_bytes()
+    content = json.loads(
+        original,
+        object_hook=lambda entries: {key: None if is_local(key, value) else value for key, value in entries.items()},
+    )
+    if json.dumps(content) == json.dumps(json.loads(original)):
+        return path
+    if path.name == "adapter_config.json":
+        logger.warning(
+            "The adapter's base model is a local folder, whose path is left out of the upload. Others need that model "
+            "to use it. `hf-calib export --push_to_hub` publishes the two merged."
+        )
+    return json_text(content).encode()
 
 
 def _gist(error: BaseException) -> str:

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from accelerate.utils import extract_model_from_parallel
 from torch import nn
 
-from hf_calib.errors import InputError, StorageError
+from hf_calib.errors import InputError, StorageError, TrainingError
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ def failing_together() -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        kind = next((kind for kind in (InputError, StorageError) if isinstance(error, kind)), None)
+        kind = next((kind for kind in (InputError, StorageError, TrainingError) if isinstance(error, kind)), None)
         from_all((kind, str(error)) if kind else (RuntimeError, repr(error)))
         raise
     for rank, failure in enumerate(from_all(None)):
@@ -49,12 +50,13 @@ def from_main(compute: Callable[[], T]) -> T:
     return from_all(result)[0]
 
 
-def is_sharded(model: nn.Module) -> bool:
-    if not dist.is_available():
-        return False
-    from torch.distributed.fsdp import FSDPModule
-
-    return any(isinstance(module, FSDPModule) for module in model.modules())
+def any_rank(*flags: bool, device: torch.device) -> list[bool]:
+    """For each flag, whether any rank has it set."""
+    if not is_distributed():
+        return list(flags)
+    counts = torch.tensor(flags, dtype=torch.int32, device=device)
+    dist.all_reduce(counts)
+    return counts.bool().tolist()
 
 
 def check_launch(args: Any) -> None:

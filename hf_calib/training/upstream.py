@@ -1,31 +1,24 @@
 """Every use of the stock trainer's private members. `tests/training/test_upstream.py` fails when one of them moves."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, IterableDataset
-from transformers import Seq2SeqTrainer
+import datasets
+from torch.utils.data import DataLoader, IterableDataset, Subset
+from transformers import Trainer
 
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
-from hf_calib.data.models import forward_arguments
+from hf_calib.data.models import forward_arguments, is_sharded
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
+from hf_calib.modeling.trials import overridden
+from hf_calib.storage.checkpoints import PREFIX
 from hf_calib.training import ranks
-from hf_calib.training.ranks import is_sharded
 
-
-@contextmanager
-def overridden(owner: Any, **values: Any) -> Iterator[None]:
-    before = {name: getattr(owner, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(owner, name, value)
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
+# Whichever trainer the mixin is put on supplies these members.
+_StockTrainer = Trainer if TYPE_CHECKING else object
 
 
 def stock_source(loader: DataLoader) -> Source | None:
@@ -37,45 +30,65 @@ def source_of(loader: DataLoader) -> Source:
     return stock_source(loader) or getattr(loader.dataset, "source", None) or Source(loader.dataset, loader.collate_fn)
 
 
-class UpstreamTrainer(Seq2SeqTrainer):
+class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
+    """Gives the private hooks and members that `CalibMixin` needs names of its own. It keeps no state."""
+
     model_wrapped: Any
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader:
+        if (
+            isinstance(dataset, datasets.Dataset)
+            and dataset.format["type"] == "custom"
+            and self.args.remove_unused_columns
+        ):
+            # The transform reads columns that the model does not. So wrapped, they are dropped after it has run.
+            dataset = Subset(dataset, range(len(dataset)))
         loader = super()._get_dataloader(dataset, *args, **kwargs)
         # Accelerate may have wrapped or sharded a stream.
         rows = dataset if isinstance(dataset, IterableDataset) else loader.dataset
         loader.calib_source = Source(rows, loader.collate_fn)
         return loader
 
+    def _source(self, dataset: Any, collator: Any = None) -> Source:
+        """The rows as the stock trainer would hand them to the collator, or to another one."""
+        with overridden(self, data_collator=collator or self.data_collator):
+            return source_of(self._get_dataloader(dataset, "Training", self.args.train_batch_size))
+
     def _set_signature_columns_if_needed(self) -> None:
         # The stock list misses the collator's masks, and everything for a compiled model or a `**kwargs` subclass.
-        columns = {*forward_arguments(self.model), "label", "label_ids", "shift_labels", *self.label_names}
+        super()._set_signature_columns_if_needed()
+        columns = {*self._signature_columns, *forward_arguments(self.model), "shift_labels", *self.label_names}
         if isinstance(self.data_collator, CalibCollator):
             columns |= set(COLLATOR_COLUMNS)
-        self._signature_columns = sorted(columns)
+        self._signature_columns: list[str] = sorted(columns)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        self._write_checkpoint(model, trial)
+        self._write_checkpoint(trial, partial(self._write_stock_checkpoint, model, trial))
 
-    def _write_checkpoint(self, model: Any, trial: Any) -> None:
+    def _write_checkpoint(self, trial: Any, write_as_stock: Callable[[Path], Path]) -> None:
         raise NotImplementedError
 
-    def _write_stock_checkpoint(self, model: Any, trial: Any) -> None:
-        super()._save_checkpoint(model, trial)
+    def _write_stock_checkpoint(self, model: Any, trial: Any, staging: Path) -> Path:
+        with overridden(self.args, output_dir=str(staging), save_total_limit=None, push_to_hub=False):
+            super()._save_checkpoint(model, trial)
+            return self._run_folder(trial) / f"{PREFIX}{self.state.global_step}"
 
-    def _run_folder(self, trial: Any) -> str:
-        return self._get_output_dir(trial)
+    def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        # At a limit of 1 it would delete every folder named like a checkpoint, whoever wrote it.
+        with overridden(self.args, save_total_limit=None):
+            return super()._finalize_training(*args, **kwargs)
 
-    def _save_stock_model(self, folder: str) -> None:
+    def _run_folder(self, trial: Any) -> Path:
+        return Path(self._get_output_dir(trial))
+
+    def _save_stock_model(self, folder: Path) -> None:
         if self._is_sharded_by_hand:
             from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
-            self._save(
-                folder,
-                get_model_state_dict(self.model, options=StateDictOptions(full_state_dict=True, cpu_offload=True)),
-            )
+            options = StateDictOptions(full_state_dict=True, cpu_offload=True)
+            self._save(str(folder), get_model_state_dict(self.model, options=options))
         else:
-            super().save_model(folder, _internal_call=True)
+            super().save_model(str(folder), _internal_call=True)
 
     @property
     def _is_sharded_by_hand(self) -> bool:
@@ -98,14 +111,13 @@ class UpstreamTrainer(Seq2SeqTrainer):
             self.model_wrapped = self.model
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        self._load_weights(
-            resume_from_checkpoint, partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
-        )
+        load_as_stock = partial(super()._load_from_checkpoint, resume_from_checkpoint, model)
+        self._load_weights(Path(resume_from_checkpoint), load_as_stock)
 
     def _load_best_model(self) -> None:
-        self._load_weights(self.state.best_model_checkpoint, super()._load_best_model)
+        self._load_weights(Path(self.state.best_model_checkpoint), super()._load_best_model)
 
-    def _load_weights(self, checkpoint: str, load_as_stock: Callable[[], None]) -> None:
+    def _load_weights(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
         raise NotImplementedError
 
     def _model_for_inference(self) -> Any:
@@ -128,3 +140,8 @@ class UpstreamTrainer(Seq2SeqTrainer):
     @property
     def _generation_options(self) -> dict[str, Any]:
         return getattr(self, "_gen_kwargs", {})
+
+
+def has_injected_adapter(model: Any) -> bool:
+    """From Transformers' own `add_adapter`, which leaves the model's class as it was."""
+    return bool(vars(model).get("_hf_peft_config_loaded"))

@@ -10,13 +10,16 @@ import numpy as np
 from torch import Tensor
 
 from hf_calib.data import files
+from hf_calib.data.columns import require_columns
 from hf_calib.data.delimited import is_index_column, plain_name
 from hf_calib.data.labels import class_key
 from hf_calib.data.prediction_files import read_predictions, run_file
+from hf_calib.data.reading import FileFormat
 from hf_calib.errors import InputError
 from hf_calib.losses import priors
 from hf_calib.metrics.decisions import confusion_matrix
-from hf_calib.training.teacher import class_order
+from hf_calib.objectives.teacher import class_order
+from hf_calib.training.arguments import smooths
 from hf_calib.workflow.classes import ClassifierOptions
 
 
@@ -28,7 +31,7 @@ def prior_from_files(options: ClassifierOptions, args: Any, names: list[str]) ->
     }
     if not given:
         return None
-    if len(given) > 1 or args.smoothing_prior != "uniform" or not args.label_smoothing_factor:
+    if len(given) > 1 or args.smoothing_prior != "uniform" or not smooths(args):
         raise InputError("Give one prior, together with a --label_smoothing_factor above 0.")
     ((kind, path),) = given.items()
     if kind == "confusion":
@@ -39,8 +42,8 @@ def prior_from_files(options: ClassifierOptions, args: Any, names: list[str]) ->
         return priors.confusion_prior(
             confusion_matrix(found.labels, found.predicted, found.num_classes)[np.ix_(order, order)]
         )
-    table = files.read_whole_table(path, ["class", "label"])
-    column = files.require_columns(path, table.column_names, [{"class": ["class", "label"]}])["class"]
+    table = files.read_whole_table(path, ["class", "label"], FileFormat(options.encoding))
+    column = require_columns(path, table.column_names, [{"class": ["class", "label"]}])["class"]
     order = class_order(names, dict(enumerate(map(str, table[column]))), f"file {path}")
     others = [name for name in table.column_names if name != column and not is_index_column(plain_name(name))]
     if not others:

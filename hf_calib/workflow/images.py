@@ -36,6 +36,7 @@ class ImageOptions(classes.ClassifierOptions):
     train_dir: str | None = option(None, "A folder with a subfolder for each class; the same as --train_file.")
     validation_dir: str | None = option(None, "The same as --validation_file.")
     test_dir: str | None = option(None, "The same as --test_file.")
+    image_column: str | None = option(None, "The column of images in a table; by default image or img.")
     image_size: int | None = option(None, "The small ViT's input size; by default that of the data, up to 64.")
     patch_size: int | None = option(None, "The small ViT's patch size; by default an eighth of the image.")
     hidden_size: int = option(96, "The small ViT's width, a multiple of 4.")
@@ -79,7 +80,7 @@ def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
         found = {name: (rows, None) for name, rows in _digits().items()}
     elif options.dataset_name and not (folders := _split_folders(Path(options.dataset_name))):
         found = {
-            name: images.select_images(rows, options.label_columns, name)
+            name: images.select_images(rows, options.label_columns, name, options.image_column)
             for name, rows in splits.hub_splits(options).items()
         }
     else:
@@ -88,7 +89,9 @@ def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
             # A folder of splits, given as if it were one.
             inner = _split_folders(path)
             paths = inner | paths | {name: inner.get(name, path)} if inner.get("train", path) != path else paths
-        found = {name: images.read_images(path, options.label_columns) for name, path in paths.items()}
+        found = {
+            name: images.read_images(path, options.label_columns, options.image_column) for name, path in paths.items()
+        }
     labelled = {name: splits.with_labels(rows, name) for name, (rows, _) in found.items()}
     labelled = {name: rows for name, rows in labelled.items() if rows is not None}
     return labelled, classes.class_names(labelled, next(iter(found.values()))[1], options)

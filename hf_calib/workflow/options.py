@@ -12,21 +12,23 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from hf_calib.calibration.request import Request
 from hf_calib.data.opening import read_yaml
+from hf_calib.data.reading import FileFormat
 from hf_calib.errors import InputError
-from hf_calib.metrics.meter import LOWER_IS_BETTER
 from hf_calib.training.arguments import CalibArguments, option
 
 _UNSET = object()
-_METRICS = ("loss", "accuracy", "confidence", *LOWER_IS_BETTER)
+_METRICS = ("loss", "accuracy", "confidence", "nll", "perplexity", "ece", "brier", "entropy")
+# A recipe's default for these holds only while the user gives none of them.
+_SMOOTHING_FLAGS = {"label_smoothing_factor", "smoothing_schedule", "smoothing_start", "smoothing_ramp_steps"}
 
 
 @dataclass
-class RecipeOptions:
+class RecipeOptions(Request, FileFormat):
     """The flags that all recipes share."""
 
     extra_metrics: ClassVar[tuple[str, ...]] = ()
-    summary_metrics: ClassVar[tuple[str, ...]] = ("perplexity", "nll", "accuracy", "confidence", "ece", "bleu", "chrf")
 
     model_name_or_path: str | None = option(None, "A model on the Hub, or a folder that holds one.")
     dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
@@ -39,8 +41,13 @@ class RecipeOptions:
     max_eval_samples: int | None = option(None, "Use only the first N validation rows.")
     max_predict_samples: int | None = option(None, "Use only the first N test rows.")
     overwrite_output_dir: bool = option(False, "Replace a run that is already in output_dir.")
+    fold_calibration: bool = option(
+        False, "Write the repair into the saved weights, so that they are calibrated as they are."
+    )
 
     def __post_init__(self) -> None:
+        Request.__post_init__(self)
+        FileFormat.__post_init__(self)
         for setting in fields(self):
             value = getattr(self, setting.name)
             if type(value) is int and value < 1:
@@ -50,6 +57,9 @@ class RecipeOptions:
 
     def check_against(self, args: Any) -> None:
         """Refuse flags that do not go with the training arguments."""
+
+    def has_validation(self, args: Any) -> bool:
+        return bool(args.do_eval and (args.do_train or self.validation_file or self.dataset_name or not self.has_data))
 
     @property
     def has_data(self) -> bool:
@@ -74,6 +84,15 @@ class ScratchOptions(RecipeOptions):
             raise InputError("--hidden_size must be a multiple of 16, and --dropout must lie in [0, 1).")
 
     def check_against(self, args: Any) -> None:
+        if self.repair in ("platt", "vector") or self.coverage is not None:
+            raise InputError("--coverage, and the repairs platt and vector, are for classifiers. Leave them out.")
+        if self.max_error is not None and (self.min_quality is None or not self.extra_metrics):
+            raise InputError(
+                "For generated text, --max_error needs --min_quality: the chrF, from 0 to 100, below which a sentence "
+                "counts as wrong. So it is for the translate recipe."
+            )
+        if self.fold_calibration and getattr(self, "desmooth", False):
+            raise InputError("--desmooth on top of --fold_calibration would correct twice. Keep one of the two.")
         if self.from_scratch and not args.do_train:
             raise InputError(
                 "--from_scratch cannot go with --do_train false: an untrained model has nothing to measure."
@@ -101,7 +120,10 @@ Options = TypeVar("Options", bound=RecipeOptions)
 def parse(
     kind: type[Options], argv: Sequence[str] | None, defaults: Callable[[Options], dict[str, Any]]
 ) -> tuple[Options, CalibArguments]:
-    """Flags win over the YAML file, which wins over the recipe's `defaults` for the training arguments."""
+    """Flags win over the YAML file, which wins over the recipe's `defaults` for the training arguments.
+
+    Among the defaults, those under `when_steered` apply where the user leaves ε to the validation data.
+    """
     parser = _Parser(
         (kind, _RecipeArguments),
         usage="%(prog)s [FILE.yaml] [--flag VALUE ...]",
@@ -128,6 +150,13 @@ def parse(
     except ValueError as error:
         raise InputError(str(error)) from None
     options.check_against(args)
+    needs_validation = (
+        options.wants_guarantee
+        or options.repair not in ("auto", "none")
+        or (options.fold_calibration and args.do_train)
+    )
+    if needs_validation and not options.has_validation(args):
+        raise InputError("A repair or a guarantee is fitted on validation data. Give some, and leave --do_eval on.")
     if not args.do_train and (args.resume_from_checkpoint or "false").lower() != "false":
         raise InputError(
             "--resume_from_checkpoint is for training. "
@@ -173,9 +202,21 @@ def _common_defaults(given: dict[str, Any], recipe: dict[str, Any]) -> dict[str,
         "warmup_steps": 0.05,
         "save_total_limit": 2,
     }
+    recipe = dict(recipe)
+    steered = recipe.pop("when_steered", {})
+    chooses_smoothing = given.keys() & _SMOOTHING_FLAGS
+    if given.get("smoothing_schedule") == "auto" or (not chooses_smoothing and given.get("do_eval", True)):
+        recipe |= steered if given.get("do_train", True) else {}
     defaults |= recipe if given.get("do_train", True) else recipe | {"label_smoothing_factor": 0.0}
-    if given.get("label_smoothing_factor") == 0:
+    smoothing = defaults | given
+    if not (
+        smoothing.get("label_smoothing_factor")
+        or smoothing.get("smoothing_start")
+        or smoothing.get("smoothing_schedule") == "auto"
+    ):
         defaults.pop("smoothing_prior", None)
+    if str(given.get("metric_for_best_model")).endswith(("bleu", "chrf")):
+        defaults["predict_with_generate"] = True
     if "per_device_train_batch_size" in given or given.get("auto_find_batch_size"):
         defaults.pop("max_tokens_per_batch", None)
     # A flag for steps implies its strategy, and keeping the best model needs saving and evaluating to coincide.

@@ -1,7 +1,5 @@
-"""Measure classifiers under the common corruptions: after training, or by `hf-calib robustness`."""
+"""Measure classifiers under the common corruptions."""
 
-import json
-from argparse import Namespace
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,11 @@ from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
 from hf_calib.metrics.meter import CalibrationMeter
 from hf_calib.reporting.classifiers import robustness_sections, robustness_table
-from hf_calib.reporting.page import render
-from hf_calib.reporting.record import RECORD_NAME, Record
 from hf_calib.reporting.tables import text_table
+from hf_calib.storage.files import json_text
 from hf_calib.training import ranks
 from hf_calib.vision import corruptions
-from hf_calib.workflow import classes, images
-from hf_calib.workflow.commands import write_page
+from hf_calib.workflow import images
 from hf_calib.workflow.run import Run
 
 _MEASURES = ("accuracy", "nll", "ece")
@@ -125,37 +121,6 @@ def add_to_run(
             f"{'teacher_' * (model == 'teacher')}corruption_{name}": value for name, value in figures["mean"].items()
         }
     run.sections += robustness_sections(found)
-    with run.writing("robustness.json") as is_writer:
-        if is_writer:
-            (run.folder / "robustness.json").write_text(json.dumps(found, indent=2) + "\n", encoding="utf-8")
-            print(f"\n{text_table(robustness_table(found, by_corruption=False))}\n{found['strengths']}")
-
-
-def robustness(flags: Namespace) -> None:
-    if bool(flags.test_file) == bool(flags.corruptions_dir):
-        raise InputError("Give either --test_file, with the images to corrupt, or --corruptions_dir.")
-    given = {
-        name: getattr(flags, name)
-        for name in ("test_file", "label_column", "corruptions_dir", "max_corruption_samples")
-    }
-    options = images.ImageOptions(corruptions=True, **given)
-    found, names = images.read_image_splits(options) if flags.test_file else ({}, [])
-    model, processor, names = images.pretrained(flags.model, names, options, trains=False)
-    rows = (
-        ProcessedImages(found["test"], classes.encoded_labels(found, names)["test"], processor, training=False)
-        if found
-        else None
-    )
-    seen = families_seen(Record.load(flags.model).objective) if Path(flags.model, RECORD_NAME).exists() else []
-    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-    result = under_corruptions({"model": predictor(model, processor)}, rows, names, options, seen, quiet=flags.json)
-    if flags.html:
-        mean = result["models"]["model"]["mean"]
-        finding = f"Under corruption the accuracy is on average {mean['accuracy']:.1%}, and the ECE {mean['ece']:.3f}."
-        write_page(
-            flags.html,
-            render(f"Robustness of {Path(flags.model).absolute().name}", [finding], robustness_sections(result)),
-        )
-    print(
-        json.dumps(result, indent=2) if flags.json else f"{text_table(robustness_table(result))}\n{result['strengths']}"
-    )
+    run.write("description", "robustness.json", json_text(found))
+    if run.args.process_index == 0:
+        print(f"\n{text_table(robustness_table(found, by_corruption=False))}\n{found['strengths']}")

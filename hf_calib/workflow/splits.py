@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from hf_calib.data.files import Layout, load_hub_dataset, read_table, select_columns, without_blank_rows
+from hf_calib.calibration.fitting import halves
+from hf_calib.calibration.sets import check_enough_rows
+from hf_calib.data.columns import Layout
+from hf_calib.data.files import load_hub_dataset, read_table, select_columns, without_blank_rows
 from hf_calib.errors import InputError
 from hf_calib.metrics.leakage import repeated_rows, row_key
 from hf_calib.training.arguments import COUNTED_PRIORS
@@ -21,22 +24,26 @@ Splits = dict[str, Dataset]
 SAMPLE_NAME = "the bundled English-German sample (model-written)"
 SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
-_SAMPLE_SPLIT_ROWS = 32
+_SAMPLE_SPLIT_SHARE = 0.25
 
 
 def bundled_sample(layouts: Sequence[Layout]) -> Splits:
     logger.info(f"No data was given, so this run uses {SAMPLE_NAME}.")
     rows = read_table(Path(str(files("hf_calib.data") / "samples" / "everyday_en_de.tsv")), layouts)
-    parts = np.split(np.arange(len(rows)), [-2 * _SAMPLE_SPLIT_ROWS, -_SAMPLE_SPLIT_ROWS])
+    size = round(_SAMPLE_SPLIT_SHARE * len(rows))
+    # The file goes topic by topic, and each split should have them all.
+    parts = np.split(np.random.default_rng(0).permutation(len(rows)), [-2 * size, -size])
     return {name: rows.select(part) for name, part in zip(SPLIT_NAMES, parts, strict=True)}
 
 
-def read_splits(options: RecipeOptions, layouts: Sequence[Layout], read_file: Callable[[Path], Dataset]) -> Splits:
+def read_splits(
+    options: RecipeOptions, layouts: Sequence[Layout], read_file: Callable[[Path], Dataset], keeps_others: bool = False
+) -> Splits:
     """The text columns of each split that was given, without blank rows."""
     if options.dataset_name:
         where = {name: (f"{options.dataset_name} ({name})", rows) for name, rows in hub_splits(options).items()}
         return {
-            name: without_blank_rows(select_columns(rows, layouts, label), label)
+            name: without_blank_rows(select_columns(rows, layouts, label, keeps_others), label)
             for name, (label, rows) in where.items()
         }
     return {name: without_blank_rows(read_file(path), path) for name, path in given_files(options).items()}
@@ -86,7 +93,23 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
     }
     if not args.do_train and not arranged.keys() - {"train"}:
         raise InputError("There is nothing to do. Give --validation_file or --test_file to measure, or train.")
+    if options.wants_guarantee:
+        arranged = _with_reserved_rows(arranged, options)
     return arranged
+
+
+def _with_reserved_rows(splits: Splits, options: RecipeOptions) -> Splits:
+    """A guarantee needs rows that play no part in steering ε, picking the checkpoint or fitting the repair."""
+    if len(splits.get("validation", ())) < 2:
+        raise InputError("A guarantee is set on validation data. Give --validation_file.")
+    fitting, reserved = halves(len(splits["validation"]))
+    if options.coverage is not None:
+        check_enough_rows(len(reserved), options.coverage)
+    logger.info(f"{len(reserved):,} of the validation rows are kept apart, to set the guarantees on.")
+    return splits | {
+        "validation": splits["validation"].select(fitting),
+        "reserved": splits["validation"].select(reserved),
+    }
 
 
 def _hold_out(rows: Dataset, keep_order: bool) -> Splits:

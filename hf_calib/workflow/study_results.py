@@ -7,19 +7,20 @@ from typing import Any
 
 from hf_calib.data.prediction_files import read_predictions
 from hf_calib.errors import InputError
-from hf_calib.metrics.comparison import DIRECTIONS, check_same_examples, share_tokenizer
+from hf_calib.metrics.comparison import check_same_examples, share_tokenizer
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.seeds import difference_over_seeds, mean_over_seeds
 from hf_calib.metrics.summary import bootstrap_for, summarise
+from hf_calib.metrics.table import better
 from hf_calib.reporting import study as shown
 from hf_calib.reporting.tables import bullets, text_table
+from hf_calib.storage.files import write_text
 from hf_calib.workflow.study_file import Arm
 from hf_calib.workflow.study_runs import Job, Plan
 
 _FREE_OF_THE_TOKENIZER = ("bleu", "chrf", "length_ratio")
 _CHANGED_BY_TEMPERATURE = ("nll", "perplexity", "brier", "entropy", "confidence", "ece", "mce", "debiased", "overconf")
-_DIRECTIONS = DIRECTIONS | {"corruption_accuracy": 1, "corruption_nll": -1, "corruption_ece": -1}
 
 
 @dataclass
@@ -44,7 +45,7 @@ def _measured(plan: Plan, job: Job) -> _Measured:
     figures = {(name, False): Estimate(float(value)) for name, value in numbers.items()}
     figures |= {(name, False): each for name, each in summarise(test, bootstrap).items()}
     if "temperature" in results:
-        scaled = test.calibrated or test.with_logits(test.log_probs() / results["temperature"])
+        scaled = test.views.get("calibrated") or test.with_logits(test.log_probs() / results["temperature"])
         figures |= {
             (name, True): each
             for name, each in summarise(scaled, bootstrap).items()
@@ -78,9 +79,7 @@ def _cell(own: dict[int, _Measured], other: dict[int, _Measured], key: tuple[str
     mean, shared = mean_over_seeds(figures(own, list(own))), [seed for seed in own if seed in other]
     cell = shown.Cell(mean.value, covers_examples=mean.draws is not None)
     if shared and not (unlike := _why_unlike([runs[seed].test for runs in (own, other) for seed in shared], key[0])):
-        cell.difference = difference_over_seeds(
-            figures(own, shared), figures(other, shared), _DIRECTIONS.get(key[0], 0)
-        )
+        cell.difference = difference_over_seeds(figures(own, shared), figures(other, shared), better(key[0]))
     elif shared:
         cell.why_not_compared = unlike
     return cell
@@ -131,7 +130,7 @@ def write_results(plan: Plan) -> bool:
         "results.json": json.dumps(asdict(found), indent=2, ensure_ascii=False) + "\n",
     }
     for name, content in files.items():
-        (plan.folder / name).write_text(content, encoding="utf-8")
+        write_text(plan.folder / name, content)
     print(f"\n{text_table(shown.long_table(found))}\n\n{bullets(shown.findings(found))}")
     print(f"\nSaved in {plan.folder}: {', '.join(files)}")
     return is_whole

@@ -3,7 +3,6 @@
 import json
 import math
 import runpy
-import shutil
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
@@ -13,9 +12,11 @@ from string import Template
 from typing import Any
 
 from hf_calib.errors import InputError
-from hf_calib.metrics.comparison import DIRECTIONS
+from hf_calib.metrics.table import better
+from hf_calib.storage import checkpoints
+from hf_calib.storage.files import write_text
+from hf_calib.storage.folder import RESULTS_NAME
 from hf_calib.workflow.options import as_flags, parse
-from hf_calib.workflow.run import RESULTS_NAME
 from hf_calib.workflow.study_file import Arm, Flags, Study, folder_name
 
 FLAGS_NAME, LOG_NAME = "study_flags.json", "log.txt"
@@ -60,14 +61,15 @@ class Job:
 
     def run(self, launcher: Sequence[str]) -> None:
         """In a process of its own, which a crash or a lack of memory cannot take the study down with."""
-        restart = "--resume_from_checkpoint" if self.was_started_alike() and self._trains else "--overwrite_output_dir"
+        resumes = self.was_started_alike() and self._trains and checkpoints.whole_checkpoints(self.folder)
+        restart = "--resume_from_checkpoint" if resumes else "--overwrite_output_dir"
         self.folder.mkdir(parents=True, exist_ok=True)
         if not self.was_started_alike():
             # Were this run to fail early, the next would take the other flags' checkpoints for its own.
-            for checkpoint in self.folder.glob("checkpoint-*"):
-                shutil.rmtree(checkpoint)
+            for checkpoint in checkpoints.all_checkpoints(self.folder):
+                checkpoints.remove(checkpoint)
         (self.folder / RESULTS_NAME).unlink(missing_ok=True)
-        (self.folder / FLAGS_NAME).write_text(json.dumps(self.stamp, sort_keys=True), encoding="utf-8")
+        write_text(self.folder / FLAGS_NAME, json.dumps(self.stamp, sort_keys=True))
         words = [*self.words(), f"--output_dir={self.folder}", "--disable_tqdm=true", restart]
         with (self.folder / LOG_NAME).open("w") as log:
             command = [*(launcher or [sys.executable]), str(self.script), *words]
@@ -118,7 +120,7 @@ class Plan:
             return study.grid[0]
         scores = [self.validation_score(self.job(trained, setting, study.seeds[0])) for setting in study.grid]
         tried = [place for place, score in enumerate(scores) if score is not None]
-        best = max(tried, key=lambda place: DIRECTIONS[study.pick] * (scores[place] or 0), default=None)
+        best = max(tried, key=lambda place: better(study.pick) * (scores[place] or 0), default=None)
         return None if best is None else study.grid[best]
 
     def validation_score(self, job: Job) -> float | None:

@@ -21,6 +21,7 @@ from hf_calib import CalibTrainer
 from hf_calib.data.images import open_image, processed
 from hf_calib.errors import messages_only
 from hf_calib.training.arguments import option
+from hf_calib.training.tasks import Classification
 from hf_calib.workflow import classes, images, models, splits
 from hf_calib.workflow.options import parse
 from hf_calib.workflow.run import Run
@@ -87,9 +88,8 @@ def main(argv: Sequence[str] | None) -> None:
     set_seed(args.seed)
     model = Head(PreTrainedConfig(hidden_size=features["train"].shape[1], **classes.label_settings(names)))
     trainer = CalibTrainer(model, args, None, rows["train"], rows.get("validation"), compute_metrics=classes.macro_f1)
-    run.train(trainer)
-    analysis = classes.measure(run, trainer, rows, {split: each["input"][:] for split, each in found.items()}, options)
-    run.finish(trainer, {}, analysis)
+    run.train_and_measure(trainer, Classification(), classes.splits_of(rows, found, "input"))
+    run.finish(trainer)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,8 @@ import pytest
 import sentencepiece
 import transformers
 
-from hf_calib.data.languages import set_languages, source_prefix
+from hf_calib.data.languages import iso_code, set_languages, source_prefix, valid_codes
+from hf_calib.metrics.bleu import scorers
 from tests import tiny
 
 
@@ -55,3 +56,44 @@ def test_prefixes():
     assert source_prefix(config, "fr", "de_DE", None) == "translate French to German: "
     assert source_prefix(config, "fr", "de", "") == source_prefix(config, "fr", "de", None) == ""
     assert source_prefix(tiny.config("bart"), "fr", "de", None) == ""
+
+
+@pytest.mark.parametrize(
+    ("asked", "expected"),
+    [
+        ("zh-TW", "zho_Hant"),
+        ("zh", "zho_Hans"),
+        ("jpn", "jpn_Jpan"),
+        ("km", "khm_Khmr"),
+        ("ar", "arb_Arab"),
+        ("pt-BR", "por_Latn"),
+        ("German", "deu_Latn"),
+        ("no", "nob_Latn"),
+        ("fa", "pes_Arab"),
+    ],
+)
+def test_any_code_finds_the_models_own(asked, expected):
+    tokenizer = transformers.NllbTokenizer()
+    set_languages(tokenizer, tiny.model("mbart"), "en", asked)
+    assert tokenizer.tgt_lang == expected
+
+
+def test_another_script_is_not_passed_off_as_the_same():
+    with pytest.raises(ValueError, match="Use one of: zh_CN"):
+        set_languages(transformers.MBart50Tokenizer(), tiny.model("mbart"), "en", "zh-TW")
+
+
+def test_three_letter_codes_and_marians_tag():
+    assert source_prefix(tiny.config("t5"), "eng", "deu", None) == "translate English to German: "
+    tokenizer, model = tiny.tokenizer(), tiny.model("marian")
+    tokenizer.add_tokens([">>fra<<", ">>spa<<"])
+    set_languages(tokenizer, model, "en", "fr")
+    assert source_prefix(model.config, "en", "fr", None) == ">>fra<< "
+    assert valid_codes("zho_Hant", "jpn", "noisy") == ["zh", "ja"]
+
+
+@pytest.mark.parametrize(
+    ("code", "text"), [("zho_Hant", "我們今天去公園"), ("jpn", "今日は公園に行く"), ("km", "ខ្ញុំទៅផ្សារ")]
+)
+def test_bleu_splits_a_script_without_spaces(code, text):
+    assert scorers(iso_code(code))["bleu"].corpus_score([text], [[text]]).score == pytest.approx(100)

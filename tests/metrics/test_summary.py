@@ -9,14 +9,14 @@ from scipy import optimize, special, stats
 from sklearn import metrics as sk
 
 from hf_calib import wilson_interval
+from hf_calib.calibration.temperature import fit_temperature
+from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics import calibration_module
 from hf_calib.metrics.bleu import translation_estimates
 from hf_calib.metrics.decisions import risk_coverage
 from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.summary import bootstrap_for, summarise
-from hf_calib.metrics.temperature import fit_temperature
-from hf_calib.metrics.thresholds import Sweep, ThresholdRule
 from tests.oracles import binned_gaps, simulated
 
 

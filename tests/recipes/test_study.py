@@ -157,6 +157,7 @@ def test_shipped_studies_have_valid_flags_and_arms_that_differ(path, tmp_path):
     assert len(set(flags)) == len(flags) > 1
 
 
+@pytest.mark.slow
 def test_real_processes_translate_and_one_arm_measures_the_model_of_another(corpus):
     text = """
 recipe: translate

@@ -22,5 +22,5 @@ TRAINING_LINES = {"training loss": [[1, 3.0], [2, 2.0]], "training NLL": [[1, 2.
 )
 def test_training_curves_show_what_was_logged_and_no_empty_panel(monkeypatch, history, expected):
     monkeypatch.setattr(plots, "png", lambda figure: figure)
-    panels = plots.training_curves(history).axes
+    panels = [figure.axes[0] for figure in plots.training_curves(history)]
     assert [{line.get_label(): line.get_xydata().tolist() for line in axes.lines} for axes in panels] == expected

@@ -11,8 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, Trainer, TrainerCallback
 
-from hf_calib.reporting.record import Record
-from hf_calib.training.checkpoints import whole_checkpoints
+from hf_calib.storage.checkpoints import whole_checkpoints
 from tests import tiny
 from tests.launching import exit_code_of_fork
 
@@ -39,6 +38,7 @@ def weights(trainer, resume=None):
     return trainer.model.state_dict()
 
 
+@pytest.mark.slow
 def test_a_kill_at_any_file_operation_loses_only_the_steps_since_the_last_checkpoint(tmp_path):
     settings = {"max_tokens_per_batch": 50, "save_total_limit": 1, "max_steps": 5}
     expected = weights(seq2seq_run(tmp_path / "whole", **settings))
@@ -150,11 +150,11 @@ def test_resuming_under_another_objective_says_so(tmp_path, caplog, first, secon
 
 
 def test_the_prior_is_carried_over_rather_than_counted_again(tmp_path):
-    first, second = seq2seq_run(tmp_path), seq2seq_run(tmp_path, tiny.rows("t5", 10, seed=1))
+    first, second = seq2seq_run(tmp_path), seq2seq_run(tmp_path, tiny.rows("t5", 10, seed=1), ignore_data_skip=True)
     first.train()
     second.train(True)
     assert torch.equal(second.prior, first.prior)
-    assert torch.equal(Record.load(tmp_path / "checkpoint-7").prior, first.prior)
+    assert torch.equal(tiny.stored_prior(tmp_path / "checkpoint-7"), first.prior)
 
 
 def test_checkpoints_of_the_stock_trainer_resume_and_broken_ones_are_passed_over(tmp_path, caplog):

@@ -64,7 +64,7 @@ def test_generation_keeps_the_order_the_metrics_and_its_length(tmp_path):
     assert_reports(output.metrics, expected_metrics(model, rows, 0.1, "test") | {"test_own": 1})
     alone = [model.generate(torch.tensor([row["input_ids"]]), max_new_tokens=6)[0].tolist() for row in rows]
     assert len(set(map(tuple, alone))) > 1
-    assert output.predictions.tolist() == seen[0].predictions.tolist() == alone
+    assert output.predictions.tolist() == seen[0].predictions.tolist() == [row + [tiny.PAD] * 13 for row in alone]
     assert [labels[labels != -100].tolist() for labels in seen[0].label_ids] == [row["labels"] for row in rows]
     assert trainer.predict([{"input_ids": rows[0]["input_ids"]}]).predictions.shape[1] > 200
     assert model.generation_config.max_length is None
@@ -123,6 +123,7 @@ def test_a_loader_from_a_subclass(tmp_path):
 
 
 @pytest.mark.parametrize(("batch_size", "smoothing"), [(37, 0.1)])
+@pytest.mark.slow
 def test_t5_small_on_multi30k(tmp_path, real_data, batch_size, smoothing):
     from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 

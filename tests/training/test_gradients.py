@@ -207,8 +207,9 @@ def test_auxiliary_losses_are_kept_and_counted_once(tmp_path, kind, fused_loss, 
 @pytest.mark.parametrize("family", ["t5", "mbart", "gpt2", "bert"])
 def test_a_fully_masked_batch_adds_zero(tmp_path, family, fused):
     rows = [{**row, "labels": [-100] * len(row["labels"])} for row in tiny.rows(family)]
+    settings = {"fused_loss": fused, "logging_nan_inf_filter": False, "train_sampling_strategy": "sequential"}
     trainer, found = tiny.trained_gradients(
-        tmp_path, tiny.model(family), rows, label_smoothing_factor=0.1, fused_loss=fused, logging_nan_inf_filter=False
+        tmp_path, tiny.model(family), rows + tiny.rows(family), label_smoothing_factor=0.1, **settings
     )
     assert trainer.state.log_history[0]["loss"] == 0
     assert found

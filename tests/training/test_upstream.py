@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 from accelerate import Accelerator
-from transformers import Seq2SeqTrainer, Trainer
+from transformers import PreTrainedModel, Seq2SeqTrainer, Trainer
 
 
 @pytest.mark.parametrize(
@@ -15,6 +15,7 @@ from transformers import Seq2SeqTrainer, Trainer
         ("_save_checkpoint", ["model", "trial"], "_maybe_log_save_evaluate"),
         ("_load_from_checkpoint", ["resume_from_checkpoint", "model"], "train"),
         ("_load_best_model", [], "_finalize_training"),
+        ("_finalize_training", ["trial"], "_inner_training_loop"),
         ("_save", ["output_dir", "state_dict"], "save_model"),
         ("_get_output_dir", ["trial"], "_save_checkpoint"),
         ("_prepare_inputs", ["inputs"], "prediction_step"),
@@ -43,3 +44,7 @@ def test_attribute_is_still_set(attribute, owner):
 @pytest.mark.parametrize("name", ["self._models", "_is_accelerate_prepared"])
 def test_accelerate_still_tracks_prepared_models(name):
     assert name in inspect.getsource(Accelerator.prepare_model)
+
+
+def test_an_injected_adapter_is_still_marked():
+    assert "self._hf_peft_config_loaded = True" in inspect.getsource(PreTrainedModel.add_adapter)

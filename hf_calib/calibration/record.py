@@ -1,0 +1,182 @@
+"""`calibration.json` and the prior beside it. Only this file reads or writes them; `docs/formats.md` describes both."""
+
+import json
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors import numpy as safetensors
+
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.repairs import Repair, Temperature
+from hf_calib.calibration.sets import Sets
+from hf_calib.calibration.thresholds import ThresholdRule
+from hf_calib.errors import InputError
+from hf_calib.storage.files import json_text
+from hf_calib.storage.folder import RECORD_NAME, RunFolder
+
+PRIOR_NAME = "calibration/prior.safetensors"  # In a subfolder: some servers load every such file beside the weights.
+FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """Everything that is fitted after training. It belongs to one set of weights, and more training drops it.
+
+    Attributes:
+        temperature: That of the lowest NLL, whichever repair was chosen. None once a repair is folded.
+        repair: None until one has been chosen.
+        was_asked_for: The user named the repair's method, so it is kept when the repair is fitted again.
+        fallbacks: What to fold where `repair` cannot be, best first.
+        folded: The weights hold `repair`, so it must not be applied again.
+        held_out: Each candidate's scores on rows that it was not fitted on.
+        threshold: For two classes, on the probability of class 1 that the saved weights give.
+        threshold_rule: How it was chosen; None for one that was given.
+        abstention, sets: On the repaired probabilities.
+        class_frequencies: The mean repaired probability of each class on the validation data.
+    """
+
+    temperature: float | None = None
+    repair: Repair | None = None
+    fallbacks: list[Repair] = field(default_factory=list)
+    folded: bool = False
+    held_out: dict[str, dict[str, float]] = field(default_factory=dict)
+    was_asked_for: bool = False
+    threshold: float | None = None
+    threshold_rule: ThresholdRule | None = None
+    abstention: Abstention | None = None
+    sets: Sets | None = None
+    class_frequencies: list[float] | None = None
+
+    @property
+    def remaining_repair(self) -> Repair:
+        """What is still to be applied to the logits of the saved weights."""
+        if self.folded:
+            return Repair()
+        if self.repair is None and self.temperature is not None:
+            return Temperature(self.temperature)
+        return self.repair or Repair()
+
+    @property
+    def repaired_threshold(self) -> float | None:
+        return self.remaining_repair.convert_threshold(self.threshold)
+
+    def after_folding(self, repair: Repair) -> "Calibration":
+        """Guarantees that were set under another repair no longer hold, and are dropped."""
+        kept = self if repair == self.remaining_repair else replace(self, abstention=None, sets=None)
+        threshold = repair.convert_threshold(self.threshold)
+        return replace(kept, temperature=None, repair=repair, fallbacks=[], folded=True, threshold=threshold)
+
+
+@dataclass(frozen=True)
+class Record:
+    """How a saved model was trained, what was fitted to it, and what `predict` needs to run it.
+
+    Attributes:
+        objective: The settings of the loss; empty for a model from elsewhere.
+        smoothing: The last ε that it was trained with.
+        task: How its input is read and its output generated, and what its card says.
+    """
+
+    objective: dict[str, Any] = field(default_factory=dict)
+    prior: np.ndarray | None = field(default=None, compare=False)
+    smoothing: float | None = None
+    head_temperature: float | None = None
+    calibration: Calibration = field(default_factory=Calibration)
+    task: dict[str, Any] = field(default_factory=dict)
+
+    def write(self, folder: Path) -> None:
+        """Into a folder that is being staged."""
+        if self.prior is not None:
+            (folder / PRIOR_NAME).parent.mkdir(exist_ok=True)
+            (folder / PRIOR_NAME).write_bytes(safetensors.save({"prior": np.ascontiguousarray(self.prior)}))
+        (folder / RECORD_NAME).write_text(json_text(self._as_json()), encoding="utf-8")
+
+    def save(self, folder: str | Path) -> None:
+        """Beside weights that are there already, whole or not at all."""
+        with RunFolder(folder).saving("model", RECORD_NAME) as staging:
+            self.write(staging)
+
+    def _as_json(self) -> dict[str, Any]:
+        fitted = self.calibration
+        repair = fitted.repair and fitted.repair.as_json() | {
+            "folded": fitted.folded,
+            "was_asked_for": fitted.was_asked_for,
+            "fallbacks": [fallback.as_json() for fallback in fitted.fallbacks],
+            "held_out": fitted.held_out,
+        }
+        return {
+            "format_version": FORMAT_VERSION,
+            "objective": self.objective,
+            "prior_file": None if self.prior is None else PRIOR_NAME,
+            "smoothing": self.smoothing,
+            "temperatures": {
+                "head_temperature": self.head_temperature,
+                "distill_temperature": self.objective.get("distill_temperature"),
+                "temperature": fitted.temperature,
+            },
+            "repair": repair,
+            "threshold": fitted.threshold,
+            "threshold_rule": fitted.threshold_rule and asdict(fitted.threshold_rule),
+            "repaired_threshold": fitted.repaired_threshold,
+            "abstention": fitted.abstention and asdict(fitted.abstention),
+            "sets": fitted.sets and asdict(fitted.sets),
+            "class_frequencies": fitted.class_frequencies,
+            "task": self.task,
+        }
+
+    @classmethod
+    def load(cls, folder: str | Path) -> "Record":
+        RunFolder(folder).recover()
+        path = Path(folder, RECORD_NAME)
+        try:
+            content = json.loads(path.read_bytes())
+            version = content["format_version"]
+            if version <= FORMAT_VERSION:
+                return cls._from_json(content, Path(folder))
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
+            raise InputError(f"{path} or its prior cannot be read ({error!r}). Restore it from the run.") from None
+        raise InputError(
+            f"{path} has format_version {version}, which is newer than the {FORMAT_VERSION} that this release reads. "
+            "Upgrade hf_calib."
+        )
+
+    @classmethod
+    def find(cls, folder: str | Path | None) -> "Record | None":
+        """The record in `folder`, if that is a folder and has one."""
+        if not folder or not Path(folder).is_dir():
+            return None
+        RunFolder(folder).recover()
+        return cls.load(folder) if Path(folder, RECORD_NAME).exists() else None
+
+    @classmethod
+    def _from_json(cls, content: dict[str, Any], folder: Path) -> "Record":
+        """Version 2 only added keys, so version 1 is read by their absence."""
+        objective, temperatures, repair = (
+            dict(content["objective"]),
+            content["temperatures"],
+            content.get("repair") or {},
+        )
+        calibration = Calibration(
+            temperature=temperatures["temperature"],
+            repair=Repair.from_json(repair) if repair else None,
+            fallbacks=[Repair.from_json(fallback) for fallback in repair.get("fallbacks", ())],
+            folded=repair.get("folded", False),
+            was_asked_for=repair.get("was_asked_for", False),
+            held_out=repair.get("held_out", {}),
+            threshold=content.get("threshold"),
+            threshold_rule=ThresholdRule.from_json(content["threshold_rule"])
+            if content.get("threshold_rule")
+            else None,
+            abstention=Abstention(**content["abstention"]) if content.get("abstention") else None,
+            sets=Sets(**content["sets"]) if content.get("sets") else None,
+            class_frequencies=content.get("class_frequencies"),
+        )
+        # From its bytes: Windows cannot replace a file that is mapped into memory.
+        prior = safetensors.load((folder / PRIOR_NAME).read_bytes())["prior"].copy() if content["prior_file"] else None
+        smoothing = content.get("smoothing", objective.get("label_smoothing_factor"))
+        return cls(objective, prior, smoothing, temperatures["head_temperature"], calibration, content.get("task", {}))

@@ -1,0 +1,116 @@
+"""Choose the probability at which a binary classifier says yes."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import bdtr
+
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.errors import InputError
+from hf_calib.metrics.decisions import counts_by_score
+from hf_calib.metrics.intervals import ratio
+
+
+class Sweep:
+    """Every distinct decision of the form `probability >= threshold`. The first never says yes."""
+
+    def __init__(self, probability: np.ndarray, positive: np.ndarray) -> None:
+        self.probability, self.positive = probability, positive
+        levels, positives, negatives = counts_by_score(probability, positive)
+        self.thresholds = np.append(np.nextafter(1.0, 2.0), levels)
+        found, self.false_positives = np.append(0, positives.cumsum()), np.append(0, negatives.cumsum())
+        self.false_negatives = found[-1] - found
+        self.precision, self.recall = ratio(found, found + self.false_positives), ratio(found, found[-1])
+        self.f1 = ratio(2 * found, 2 * found + self.false_positives + self.false_negatives)
+
+
+@dataclass(frozen=True)
+class ThresholdRule:
+    """The best F1, unless one of the fields is set. `costs` are those of a false positive and of a false negative.
+
+    With `guaranteed_at`, the recall or precision holds on new data with that probability.
+    """
+
+    min_recall: float | None = None
+    min_precision: float | None = None
+    costs: tuple[float, float] | None = None
+    guaranteed_at: float | None = None
+
+    def __post_init__(self) -> None:
+        if sum(each is not None for each in (self.min_recall, self.min_precision, self.costs)) > 1:
+            raise InputError("Choose the threshold by one rule: --min_recall, --min_precision or --costs.")
+        for name in ("min_recall", "min_precision"):
+            if getattr(self, name) is not None and not 0 < getattr(self, name) <= 1:
+                raise InputError(f"--{name} is {getattr(self, name)}, but must lie in (0, 1].")
+        if self.costs is not None and (len(self.costs) != 2 or not all(0 < cost < math.inf for cost in self.costs)):
+            raise InputError("--costs takes two positive numbers: for a false positive, then for a false negative.")
+        if self.guaranteed_at and not (self.min_recall or self.min_precision):
+            raise InputError("--guaranteed goes with --min_recall or --min_precision. Give one of them.")
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "ThresholdRule":
+        return cls(**content | {"costs": content["costs"] and tuple(content["costs"])})
+
+    def __str__(self) -> str:
+        if self.guaranteed_at:
+            name, least = ("recall", self.min_recall) if self.min_recall else ("precision", self.min_precision)
+            return f"a {name} of at least {least:g} on new data, with {100 * self.guaranteed_at:g}% confidence"
+        if self.costs:
+            return "the lowest cost, at {:g} for a false positive and {:g} for a false negative".format(*self.costs)
+        if self.min_recall:
+            return f"the best precision with a recall of at least {self.min_recall:g}"
+        return (
+            f"the best recall with a precision of at least {self.min_precision:g}"
+            if self.min_precision
+            else "the best F1"
+        )
+
+    def choose(self, sweep: Sweep) -> float:
+        if self.guaranteed_at:
+            return self._guaranteed(sweep, 1 - self.guaranteed_at)
+        if self.costs:
+            merit = -(self.costs[0] * sweep.false_positives + self.costs[1] * sweep.false_negatives)
+        elif self.min_recall:
+            merit = np.where(sweep.recall >= self.min_recall, sweep.precision, np.nan)
+        elif self.min_precision:
+            merit = np.where(sweep.precision >= self.min_precision, sweep.recall, np.nan)
+        else:
+            merit = sweep.f1
+        if np.isnan(merit).all():
+            raise InputError(
+                f"No threshold reaches a precision of {self.min_precision} on the validation data; "
+                f"the best is {np.nanmax(sweep.precision):.3f}. Ask for less."
+            )
+        return float(sweep.thresholds[np.nanargmax(merit)])
+
+    def _guaranteed(self, sweep: Sweep, risk: float) -> float:
+        if self.min_precision == 1 or self.min_recall == 1:
+            raise InputError("No amount of data can guarantee a recall or a precision of 1. Ask for less.")
+        if self.min_precision:
+            # Precision is the accuracy of the rows that are accepted as positive.
+            abstention = Abstention.fit(sweep.probability, ~sweep.positive, 1 - self.min_precision, 1 - risk)
+            if abstention.threshold is None:
+                raise InputError(f"No threshold can guarantee {self}. {abstention.remedy()}")
+            return abstention.threshold
+        assert self.min_recall is not None
+        scores = np.sort(sweep.probability[sweep.positive])
+        # The score of rank k + 1 has too low a recall only if at most k positives fell into the lowest share.
+        allowed = bdtr(np.arange(len(scores)), len(scores), 1 - self.min_recall) <= risk
+        if not allowed.any():
+            needed = math.ceil(math.log(risk) / math.log(self.min_recall))
+            raise InputError(
+                f"No threshold can guarantee {self}: that takes {needed:,} positive validation rows, and there are "
+                f"{len(scores):,}. Give more, or ask for less."
+            )
+        return float(scores[allowed][-1])
+
+
+def decide(probs: np.ndarray, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The class that each row is given, and its probability. Of two classes, a tie goes to the positive one."""
+    if probs.shape[1] == 2:
+        decided = (probs[:, 1] >= (0.5 if threshold is None else threshold)).astype(np.int64)
+    else:
+        decided = probs.argmax(1)
+    return decided, probs[np.arange(len(probs)), decided]

@@ -1,0 +1,249 @@
+"""`hf-calib predict`: run a finished run on rows without labels."""
+
+import json
+import sys
+import tempfile
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from scipy.special import softmax
+from tqdm.auto import tqdm
+from transformers.utils.logging import disable_progress_bar
+
+from hf_calib.calibration import class_shift
+from hf_calib.calibration.record import Calibration
+from hf_calib.calibration.request import Request
+from hf_calib.calibration.thresholds import decide
+from hf_calib.commands.stored import Stored
+from hf_calib.data.columns import TEXT_NAMES, names_for
+from hf_calib.data.images import IMAGE_NAMES, open_image
+from hf_calib.data.reading import FileFormat
+from hf_calib.data.unlabelled import Row, Table, open_table
+from hf_calib.data.writing import check_output, write_rows
+from hf_calib.errors import InputError
+from hf_calib.modeling.running import Runner, stored_prefix
+from hf_calib.modeling.saved import SavedRun
+from hf_calib.reporting.tables import bullets
+from hf_calib.storage.folder import RunFolder
+
+_BATCHES_AT_ONCE = 16  # Sorted by length among themselves, which saves padding.
+_NEW_COLUMNS = {
+    "prediction": pa.string(),
+    "confidence": pa.float64(),
+    "accepted": pa.bool_(),
+    "set": pa.list_(pa.string()),
+    "reason": pa.string(),
+}
+
+Answer = dict[str, Any]
+
+
+def predict(flags: Namespace) -> None:
+    request, form = Request.from_flags(flags), FileFormat.from_flags(flags)
+    if flags.batch_size < 1 or (flags.max_new_tokens is not None and flags.max_new_tokens < 1):
+        raise InputError("--batch_size and --max_new_tokens must be at least 1.")
+    folder, record = SavedRun.open(flags.run)
+    own_files = [folder / name for name in RunFolder(folder).files("model", "description", "result")]
+    check_output(flags.output, [flags.file, *own_files], flags.overwrite)
+    disable_progress_bar()
+    run, stored = SavedRun.load(folder, record), Stored.of(folder)
+    if run.kind == "other" or run.processor is None:
+        raise InputError(
+            "predict runs classifiers of texts and images, translation models and language models, saved with their "
+            f"tokenizer or processor. {flags.run} holds a {type(run.model).__name__}{' alone' * (run.processor is None)}."
+        )
+    fitted = replace(stored, calibration=run.record.calibration).fitted(request)
+    usual = (*IMAGE_NAMES, "path", "file") if run.kind == "images" else run.record.task.get("input_columns")
+    if run.kind != "images" and run.kind != "texts":
+        usual = [*(usual or ("source", "src", "prompt")), *TEXT_NAMES]
+    table = open_table(
+        flags.file,
+        names_for(flags.input_column, usual or TEXT_NAMES),
+        bool(flags.input_column),
+        run.kind == "images",
+        form,
+    )
+    language = stored.validation and stored.validation.about.get("target_language")
+    prefix = stored_prefix(run, language) if flags.source_prefix is None else flags.source_prefix
+    job = _Job(Runner(run, prefix, flags.max_new_tokens), fitted.calibration, table, flags, fitted.notes)
+    write_rows(flags.output, job.schema(), job.rows())
+    print(
+        bullets(
+            [f"Wrote {table.size:,} rows to {flags.output}, from the column {table.input_column!r}.", *job.remarks()]
+        )
+    )
+
+
+@dataclass
+class _Job:
+    runner: Runner
+    calibration: Calibration
+    table: Table
+    flags: Namespace
+    notes: list[str]
+    counts: Counter = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self._is_classifier = self.runner.run.kind in ("texts", "images")
+        if self.flags.adapt_priors and not (self._is_classifier and self.calibration.class_frequencies):
+            raise InputError(
+                "--adapt_priors needs a classifier that was measured on validation data, which says how common its classes were."
+            )
+        unasked = {"accepted": self.calibration.abstention is None, "set": self.calibration.sets is None}
+        self._added = {name: self.flags.output_prefix + name for name in _NEW_COLUMNS if not unasked.get(name)}
+        if taken := [name for name in self._added.values() if name in self.table.schema.names]:
+            raise InputError(
+                f"{self.flags.file} has a column {taken[0]!r} already. To keep both, add --output_prefix new_."
+            )
+
+    def schema(self) -> pa.Schema:
+        return pa.schema([*self.table.schema, *((column, _NEW_COLUMNS[name]) for name, column in self._added.items())])
+
+    def rows(self) -> Iterator[list[dict[str, Any]]]:
+        answered = self._adapted() if self.flags.adapt_priors else self._answered()
+        abstention = self.calibration.abstention
+        for rows, answers in answered:
+            for answer in answers:
+                if "probs" in answer:
+                    answer |= self._decision(answer["probs"])
+                if abstention is not None:
+                    answer["accepted"] = "confidence" in answer and bool(abstention.accepts(answer["confidence"]))
+                self.counts.update(accepted=answer.get("accepted", False), skipped="reason" in answer)
+            yield [
+                row.cells | {column: answer.get(name) for name, column in self._added.items()}
+                for row, answer in zip(rows, answers, strict=True)
+            ]
+
+    def _chunks(self) -> Iterator[list[Row]]:
+        rows, batches = self.table.rows(), 1 if self.runner.run.kind == "images" else _BATCHES_AT_ONCE
+        return iter(lambda: list(islice(rows, self.flags.batch_size * batches)), [])
+
+    def _answered(self) -> Iterator[tuple[list[Row], list[Answer]]]:
+        """An answer has a `reason`; or a `prediction` and its `confidence`; or the repaired `probs`."""
+        with tqdm(
+            total=self.table.size, desc="Predicting", unit=" rows", disable=self.flags.disable_tqdm, file=sys.stderr
+        ) as bar:
+            for rows in self._chunks():
+                answers = [self._input_of(row) for row in rows]
+                usable = [answer for answer in answers if "input" in answer]
+                usable.sort(key=lambda answer: len(answer["input"]) if isinstance(answer["input"], str) else 0)
+                for start in range(0, len(usable), self.flags.batch_size):
+                    batch = usable[start : start + self.flags.batch_size]
+                    for answer, output in zip(batch, self._run([answer.pop("input") for answer in batch]), strict=True):
+                        answer |= output
+                    bar.update(len(batch))
+                bar.update(len(rows) - len(usable))
+                yield rows, answers
+
+    def _input_of(self, row: Row) -> Answer:
+        cell, is_image = self.table.input_of(row), self.runner.run.kind == "images"
+        if row.fault or cell is None or (isinstance(cell, str) and not cell.strip()):
+            return {"reason": row.fault or "it is blank"}
+        if not is_image:
+            is_text = isinstance(cell, str | int | float)
+            return {"input": str(cell).encode("utf-8", "replace").decode()} if is_text else {"reason": "it is not text"}
+        stored = cell if isinstance(cell, dict) else {"bytes": cell} if isinstance(cell, bytes) else {"path": cell}
+        name = str(stored.get("path") or "")
+        try:
+            return {"input": open_image({"bytes": stored.get("bytes"), "path": self.table.folder / name}, name)}
+        except InputError as error:
+            return {"reason": str(error)}
+
+    def _run(self, inputs: Sequence[Any]) -> list[Answer]:
+        repair = self.calibration.remaining_repair
+        if self._is_classifier:
+            probs = softmax(repair.apply(self.runner.class_logits(inputs)), axis=1)
+            return [{"probs": row} if np.isfinite(row).all() else {"reason": "the model gave NaN"} for row in probs]
+        return [
+            {"reason": f"it has no {self.runner.run.processor.mask_token} to fill"}
+            if text is None
+            else {"prediction": text[0], "confidence": text[1]}
+            for text in self.runner.texts(inputs, repair)
+        ]
+
+    def _decision(self, probs: np.ndarray) -> Answer:
+        names, sets = self.runner.run.model.config.id2label, self.calibration.sets
+        decided, confidence = decide(probs[None], self._threshold)
+        answer = {"prediction": names[int(decided[0])], "confidence": float(confidence[0])}
+        if sets is not None:
+            members = np.flatnonzero(sets.members(probs[None])[0])
+            answer["set"] = [names[int(label)] for label in members[np.argsort(-probs[members], kind="stable")]]
+        return answer
+
+    @cached_property
+    def _threshold(self) -> float | None:
+        return self.calibration.repaired_threshold
+
+    def _adapted(self) -> Iterator[tuple[list[Row], list[Answer]]]:
+        """Two passes over the file. In between, the probabilities wait on disk."""
+        old = np.maximum(np.array(self.calibration.class_frequencies), 1e-12)
+        with tempfile.TemporaryFile() as waiting, tempfile.TemporaryFile("w+", encoding="utf-8") as reasons:
+            for _, answers in self._answered():
+                waiting.writelines(answer["probs"].tobytes() for answer in answers if "probs" in answer)
+                reasons.writelines(json.dumps(answer.get("reason")) + "\n" for answer in answers)
+
+            def batches() -> Iterator[np.ndarray]:
+                waiting.seek(0)
+                while content := waiting.read(old.nbytes * max(1, 1_000_000 // len(old))):
+                    yield np.frombuffer(content).reshape(-1, len(old))
+
+            new = class_shift.estimate_frequencies(batches, old) if waiting.tell() else old
+            self._note_shift(old, new, waiting.tell() // old.nbytes)
+            adapted = (row for probs in batches() for row in class_shift.reweighted(probs, old, new))
+            reasons.seek(0)
+            for rows in self._chunks():
+                stored = map(json.loads, islice(reasons, len(rows)))
+                yield rows, [{"reason": reason} if reason else {"probs": next(adapted)} for reason in stored]
+
+    def _note_shift(self, old: np.ndarray, new: np.ndarray, rows: int) -> None:
+        names = self.runner.run.model.config.id2label
+        moves = ", ".join(
+            f"{names[int(label)]!r} from {old[label]:.1%} to {new[label]:.1%}"
+            for label in np.argsort(-np.abs(new - old))[:3]
+        )
+        self.notes.append(
+            f"The class frequencies moved by {100 * np.abs(new - old).sum() / 2:.1f} points in all. Most: {moves}."
+        )
+        if rows < 20 * len(old):
+            self.notes.append(f"{rows:,} rows are few for {len(old):,} classes, so much of that may be noise.")
+        if self.calibration.abstention or self.calibration.sets or self.calibration.threshold is not None:
+            self.notes.append(
+                "The thresholds are applied to the adapted probabilities. What they promised was for the old frequencies, and need not hold."
+            )
+
+    def remarks(self) -> list[str]:
+        calibration, abstention = self.calibration, self.calibration.abstention
+        repair = calibration.repair or calibration.remaining_repair
+        remarks = [f"The confidence includes {repair}."] if repair.method != "none" else []
+        if calibration.repair is None and not remarks:
+            remarks.append(
+                "No repair was ever fitted to this model, so nothing says that its confidence can be trusted."
+            )
+        if not self._is_classifier:
+            remarks.append("A text's confidence ranks it among the others. It is no probability of being right.")
+        if self._threshold is not None:
+            remarks.append(
+                f"A row is {self.runner.run.model.config.id2label[1]!r} where that has a probability of {self._threshold:.4g} or more."
+            )
+        if abstention is not None and abstention.threshold is None:
+            remarks.append(
+                f"No row is accepted, since no threshold can promise an error of {abstention.max_error:g}. {abstention.remedy()}"
+            )
+        elif abstention is not None:
+            remarks.append(
+                f"{self.counts['accepted']:,} rows are accepted, at a confidence of {abstention.threshold:.6g} or more."
+            )
+        if self.counts["skipped"]:
+            remarks.append(
+                f"{self.counts['skipped']:,} rows have no prediction. The column {self._added['reason']!r} says why."
+            )
+        if self.runner.truncated:
+            remarks.append(f"{self.runner.truncated:,} texts were longer than the model was trained on, and were cut.")
+        return remarks + self.notes

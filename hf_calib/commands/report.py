@@ -1,0 +1,131 @@
+"""`hf-calib report`."""
+
+import json
+from argparse import Namespace
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.fitting import risks
+from hf_calib.calibration.record import Record
+from hf_calib.calibration.request import Request, ThresholdRequest
+from hf_calib.commands import gates
+from hf_calib.commands.stored import Stored, check_measuring_flags
+from hf_calib.data.prediction_files import read_predictions_or_sentences, run_file
+from hf_calib.data.reading import PredictionFormat
+from hf_calib.errors import InputError
+from hf_calib.metrics.intervals import Bootstrap
+from hf_calib.metrics.sentences import Sentences, rejection_ratio
+from hf_calib.reporting import findings, summary
+from hf_calib.reporting.analysis import Analysis, analyse
+from hf_calib.reporting.outcomes import AbstentionOutcome
+from hf_calib.reporting.story import Story
+from hf_calib.storage.files import json_text, write_text
+from hf_calib.storage.folder import RESULTS_NAME, RunFolder
+
+
+def report(flags: Namespace) -> None:
+    path, form, request = flags.predictions, PredictionFormat.from_flags(flags), ThresholdRequest.from_flags(flags)
+    check_measuring_flags(flags, path, flags.validation)
+    required = [gates.Gate.parse(rule) for rule in flags.require]
+    if flags.threshold is not None and (request.threshold_rule or not 0 <= flags.threshold <= 1):
+        raise InputError("--threshold must lie in [0, 1], and cannot go with a rule for choosing one.")
+    test = read_predictions_or_sentences(path, form)
+    if isinstance(test, Sentences):
+        content, text = _of_sentences(test, flags, form, request)
+    else:
+        stored = Stored.of(path, form, flags.validation, flags.validation_labels)
+        choices = {"threshold": flags.threshold, "desmooth": flags.desmooth, "by": flags.by}
+        analysis = analyse(
+            test,
+            stored.validation,
+            request,
+            stored.reserved,
+            stored.calibration,
+            **choices,
+            num_bins=flags.bins,
+            seed=flags.seed,
+        )
+        analysis.notes += stored.caveats(request)
+        split = "test" if run_file(path, "test") else "validation" if path.is_dir() else ""
+        story = Story.of(path, split, flags.validation)
+        is_decision = request.wants_guarantee or request.guaranteed or request.repair != "auto"
+        if stored.record and is_decision and not flags.no_store:
+            _store(path, stored.record, analysis, story, flags)
+        content, text = analysis.as_json(), summary.report_text(analysis, story)
+        if flags.html:
+            from hf_calib.reporting.page import report_page
+
+            write_text(flags.html, report_page(f"Calibration of {path.absolute().name}", analysis, story))
+    checked = [gate.check(content) for gate in required]
+    print(
+        json.dumps(content | ({"gates": checked} if checked else {}), indent=2, allow_nan=False) if flags.json else text
+    )
+    gates.close(checked)
+
+
+def _store(path: Path, record: Record, analysis: Analysis, story: Story, flags: Namespace) -> None:
+    """Keep what was fitted for `export` and `predict`, and bring the figures that rest on it up to date."""
+    if flags.positive_label:
+        analysis.notes.append("Nothing was stored in the run, since --positive_label may have reordered its classes.")
+        return
+    before, now, folder = record.calibration, analysis.calibration, RunFolder(path)
+    prefix = "test" if story.split == "test" else "eval"
+    results = {name: value for name, value in story.results.items() if name not in ("abstention", "sets")}
+    if now.repair is not None and now.repair != before.repair:
+        results = {name: value for name, value in results.items() if not name.startswith("test_repaired_")}
+        measured = {
+            name: analysis.repaired.metrics.get(name) for name in ("nll", "perplexity", "confidence", "ece", "brier")
+        }
+        results |= {f"test_repaired_{name}": each.value for name, each in measured.items() if each and prefix == "test"}
+        results["repair"] = now.repair.method
+    with folder.locked():
+        replace(record, calibration=now).save(path)
+        if story.results and not folder.is_foreign(RESULTS_NAME):
+            folder.write("description", RESULTS_NAME, json_text(results | analysis.results(prefix)))
+    dropped = [name for name in ("abstention", "sets") if getattr(before, name) and not getattr(now, name)]
+    analysis.notes.append(
+        f"This is now stored in {path / 'calibration.json'}, for export and predict."
+        + (
+            f" The stored {' and '.join(dropped)} rested on what has changed, and must be asked for again."
+            if dropped
+            else ""
+        )
+    )
+
+
+def _of_sentences(
+    test: Sentences, flags: Namespace, form: PredictionFormat, request: Request
+) -> tuple[dict[str, Any], str]:
+    """A table of generated sentences' confidence and quality: the JSON and the text."""
+    if (
+        flags.by
+        or request.coverage
+        or request.repair != "auto"
+        or request.threshold_rule
+        or flags.threshold is not None
+    ):
+        raise InputError(
+            "A table of sentences has no probabilities. It takes --max_error, with --min_quality, and --require."
+        )
+    prr = rejection_ratio(test, Bootstrap(np.arange(len(test.quality)), flags.seed))
+    content: dict[str, Any] = {"targets": len(test.quality), "metrics": {"prr": prr.as_json()}}
+    answer = findings.sentence_ranking(prr) or "That cannot be said, since all have the same quality."
+    listed = [findings.Finding("Does confidence find the bad sentences?", answer)]
+    if request.max_error is not None:
+        validation = flags.validation and read_predictions_or_sentences(flags.validation, form)
+        if not isinstance(validation, Sentences) or request.min_quality is None:
+            raise InputError("Here --max_error needs --min_quality, and another such table as --validation.")
+        wanted = (request.max_error, request.confidence_level, request.min_quality)
+        promise = Abstention.fit(*risks(validation, None, request.min_quality), *wanted)
+        outcome = AbstentionOutcome(promise, *risks(test, None, request.min_quality))
+        content["abstention"] = outcome.as_json()
+        listed.append(findings.Finding("Which sentences need no review?", findings.abstention_in_words(outcome)))
+    if flags.html:
+        from hf_calib.reporting.page import render, sentence_section
+
+        write_text(flags.html, render(f"Confidence of {flags.predictions.name}", listed, [sentence_section(test)]))
+    return content, summary.in_paragraphs(listed)

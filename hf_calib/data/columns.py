@@ -1,0 +1,82 @@
+"""Which column plays which role. Every recipe and command asks here.
+
+A role has the names that its column may have. A flag replaces them with one. If two columns answer, the order of the
+names settles nothing: the evidence does, and the output says so, or the command stops and names the flag.
+"""
+
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from hf_calib.data.delimited import plain_name
+from hf_calib.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Each role, with the names that its column may have. A reader takes the first layout that it finds.
+Layout = Mapping[str, Sequence[str]]
+TEXT_NAMES = ("text", "sentence")
+LABEL_NAMES = ("label", "labels", "fine_label", "category", "class")
+NO_HEADER = "If the file has no header row, name its columns in order with --column_names."
+
+
+def names_for(flag: str | None, usual: Sequence[str]) -> list[str]:
+    return [flag] if flag else list(usual)
+
+
+def candidates(header: Iterable[str], names: Sequence[str]) -> list[str]:
+    """`translation.en` answers to `en`."""
+    header, wanted = list(header), {*map(plain_name, names)}
+    return [
+        column for column in header if wanted & {plain_name(column), plain_name(column).removeprefix("translation.")}
+    ]
+
+
+def settle(where: Any, role: str, columns: Sequence[str], cells_of: Callable[[str], Any] | None = None) -> str:
+    """The one column for a role. Of several, any will do only if they hold the same."""
+    if len({*map(plain_name, columns)}) < len(columns):
+        raise InputError(
+            f"More than one column of {where} is named {columns[0]!r}: {list(columns)}. Rename or remove one."
+        )
+    if len(columns) > 1 and (cells_of is None or any(cells_of(other) != cells_of(columns[0]) for other in columns[1:])):
+        raise InputError(
+            f"{where}: {' and '.join(map(repr, columns))} could each be the {role}. Say which with --{role}_column."
+        )
+    return columns[0]
+
+
+def fitting_layouts(header: Iterable[str], layouts: Sequence[Layout]) -> list[dict[str, list[str]]]:
+    """For each layout whose roles can all be filled, the candidates for each."""
+    header = list(header)
+    matched = [{role: candidates(header, names) for role, names in layout.items()} for layout in layouts]
+    return [
+        roles
+        for roles in matched
+        if all(roles.values()) and len({name for each in roles.values() for name in each}) >= len(roles)
+    ]
+
+
+def require_columns(
+    where: Any, header: Sequence[str], layouts: Sequence[Layout], cells_of: Callable[[str], Any] | None = None
+) -> dict[str, str]:
+    """Each role's column."""
+    fitting = fitting_layouts(header, layouts)
+    if not fitting:
+        wanted = dict.fromkeys(" and ".join(repr(names[0]) for names in layout.values()) for layout in layouts)
+        flags = ", ".join(dict.fromkeys(f"--{role}_column" for layout in layouts for role in layout))
+        listed = ", ".join(repr(name[:40]) for name in header[:20])
+        raise InputError(
+            f"{where} needs the columns {', or '.join(wanted)}. Found: {listed}. Say which is which with {flags}. {NO_HEADER}"
+        )
+    for other in (other for other in fitting[1:] if other.keys() != fitting[0].keys()):
+        ways = (
+            " and ".join(f"--{role}_column {columns[0]}" for role, columns in roles.items())
+            for roles in (fitting[0], other)
+        )
+        raise InputError(f"{where} can be read in two ways. Choose one with {', or with '.join(ways)}.")
+    chosen = {role: settle(where, role, columns, cells_of) for role, columns in fitting[0].items()}
+    if any(columns != [chosen[role]] for roles in fitting[:1] for role, columns in roles.items()) or any(
+        chosen[role] not in columns for roles in fitting[1:] for role, columns in roles.items()
+    ):
+        logger.info(f"{where}: using {' and '.join(f'{column!r} as the {role}' for role, column in chosen.items())}.")
+    return chosen

@@ -1,0 +1,58 @@
+"""JSON Lines, and JSON files that hold one array of objects."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_calib.data.opening import read_text, text_lines
+from hf_calib.errors import InputError
+
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_REMEDY = "Write one JSON object on each line, or one array of objects."
+
+
+class JsonRow(NamedTuple):
+    """`record` is None for a blank line, and for a faulty one, whose `fault` says why."""
+
+    where: str
+    record: dict[str, Any] | None
+    fault: str = ""
+
+
+def every_json_row(path: Path, encoding: str, **parsing: Any) -> Iterator[JsonRow]:
+    """An array is read whole, and lines one at a time."""
+
+    def row(where: str, parsed: Any) -> JsonRow:
+        return JsonRow(where, parsed) if isinstance(parsed, dict) else JsonRow(where, None, "it is not a JSON object")
+
+    first = next((line for line in text_lines(path, encoding) if line.strip()), "")
+    if first.lstrip().startswith("["):
+        try:
+            items = json.loads(read_text(path, encoding), strict=False, **parsing)
+        except json.JSONDecodeError as error:
+            raise InputError(f"{path}, line {error.lineno}: {error.msg}. {_REMEDY}") from None
+        yield from (row(f"{path}, item {number}", item) for number, item in enumerate(items, 1))
+        return
+    for number, line in enumerate(text_lines(path, encoding), 1):
+        where = f"{path}, line {number}"
+        try:
+            yield row(where, json.loads(line, strict=False, **parsing)) if line.strip() else JsonRow(where, None)
+        except json.JSONDecodeError as error:
+            yield JsonRow(where, None, error.msg)
+
+
+def json_records(path: Path, encoding: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place in the file. A number keeps its spelling, and a nested `translation` is flattened."""
+    for where, record, fault in every_json_row(path, encoding, parse_int=str, parse_float=str):
+        if fault:
+            raise InputError(f"{where}: {fault}. {_REMEDY}")
+        if record is not None:
+            yield where, flattened(record)
+
+
+def flattened(record: dict[str, Any]) -> dict[str, Any]:
+    if not isinstance(record.get("translation"), dict):
+        return record
+    others = {name: value for name, value in record.items() if name != "translation"}
+    return {f"translation.{name}": value for name, value in record["translation"].items()} | others

@@ -1,0 +1,63 @@
+"""Faster linear layers and dropout on the CPU, for the length of one step. Both stay in float32."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_calib.losses.products import prefers_onednn, project
+from hf_calib.modeling.capture import forward_replaced
+
+_SMALLEST_FAST_DROPOUT = 1 << 16
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if ctx.needs_input_grad[1] else None, weight)
+        outputs = project(inputs, weight)
+        return outputs if bias is None else outputs.add_(bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        rows, wanted = gradient.reshape(-1, len(weight)), ctx.needs_input_grad
+        return (
+            project(gradient, weight.T) if wanted[0] else None,
+            rows.T @ inputs.reshape(len(rows), -1) if wanted[1] else None,  # oneDNN would first copy the transpose.
+            rows.sum(0) if wanted[2] else None,
+        )
+
+
+def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
+    if prefers_onednn(input, layer.weight) and not torch.is_autocast_enabled("cpu"):
+        return _Product.apply(input, layer.weight, layer.bias)
+    return F.linear(input, layer.weight, layer.bias)
+
+
+def _dropout(layer: nn.Dropout, input: Tensor) -> Tensor:
+    """PyTorch draws a mask on the CPU a value at a time. NumPy draws the bits in bulk, from PyTorch's seed."""
+    size, is_plain = input.numel(), input.dtype == torch.float32 and input.device.type == "cpu" and not layer.inplace
+    if not (layer.training and 0 < layer.p < 1 and is_plain and size >= _SMALLEST_FAST_DROPOUT):
+        return F.dropout(input, layer.p, layer.training, layer.inplace)
+    bits = np.random.SFC64(int(torch.randint(1 << 62, ()))).random_raw((size + 1) // 2).view(np.uint32)[:size]
+    mask = np.multiply(bits >= np.uint32(layer.p * (1 << 32)), np.float32(1 / (1 - layer.p)), out=bits.view(np.float32))
+    return input * torch.from_numpy(mask).view(input.shape)
+
+
+@contextmanager
+def fast_cpu_kernels(*models: nn.Module) -> Iterator[None]:
+    """Keep the backward pass inside too: activation checkpointing must draw the same masks again."""
+    kernels: dict[type, Any] = {nn.Linear: _linear, nn.Dropout: _dropout}
+    with ExitStack() as stack:
+        for module in (module for model in models for module in model.modules()):
+            weight = getattr(module, "weight", None)
+            # Quantised and sharded weights are subclasses with products of their own.
+            if type(module) in kernels and "forward" not in vars(module) and type(weight) in (nn.Parameter, type(None)):
+                stack.enter_context(forward_replaced(module, partial(kernels[type(module)], module)))
+        yield

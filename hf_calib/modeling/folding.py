@@ -1,0 +1,252 @@
+"""Write a repair into a model's weights, so that stock Transformers returns repaired logits.
+
+No model is named here. A pass over real inputs shows which layers come last, each way of changing them is tried, and
+one is kept only if the model then gives the repaired probabilities.
+"""
+
+import logging
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_calib.calibration.repairs import Affine, Repair
+from hf_calib.data.source import seeded
+from hf_calib.errors import InputError
+from hf_calib.losses.smoothing import ruled_out
+from hf_calib.modeling.behaviour import own_loss_and_logits
+from hf_calib.modeling.trials import observing
+
+logger = logging.getLogger(__name__)
+
+# In the config, so that it travels with the weights wherever they are saved again.
+MARK = "folded_repair"
+
+
+@dataclass
+class _Edit:
+    tensors: list[tuple[Tensor, Tensor]]
+    settings: list[tuple[Any, str, Any]] = field(default_factory=list)
+
+    def swap(self) -> None:
+        """Make the change, or if it has been made, undo it."""
+        for tensor, values in self.tensors:
+            earlier = tensor.detach().clone()
+            tensor.data.copy_(values)
+            values.copy_(earlier)
+        for place, (owner, name, value) in enumerate(self.settings):
+            self.settings[place] = (owner, name, getattr(owner, name))
+            setattr(owner, name, value)
+
+    @contextmanager
+    def tried(self) -> Iterator[None]:
+        self.swap()
+        try:
+            yield
+        finally:
+            self.swap()
+
+
+def folded_repair(model: Any) -> Repair | None:
+    """The repair that the model's weights hold. An adapter on top of them has been trained since."""
+    mark = getattr(getattr(model, "config", None), MARK, None)
+    return Repair.from_json(mark) if mark and not getattr(model, "peft_config", None) else None
+
+
+def forget_fold(model: Any) -> None:
+    if hasattr(getattr(model, "config", None), MARK):
+        delattr(model.config, MARK)
+
+
+def logits_of(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+    with observing(model), seeded(0):
+        logits = own_loss_and_logits(model(**inputs))[1]
+    if logits is None:
+        raise InputError(f"{type(model).__name__} returns no logits, so there is nothing to calibrate.")
+    return logits.double().cpu()
+
+
+def mismatch(logits: Tensor, expected: Tensor) -> float:
+    """The largest difference in log-probability, relative to their spread."""
+    actual, wanted = (values.log_softmax(-1)[~ruled_out(expected)] for values in (logits, expected))
+    return float((actual - wanted).abs().max().nan_to_num(torch.inf) / wanted.abs().max().clamp_min(1))
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    return max(1e-4, 4 * torch.finfo(dtype).eps)
+
+
+def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) -> Repair:
+    """Fold the first of the repairs that can be, in place, and return it. If none can, the model is as it was."""
+    if folded_repair(model) is not None:
+        raise InputError(f"The weights hold {folded_repair(model)} already, and a repair is never applied twice.")
+    for repair in repairs:
+        if _fold(model, repair, inputs):
+            if repair.method != "none" and hasattr(model, "config"):
+                setattr(model.config, MARK, repair.as_json())
+            if repair != repairs[0]:
+                logger.warning(
+                    f"The best repair, {repairs[0]}, cannot be folded into weights. They get the best that can: {repair}."
+                )
+            return repair
+    raise InputError(
+        f"No change to the last layers of {type(model).__name__} gives exactly {repairs[-1]}, so it cannot be folded "
+        "into the weights. Apply it after loading, with hf_calib.apply_calibration."
+    )
+
+
+def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
+    affine = repair.affine()
+    if affine is None or repair.method == "none":
+        return affine is not None
+    logits, layers, dtype = _trace(model, inputs)
+    expected = repair.apply_to_tensor(logits)
+    heads = [layer for layer in layers if isinstance(layer, nn.Linear) and layer.out_features >= logits.shape[-1]]
+    if not heads:
+        return False
+
+    def error_of(edit: _Edit) -> float:
+        with edit.tried():
+            return mismatch(logits_of(model, inputs), expected)
+
+    is_tied = _is_shared(model, heads[-1].weight)
+    if affine.bias is not None:
+        edits = [] if is_tied else _affine_edits(heads, affine)
+    else:
+        edits = _scaling_edits(model, layers, heads, float(affine.scale), is_tied)
+    errors = [error_of(edit) for edit in edits]
+    if errors and min(errors) <= tolerance(dtype):
+        edits[errors.index(min(errors))].swap()
+        return True
+    return is_tied and affine.bias is None and _untie(model, heads[-1], float(affine.scale), inputs, expected, dtype)
+
+
+def _trace(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Any], torch.dtype]:
+    """The logits, the layers with a weight in the order in which they ran, and the type of the last one's output."""
+    calls: list[tuple[nn.Module, torch.dtype]] = []
+
+    def note(layer: nn.Module, given: Any, output: Any) -> None:
+        calls.append((layer, getattr(output, "dtype", torch.float32)))
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if "weight" in dict(module.named_parameters(recurse=False)):
+                stack.enter_context(module.register_forward_hook(note))
+        logits = logits_of(model, inputs)
+    return logits, [layer for layer, _ in calls], calls[-1][1] if calls else torch.float32
+
+
+def _is_shared(model: nn.Module, weight: Tensor) -> bool:
+    return sum(other is weight for _, other in model.named_parameters(remove_duplicate=False)) > 1
+
+
+def _last_heads(heads: list[nn.Linear]) -> list[list[nn.Linear]]:
+    """The last layer, and the last two: DeiT with its teacher averages those."""
+    has_twin = len(heads) > 1 and heads[-2] is not heads[-1] and heads[-2].weight.shape == heads[-1].weight.shape
+    return [heads[-1:], heads[-2:]] if has_twin else [heads[-1:]]
+
+
+def _affine_edits(heads: list[nn.Linear], affine: Affine) -> list[_Edit]:
+    def changes(head: nn.Linear) -> list[tuple[Tensor, Tensor]]:
+        weight, bias = head.weight.detach().cpu().double(), head.bias.detach().cpu().double()
+        scale, shift = torch.as_tensor(affine.scale), torch.as_tensor(affine.bias)
+        return [
+            (head.weight, (scale[:, None] * (weight - weight.mean(0))).to(head.weight)),
+            (head.bias, (scale * (bias - bias.mean()) + shift).to(head.bias)),
+        ]
+
+    assert affine.bias is not None
+    return [
+        _Edit([change for head in group for change in changes(head)])
+        for group in _last_heads(heads)
+        if all(head.bias is not None and head.out_features == len(affine.bias) for head in group)
+    ]
+
+
+def _scaled(scale: float, *tensors: Tensor | None) -> list[tuple[Tensor, Tensor]]:
+    distinct = {id(tensor): tensor for tensor in tensors if tensor is not None}.values()
+    return [(tensor, torch.where(ruled_out(tensor), tensor, tensor * scale).detach()) for tensor in distinct]
+
+
+def _after_the_head(model: Any, head: nn.Linear, scale: float) -> _Edit:
+    """The biases that are added to the logits, such as BART's, and a soft cap, such as Gemma's."""
+    of_layers = {id(getattr(module, "bias", None)) for module in model.modules() if hasattr(module, "weight")}
+    biases = [
+        tensor
+        for name, tensor in (*model.named_parameters(), *model.named_buffers())
+        if name.endswith("bias") and tensor.numel() == head.out_features and id(tensor) not in of_layers
+    ]
+    config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else model
+    caps = [
+        (config, name, float(value * scale))
+        for name, value in vars(config).items()
+        if "softcap" in name.replace("_", "") and not name.startswith(("attn", "attention")) and value
+    ]
+    return _Edit(_scaled(scale, head.bias, *biases), caps)
+
+
+def _scaling_edits(model: Any, layers: list[Any], heads: list[nn.Linear], scale: float, is_tied: bool) -> list[_Edit]:
+    def with_the_rest(tensors: list[tuple[Tensor, Tensor]]) -> _Edit:
+        rest = _after_the_head(model, heads[-1], scale)
+        return _Edit(tensors + rest.tensors, rest.settings)
+
+    if not is_tied:
+        return [
+            with_the_rest(_scaled(scale, *(head.weight for head in group), *(head.bias for head in group[:-1])))
+            for group in _last_heads(heads)
+        ]
+    # The head is also the embedding, so the layer before it is scaled: as a rule, a normalisation.
+    before = layers[max(0, layers.index(heads[-1]) - 1)]
+    scaled_bias = partial(_scaled, scale, getattr(before, "bias", None))
+    gain_from_one = (before.weight.detach() + 1) * scale - 1  # Gemma's gain is 1 + w.
+    return [
+        with_the_rest(_scaled(scale, before.weight) + scaled_bias()),
+        with_the_rest([(before.weight, gain_from_one), *scaled_bias()]),
+    ]
+
+
+def _untie(
+    model: Any, head: nn.Linear, scale: float, inputs: Mapping[str, Any], expected: Tensor, dtype: torch.dtype
+) -> bool:
+    """Give the head a weight of its own. Loading may tie it again, so it is checked after a round trip."""
+    if not hasattr(getattr(model, "config", None), "tie_word_embeddings"):
+        return False
+    edit = _after_the_head(model, head, scale)
+    edit.settings += [(head, "weight", nn.Parameter(head.weight.detach() * scale))]
+    edit.settings += [(model.config, "tie_word_embeddings", False)]
+    with edit.tried(), tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        loaded = type(model).from_pretrained(folder, dtype=model.dtype).to(model.device)
+        is_exact = mismatch(logits_of(loaded, inputs), expected) <= tolerance(dtype)
+    if is_exact:
+        edit.swap()
+    return is_exact
+
+
+def merged(model: Any, inputs: Mapping[str, Any]) -> Any:
+    """The base model with its adapter added into the weights, checked against the adapter's own output."""
+    if not hasattr(model, "peft_config"):
+        return model
+    check_can_merge(model)
+    expected, dtype = logits_of(model, inputs), next(model.parameters()).dtype
+    model = model.merge_and_unload()
+    forget_fold(model)
+    if mismatch(logits_of(model, inputs), expected) > 10 * tolerance(dtype):
+        raise InputError(
+            "Merging the adapter changes the model's output, as it does where a layer that it adapts is tied to "
+            "another. Keep the adapter, and apply the repair with hf_calib.apply_calibration."
+        )
+    return model
+
+
+def check_can_merge(model: Any) -> None:
+    if hasattr(model, "peft_config") and not hasattr(model, "merge_and_unload"):
+        raise InputError(
+            "This adapter cannot be merged into the weights, so no repair can be folded. "
+            "Apply the repair after loading, with hf_calib.apply_calibration."
+        )

@@ -1,0 +1,112 @@
+"""Find a model's output layer, and measure what the model does to that layer's output."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_calib.losses.head import LinearHead, product_dtype
+from hf_calib.losses.smoothing import ruled_out
+from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
+from hf_calib.modeling.capture import follows, forward_replaced, stand_in, telltale_logits
+from hf_calib.modeling.trials import trial
+
+_BEYOND_ANY_CAP = 1e8
+
+
+class CannotFuse(Exception):
+    """The message says why, and completes "the loss is unfused because ..."."""
+
+
+@dataclass(frozen=True)
+class LayerCall:
+    name: str
+    layer: nn.Linear
+    output_shape: torch.Size
+    dtype: torch.dtype
+
+
+def logits_and_linear_calls(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor | None, list[LayerCall]]:
+    calls = []
+
+    def record(name: str, layer: nn.Linear, arguments: tuple[Tensor, ...], output: Any) -> None:
+        if arguments and isinstance(output, Tensor):
+            calls.append(LayerCall(name, layer, output.shape, product_dtype(arguments[0], layer.weight)))
+
+    with ExitStack() as stack, trial(model):
+        for name, module in model.named_modules():
+            if isinstance(module, nn.Linear):
+                stack.callback(module.register_forward_hook(partial(record, name)).remove)
+        return own_loss_and_logits(model(**inputs))[1], calls
+
+
+def find_head(logits: Tensor, calls: list[LayerCall]) -> LayerCall:
+    """The last linear layer that is as wide as the logits. `get_output_embeddings` is missing or wrong too often."""
+    wide = [call for call in calls if call.output_shape[-1] >= logits.shape[-1]]
+    if not wide:
+        raise CannotFuse("its logits do not come from a linear layer")
+    head = wide[-1]
+    if type(head.layer).forward is not nn.Linear.forward or "forward" in vars(head.layer):
+        raise CannotFuse(f"its output layer {head.name} is not a plain nn.Linear")
+    if sum(call.layer is head.layer for call in calls) > 1:
+        raise CannotFuse(f"it calls its output layer {head.name} more than once")
+    if head.output_shape[:-1] != logits.shape[:-1]:
+        raise CannotFuse(f"its logits do not keep the positions of its output layer {head.name}")
+    return head
+
+
+def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_classes: int) -> HeadRecipe:
+    """Put made-up logits where the layer's output would be, and see what comes out of the model.
+
+    Real logits would not do: at initialisation they are too small to show a cap, and a bias is still zero.
+    """
+    if len(head.output_shape) != 3:
+        raise CannotFuse("it does not predict a sequence of tokens")
+
+    def respond(values: Tensor) -> Tensor:
+        with forward_replaced(head.layer, lambda hidden: stand_in(hidden, values)):
+            logits = own_loss_and_logits(model(**inputs))[1]
+        if logits is None or logits.shape[1:] != (1, num_classes):
+            raise CannotFuse(f"more than {head.name} goes into its logits, as with an adapter on the output layer")
+        return logits
+
+    width = head.layer.out_features
+    with trial(model, gradients=True):
+        zeros = torch.zeros(width, requires_grad=True)
+        at_zero = respond(zeros)[0, 0]
+        trained_offset_name = _trained_offset(model, at_zero, zeros)
+        slopes = torch.autograd.grad(at_zero.sum(), zeros)[0][:num_classes]
+    possible = ~ruled_out(at_zero.detach()).cpu()
+    offset = at_zero.detach().float().cpu().masked_fill(~possible, -torch.inf)
+    scale = float(slopes[possible].median())
+    with trial(model):
+        limit = float((respond(torch.full((width,), _BEYOND_ANY_CAP))[0, 0].cpu() - offset)[possible].median())
+        returned = respond(telltale_logits(width))
+    cap = limit if 0 < limit < 0.5 * scale * _BEYOND_ANY_CAP else None
+    fitted = LinearHead(torch.empty(num_classes, 0), None, offset, scale, cap)
+    if not follows(fitted, telltale_logits(width), returned, max(1e-5, 4 * torch.finfo(returned.dtype).eps)):
+        raise CannotFuse(f"it alters the output of {head.name} by more than a scale, a soft cap and a bias")
+    fixed_offset = offset if offset.any() and not trained_offset_name else None
+    return HeadRecipe(head.name, scale, cap, fixed_offset, trained_offset_name)
+
+
+def _trained_offset(model: nn.Module, logits: Tensor, injected: Tensor) -> str | None:
+    """The name of a trainable bias that is added after the layer. Any other trainable part there rules fusing out."""
+    leaves, seen, pending = [], set(), [logits.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable") and node.variable is not injected:
+                leaves.append(node.variable)
+    if not leaves:
+        return None
+    names = [name for name, parameter in model.named_parameters() if any(parameter is leaf for leaf in leaves)]
+    if len(leaves) == len(names) == 1 and torch.equal(leaves[0].flatten().float(), logits.float()):
+        return names[0]
+    raise CannotFuse(f"trainable parameters act after its output layer: {', '.join(names[:3])}")

@@ -1,0 +1,132 @@
+"""The whole objective, over explicit target distributions. It serves classifiers, whose logits are small.
+
+L = (1−α)·labels(z, smoothed mixed labels) + α·τ²·KL(teacher ‖ z) − β·H(z) + λm·margin + λc·KL(p(x) ‖ p(x̃))
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_calib.losses import classes
+from hf_calib.losses.checks import IGNORE_INDEX, check_soft_labels
+from hf_calib.losses.priors import prior_like
+from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits
+from hf_calib.modeling.trials import overridden
+from hf_calib.objectives.teacher import Teacher
+from hf_calib.objectives.tokens import Step, Terms, TokenObjective
+from hf_calib.vision.head import SharedBatchNorm
+from hf_calib.vision.pixels import PixelFormat, mixed, mixup_draw, perturbed
+
+
+class ClassObjective(TokenObjective):
+    def __init__(
+        self,
+        model: nn.Module,
+        behaviour: Behaviour,
+        prior: Tensor | None,
+        teacher: Teacher | None,
+        args: Any,
+        pixel_format: PixelFormat,
+        class_weights: Tensor | None,
+    ) -> None:
+        super().__init__(model, behaviour, prior, teacher, args.distill_weight, args.distill_temperature)
+        self.args, self.pixel_format, self.class_weights = args, pixel_format, class_weights
+
+    def count_targets(self, batch: Mapping[str, Any]) -> int:
+        if batch.get("labels") is not None and batch["labels"].is_floating_point():
+            check_soft_labels(batch["labels"], self.behaviour.num_classes)
+        return super().count_targets(batch)
+
+    def _distributions(self, batch: Mapping[str, Any]) -> Tensor:
+        """`[real targets, classes]`."""
+        targets = self.targets(batch)
+        real = targets != IGNORE_INDEX
+        if batch.get("labels") is not None and batch["labels"].is_floating_point():
+            return batch["labels"][real].float()
+        return F.one_hot(targets[real].long(), self.behaviour.num_classes).float()
+
+    def total_weight(self, batch: Mapping[str, Any]) -> float:
+        if self.class_weights is None:
+            return super().total_weight(batch)
+        return float((self._distributions(batch).cpu().double() @ self.class_weights).sum())
+
+    def terms(
+        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
+    ) -> tuple[Terms, Any]:
+        args, targets, labels = self.args, self.targets(batch), self._distributions(batch)
+        real, generator = targets != IGNORE_INDEX, np.random.default_rng(step.seed)
+        # Without a seed this is no training step, and the input stays clean.
+        seen = dict(batch)
+        if args.mixup_alpha and step.seed and len(labels):
+            partners, shares = mixup_draw(len(labels), args.mixup_alpha, generator)
+            images = batch["pixel_values"].clone()
+            images[real.flatten()] = mixed(images[real.flatten()], partners, shares)
+            seen["pixel_values"], labels = images, mixed(labels, partners, shares)
+        both = seen
+        if perturbs := bool(args.macs and args.consistency_weight and step.seed):
+            noisy = perturbed(
+                seen["pixel_values"],
+                self.pixel_format,
+                args.macs_noise_std,
+                args.macs_blur_sigma,
+                int(generator.integers(1 << 62)),
+            )
+            # One pass over both: DDP expects one, and it is the faster way.
+            both = {
+                name: torch.cat([value, noisy if name == "pixel_values" else value])
+                if isinstance(value, Tensor)
+                else value
+                for name, value in seen.items()
+            }
+        with _batch_norm_fit_for(self.model, rows=len(targets) * (1 + perturbs), is_filler=not len(labels)):
+            outputs = model(**self._inputs(both))
+        all_logits: Any = own_loss_and_logits(outputs)[1]
+
+        def at_real(values: Tensor) -> Tensor:
+            return at_targets(values, targets)[real.to(values.device)].to(
+                labels.device, torch.promote_types(values.dtype, torch.float32)
+            )
+
+        logits = at_real(all_logits[: len(targets)])
+        log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
+        smoothed = classes.smoothed_targets(labels, step.smoothing, prior_like(self.prior, logits.shape[-1], logits))
+        weights = None if self.class_weights is None else (self.class_weights / step.mean_weight).to(logits)
+        weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, weights, args.focal_gamma))}
+        if self.teacher is not None and self.distill_weight:
+            weighted["label_loss"] = (1 - self.distill_weight, weighted["label_loss"][1])
+            weighted["distill_loss"] = (
+                self.distill_weight,
+                classes.distillation(logits, at_real(self.teacher.logits(seen)), self.distill_temperature),
+            )
+        if args.confidence_penalty:
+            weighted["negative_entropy"] = (args.confidence_penalty, classes.negative_entropy(log_probs))
+        if args.macs and args.margin_weight:
+            weighted["margin_loss"] = (args.margin_weight, classes.margin_loss(logits, labels, args.macs_margin))
+        if perturbs:
+            weighted["consistency_loss"] = (
+                args.consistency_weight,
+                classes.divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
+            )
+        loss = torch.stack([weight * values.sum() for weight, values in weighted.values()]).sum()
+        parts = {"nll": classes.label_loss(log_probs.detach(), labels).sum()}
+        if len(weighted) > 1:
+            parts |= {name: values.sum() for name, (_, values) in weighted.items()}
+        return self._with_auxiliary_loss(Terms(loss, parts, real.sum()), outputs, both), outputs
+
+
+@contextmanager
+def _batch_norm_fit_for(model: nn.Module, rows: int, is_filler: bool) -> Iterator[None]:
+    """One row has no batch statistics, and a filler must not add to them."""
+    unusual = rows == 1 or is_filler
+    with ExitStack() as stack:
+        for layer in model.modules() if unusual else ():
+            if isinstance(layer, SharedBatchNorm):
+                stack.enter_context(overridden(layer, rows_count=not is_filler))
+            elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.track_running_stats:
+                stack.enter_context(overridden(layer, training=False))
+        yield

@@ -1,0 +1,168 @@
+"""How the guarantees turn out on test data, and the figures of each slice of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.sets import Sets
+from hf_calib.data.labels import spelling
+from hf_calib.errors import InputError
+from hf_calib.metrics.intervals import Estimate, wilson_interval
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.summary import bootstrap_for, summarise, top_label_bins
+
+MOST_SLICES, FEWEST_IN_SLICE = 200, 30
+_MOST_DISTINCT_NUMBERS, _RANGES = 20, 5
+
+
+def rate(hits: np.ndarray) -> Estimate:
+    return Estimate(float(hits.mean()), *wilson_interval(int(hits.sum()), len(hits))) if len(hits) else Estimate()
+
+
+@dataclass(frozen=True)
+class AbstentionOutcome:
+    """`confidence` and `wrong` have an entry for each test example."""
+
+    promise: Abstention
+    confidence: np.ndarray
+    wrong: np.ndarray
+
+    @property
+    def accepted(self) -> np.ndarray:
+        return self.promise.accepts(self.confidence)
+
+    @property
+    def error(self) -> Estimate:
+        return rate(self.wrong[self.accepted])
+
+    def as_json(self) -> dict[str, Any]:
+        measured = {"accepted_share": float(self.accepted.mean()), "error": self.error.value}
+        return vars(self.promise) | measured | {"error_low": self.error.low, "error_high": self.error.high}
+
+
+@dataclass(frozen=True)
+class SetsOutcome:
+    """`covered` and `sizes` have an entry for each test example."""
+
+    promise: Sets
+    covered: np.ndarray
+    sizes: np.ndarray
+    worst_class: str
+    worst_coverage: Estimate
+
+    @classmethod
+    def of(cls, promise: Sets, repaired: Predictions) -> "SetsOutcome":
+        assert repaired.probs is not None
+        members, labels = promise.members(repaired.probs), repaired.labels
+        covered, counts = members[np.arange(len(labels)), labels], np.bincount(labels)
+        worst = np.where(counts > 0, np.bincount(labels, covered) / np.maximum(counts, 1), np.inf).argmin()
+        return cls(promise, covered, members.sum(1), repaired.name_of(worst), rate(covered[labels == worst]))
+
+    def as_json(self) -> dict[str, Any]:
+        return vars(self.promise) | {
+            "coverage": float(self.covered.mean()),
+            "mean_size": float(self.sizes.mean()),
+            "sizes": {str(size): int(count) for size, count in enumerate(np.bincount(self.sizes)) if count},
+            "worst_class": self.worst_class,
+            "worst_class_coverage": self.worst_coverage.value,
+        }
+
+
+@dataclass(frozen=True)
+class Slice:
+    """`outcomes` has the ECE after the repair, and how the guarantees fare here."""
+
+    examples: int
+    metrics: dict[str, Estimate]
+    outcomes: dict[str, Estimate]
+
+    @property
+    def is_too_small(self) -> bool:
+        return self.examples < FEWEST_IN_SLICE
+
+
+def slice_rows(predictions: Predictions, column: str) -> dict[str, np.ndarray]:
+    """The examples with each value of a column, or of the built-in `class` or `length`."""
+    values = _values(predictions, column)
+    numbers = _as_numbers(values) if column.casefold() != "class" else None
+    if numbers is not None and len(np.unique(numbers)) > (_RANGES if column == "length" else _MOST_DISTINCT_NUMBERS):
+        return _ranges(numbers)
+    codes: dict[str, int] = {}
+    group = np.array([codes.setdefault(spelling(value) or "(blank)", len(codes)) for value in values])
+    if len(codes) > MOST_SLICES:
+        raise InputError(
+            f"--by {column} has {len(codes):,} values, and the limit is {MOST_SLICES}. Choose a coarser column."
+        )
+    return dict(zip(codes, np.split(np.argsort(group, kind="stable"), np.bincount(group).cumsum()[:-1]), strict=True))
+
+
+def _values(predictions: Predictions, column: str) -> Any:
+    own = {**predictions.texts, **predictions.columns}
+    for name in own:
+        if name.strip().casefold() == column.strip().casefold():
+            return own[name]
+    built_in = ["length"] * (predictions.is_tokens or "input" in own) + ["class"] * (not predictions.is_tokens)
+    if column not in built_in:
+        raise InputError(
+            f"--by {column}: there is no such column. Choose from {', '.join([*built_in, *predictions.columns])}."
+        )
+    if column == "class":
+        return np.array(predictions.classes, dtype=object)[predictions.labels]
+    if predictions.is_tokens:
+        return np.bincount(predictions.units, minlength=predictions.num_examples)
+    return [len(text.split()) for text in own["input"]]
+
+
+def _as_numbers(values: Any) -> np.ndarray | None:
+    try:
+        numbers = np.array(values, dtype=np.float64)
+    except (ValueError, TypeError):
+        return None
+    return numbers if np.isfinite(numbers).all() else None
+
+
+def _ranges(numbers: np.ndarray) -> dict[str, np.ndarray]:
+    part = np.searchsorted(np.quantile(numbers, np.arange(1, _RANGES) / _RANGES), numbers)
+    groups = [np.flatnonzero(part == number) for number in np.unique(part)]
+    return {f"{numbers[rows].min():.10g} to {numbers[rows].max():.10g}": rows for rows in groups}
+
+
+def measure_slices(
+    groups: dict[str, np.ndarray],
+    predictions: Predictions,
+    decided: np.ndarray,
+    repaired: Predictions | None,
+    abstention: AbstentionOutcome | None,
+    sets: SetsOutcome | None,
+    num_bins: int,
+    seed: int,
+) -> dict[str, Slice]:
+    slices = {}
+    for name, rows in groups.items():
+        part = predictions.select(rows)
+        if not len(part.labels):
+            continue
+        bootstrap, outcomes = bootstrap_for(part, seed), {}
+        if repaired is not None:
+            outcomes["repaired_ece"] = top_label_bins(repaired.select(rows), bootstrap, num_bins).ece()
+        if abstention is not None:
+            accepted = abstention.accepted[rows]
+            outcomes |= {"accepted_share": rate(accepted), "accepted_error": rate(abstention.wrong[rows][accepted])}
+        if sets is not None:
+            outcomes["set_coverage"] = rate(sets.covered[rows])
+        slices[name] = Slice(
+            len(rows), summarise(part, bootstrap, num_bins, None if part.is_tokens else decided[rows]), outcomes
+        )
+    return slices
+
+
+def worst_first(slices: dict[str, Slice], by_class: bool) -> dict[str, Slice]:
+    """By ECE. Among the rows of one true class no model is calibrated, so those go by accuracy. Small ones come last."""
+
+    def rank(name: str) -> tuple[bool, float]:
+        metrics = slices[name].metrics
+        return slices[name].is_too_small, (metrics["accuracy"].value or 0) if by_class else -(metrics["ece"].value or 0)
+
+    return {name: slices[name] for name in sorted(slices, key=rank)}

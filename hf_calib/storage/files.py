@@ -1,0 +1,79 @@
+"""Files that are whole or absent, and never take the place of someone else's."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from hf_calib.errors import InputError, StorageError
+
+logger = logging.getLogger(__name__)
+
+# In every page that any release wrote.
+_PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">"""
+
+
+def flush(path: Path) -> None:
+    for file_path in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        with file_path.open("rb+") as file:
+            os.fsync(file.fileno())
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which becomes `path` in one step if all goes well."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        flush(partial)
+        partial.replace(path)
+    except OSError as error:
+        reason = error.strerror or error
+        raise StorageError(f"Could not write {path}: {reason}. Make room, or choose another place.") from None
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with written_whole(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def json_text(content: Any) -> str:
+    return json.dumps(content, indent=2) + "\n"
+
+
+def is_our_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _PAGE_MARK in file.read(1000)
+
+
+def check_is_no_input(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    for given in inputs:
+        if given and output.exists() and Path(given).exists() and output.samefile(given):
+            raise InputError(f"{output} is an input, and would be written over. Choose another place for the output.")
+
+
+def check_page(path: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """A page may replace an earlier page, and nothing else."""
+    if path is None:
+        return
+    check_is_no_input(path, inputs)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html names the page to write, so {path} should end in .html.")
+    if path.exists() and not (path.is_file() and is_our_page(path)):
+        raise InputError(f"{path} exists, and hf_calib did not write it. Move it, or give --html another name.")
+
+
+def set_aside(path: Path) -> None:
+    """Rename something that is in the way and is not ours to delete."""
+    names = (path.with_name(f"kept-{number}-{path.name}") for number in count(1))
+    free = next(name for name in names if not name.exists())
+    path.rename(free)
+    logger.warning(f"{path} was in the way, and hf_calib did not write all of it. It is now {free.name}.")

@@ -1,0 +1,87 @@
+"""The arithmetic of one training run: each update's targets, its ε, its loss, and the terms that are logged."""
+
+from collections.abc import Iterator
+from itertools import islice
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_calib.data.loading import FILLER
+from hf_calib.objectives.schedules import Steering, smoothing_at
+from hf_calib.objectives.tokens import Step, Terms, TokenObjective
+from hf_calib.training import ranks
+from hf_calib.training.steering import tokens_in
+
+
+class Stepper:
+    """Each `train()` has its own. `tokens` is what the latest update read on all ranks, while ε is steered."""
+
+    def __init__(self, args: Any, steering: Steering | None = None) -> None:
+        self._args, self.steering, self.tokens = args, steering, 0
+        self._mean_weight, self._batches_into_update = 1.0, 0
+        self._unlogged: dict[str, Tensor] = {}
+        self._last_logged_step = 0
+
+    def steer(self, steering: Steering) -> None:
+        self.steering = steering
+
+    def smoothing_at(self, step: int, max_steps: int) -> float:
+        return self.steering.smoothing_at(step) if self.steering else smoothing_at(self._args, step, max_steps)
+
+    def next_update(self, batches: Iterator, number: int, objective: TokenObjective) -> tuple[list[Any], int]:
+        """The batches of one update, and the number of real targets in them on all ranks."""
+        needs_tokens = self._args.smoothing_schedule == "auto" and self.steering is None
+        with ranks.failing_together():
+            taken = list(islice(batches, number))
+            real = [batch for batch in taken if not batch.pop(FILLER, False)]
+            own = (
+                sum(map(objective.count_targets, taken)),
+                sum(map(objective.total_weight, taken)),
+                sum(map(tokens_in, real)) if needs_tokens else 0,
+            )
+        on_ranks = ranks.from_all(own)
+        self.tokens = sum(tokens for _, _, tokens in on_ranks)
+        targets, weight, _ = map(
+            sum, zip(*(on_ranks if self._args.average_tokens_across_devices else [own]), strict=True)
+        )
+        self._mean_weight, self._batches_into_update = weight / targets if weight else 1.0, 0
+        return taken, targets
+
+    def step(self, objective: TokenObjective, batch: Any, state: Any, is_part_of_update: bool) -> Step:
+        """Without the trainer's `state`, the batch is only measured."""
+        args = self._args
+        if state is not None and is_part_of_update:
+            mean_weight = self._mean_weight
+        else:
+            mean_weight = objective.total_weight(batch) / max(1, objective.count_targets(batch)) or 1.0
+        if state is None:
+            return Step(args.label_smoothing_factor, mean_weight=mean_weight)
+        # Numbered as one process would meet the batches, so that ranks mix differently and resuming mixes alike.
+        number = self._batches_into_update * args.world_size + args.process_index
+        self._batches_into_update += 1
+        smoothing = self.smoothing_at(state.global_step, state.max_steps)
+        return Step(smoothing, (args.seed, state.global_step, number), mean_weight)
+
+    def loss(self, terms: Terms, targets_in_update: Any, logged_share: float) -> Tensor:
+        """The summed loss over the update's targets, or else over the batch's own."""
+        count = terms.targets if targets_in_update is None else torch.as_tensor(targets_in_update).flatten()[0]
+        # Gradients are averaged over ranks, while the count already covers all of them.
+        is_shared = targets_in_update is not None and self._args.average_tokens_across_devices
+        scale = (self._args.world_size if is_shared else 1) / count.to(terms.loss.device, terms.loss.dtype).clamp_min(1)
+        for name, part in terms.parts.items() if logged_share else ():
+            self._unlogged[name] = self._unlogged.get(name, 0) + part.detach() * scale * logged_share
+        return (terms.loss * scale).to(self._args.device)
+
+    def with_terms(self, logs: dict[str, float], state: Any, first_step: int) -> dict[str, float]:
+        """A training log with the mean of each term since the last one."""
+        if not self._unlogged:
+            return logs
+        steps = state.global_step - max(self._last_logged_step, first_step)
+        on_ranks = ranks.from_all({name: float(total) / steps for name, total in self._unlogged.items()})
+        terms = {"loss": logs["loss"]} | {name: fmean(means[name] for means in on_ranks) for name in self._unlogged}
+        if self._args.smoothing_schedule != "constant":
+            terms["smoothing"] = self.smoothing_at(state.global_step - 1, state.max_steps)
+        self._unlogged, self._last_logged_step = {}, state.global_step
+        return terms | logs

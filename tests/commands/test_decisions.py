@@ -1,0 +1,166 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import softmax
+from sklearn import metrics as sk
+
+from hf_calib.cli import main
+from tests.oracles import simulated
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+def table(path, seed=0, rows=2000, temperature=1.0):
+    logits, labels = simulated(np.random.default_rng(seed), rows, 3, temperature)
+    sites = np.array(["north", "south"] * (rows // 2), dtype=object)
+    sites[:10] = "tiny"
+    logits[sites == "south"] *= 3
+    frame = pd.DataFrame(softmax(logits, axis=1), columns=[*"abc"]).assign(label=np.array([*"abc"])[labels], site=sites)
+    frame.to_csv(path, index=False)
+    return frame
+
+
+def test_reference_values(run, real_data, tmp_path):
+    saved = np.load(real_data / "logits" / "cifar10_vgg_probs.npz")
+    for name, rows in (("valid", slice(5000)), ("test", slice(5000, None))):
+        np.savez(tmp_path / name, probs=saved["probs"][rows], labels=saved["labels"][rows])
+    asked = "--repair none --coverage 0.95 --max_error 0.02 --confidence_level 0.999"
+    report = run("report", tmp_path / "test.npz", "--validation", tmp_path / "valid.npz", *asked.split())
+    assert [report["sets"][key] for key in ("threshold", "coverage", "mean_size")] == pytest.approx(
+        [0.8406375, 0.9582, 1.0524]
+    )
+    assert [report["abstention"][key] for key in ("threshold", "accepted_share", "error")] == pytest.approx(
+        [0.995549, 0.825, 0.0087], abs=3e-4
+    )
+
+
+def test_the_published_rejection_ratio(run, real_data):
+    path = real_data / "mlqe" / "ro_en_test.jsonl"
+    asked = ("--confidence_column", "model_score", "--validation", path, "--max_error", 0.1, "--min_quality", -0.5)
+    report, rows = run("report", path, *asked), pd.read_json(path, lines=True, precise_float=True)
+    assert report["metrics"]["prr"]["value"] == pytest.approx(0.60822, abs=1e-5)
+    accepted = rows[rows.model_score >= report["abstention"]["threshold"]]
+    assert report["abstention"]["error"] == pytest.approx((accepted.quality < -0.5).mean())
+
+
+def test_the_area_under_the_risk_coverage_curve(run, tmp_path):
+    frame = table(tmp_path / "a.csv")
+    wrong = (frame[[*"abc"]].idxmax(axis=1) != frame.label)[
+        frame[[*"abc"]].max(axis=1).sort_values(ascending=False).index
+    ]
+    assert run("report", tmp_path / "a.csv")["metrics"]["aurc"]["value"] == pytest.approx(
+        wrong.expanding().mean().mean(), rel=1e-4
+    )
+
+
+def test_slices_come_worst_first_and_small_ones_are_marked(run, say, tmp_path):
+    frame = table(tmp_path / "a.csv")
+    slices = run("report", tmp_path / "a.csv", "--by", "Site")["slices"]
+    assert [(name, part["too_small"]) for name, part in slices.items()] == [
+        ("south", False),
+        ("north", False),
+        ("tiny", True),
+    ]
+    south = frame[frame.site == "south"]
+    assert slices["south"]["metrics"]["nll"]["value"] == pytest.approx(sk.log_loss(south.label, south[[*"abc"]]))
+    assert "Too small to judge" in say("report", tmp_path / "a.csv", "--by", "site")
+
+
+def test_a_run_keeps_its_other_columns(classify, tickets, run):
+    folder, test = classify("--max_error 0.2"), pd.read_csv(tickets / "test.csv")
+    for column, sizes in (
+        ("team", test.team),
+        ("class", test.label),
+        ("length", test.text.str.split().str.len().astype(str)),
+    ):
+        slices = run("report", folder, "--by", column)["slices"]
+        assert {name: part["examples"] for name, part in slices.items()} == sizes.value_counts().to_dict()
+    kept = [pd.read_parquet(folder / f"{split}_predictions.parquet") for split in ("validation", "reserved")]
+    assert sorted(pd.concat(kept).input) == sorted(pd.read_csv(tickets / "validation.csv").text)
+    assert json.loads((folder / "calibration.json").read_text())["abstention"]["rows"] == len(kept[1]) == 300
+
+
+def status_of(*words):
+    try:
+        main(list(map(str, words)))
+    except SystemExit as stop:
+        return stop.code
+    return 0
+
+
+def test_gates(tmp_path):
+    good, bad, validation = (tmp_path / f"{name}.csv" for name in ("good", "bad", "validation"))
+    table(good, temperature=0.5), table(bad, temperature=2), table(validation, seed=1, temperature=2)
+    assert status_of("report", bad, "--require", "accuracy>0.5", "--require", "ECE <= 0.05") == 3
+    assert status_of("report", bad, "--validation", validation, "--require", "repaired_ece<=0.05") == 0
+    assert [
+        status_of("compare", *pair, "--fail_if_worse", "nll") for pair in ((good, bad), (bad, good), (bad, bad))
+    ] == [3, 0, 0]
+    assert status_of("compare", good, bad, "--fail_if_worse", "nll", "--validation", good, bad) == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--max_error 2", "between 0 and 1"),
+        ("--coverage 95", "between 0 and 1"),
+        ("--max_error 0.1", "--validation"),
+        ("--validation {} --coverage 0.9999", "at least 9,999 rows"),
+        ("--validation {} --repair platt", "for two classes"),
+        ("--by town", "Choose from class, site"),
+        ("--require ece=1", "one of <="),
+        ("--require eec<1", "no figure 'eec'"),
+        ("--require bleu>1", "has no bleu"),
+        ("--html {}", "is an input"),
+    ],
+)
+def test_a_bad_level_column_or_rule(tmp_path, flags, message):
+    table(tmp_path / "a.csv", rows=100)
+    assert message in status_of("report", tmp_path / "a.csv", *flags.format(tmp_path / "a.csv").split())
+
+
+def test_a_page_replaces_only_an_earlier_page(tmp_path):
+    (tmp_path / "mine.html").write_text("mine")
+    assert "did not write it" in status_of(
+        "report", FIXTURES / "faults" / "rounded.csv", "--html", tmp_path / "mine.html"
+    )
+    assert [status_of("report", FIXTURES / "faults" / "rounded.csv", "--html", tmp_path / "a.html") for _ in "12"] == [
+        0,
+        0,
+    ]
+
+
+def test_a_rare_class_does_not_hide_behind_a_small_ece(say):
+    said = say("report", FIXTURES / "faults" / "rare_positive.csv")
+    assert "cannot be trusted" in said
+    assert "Where it says 70%, 20% of the rows are positive" in said
+
+
+def test_a_model_that_did_not_learn_is_told_so_first(say, tmp_path):
+    pd.DataFrame({"label": [0, 0, 0, 1] * 50, "probability": 0.25}).to_csv(tmp_path / "a.csv")
+    assert say("report", tmp_path / "a.csv").startswith("Did it learn? No, it did not learn.")
+
+
+@pytest.mark.parametrize("confidence", [1.0, 0.9])
+def test_rows_that_are_all_alike_get_an_interval_with_width(run, tmp_path, confidence):
+    pd.DataFrame({"label": [1] * 20, "probability": confidence}).to_csv(tmp_path / "a.csv")
+    ece = run("report", tmp_path / "a.csv")["metrics"]["ece"]
+    assert ece["high"] - ece["low"] > 0.1
+
+
+def test_one_threshold_throughout_and_a_warning_on_recall(say, run):
+    folder = FIXTURES / "release_1" / "classifier"
+    said, report = say("report", folder, "--min_recall", 0.9), run("report", folder, "--min_recall", 0.9)
+    assert f"at its threshold of {report['threshold']:.4g}" in said
+    assert "--guaranteed" in said
+
+
+def test_a_record_from_the_future_is_refused(tmp_path):
+    folder = shutil.copytree(FIXTURES / "release_1" / "classifier", tmp_path / "run")
+    (folder / "calibration.json").write_text('{"format_version": 99}')
+    for command in (["report", folder], ["compare", folder, folder], ["export", folder, tmp_path / "new"]):
+        assert "format_version 99" in status_of(*command)
