@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any, get_args, get_origin, get_type_hints
 
 from hf_calib.calibration.request import REPAIR_METHODS, Request, ThresholdRequest
 from hf_calib.data.reading import FileFormat, PredictionFormat
@@ -24,11 +24,12 @@ _PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CS
 _RUN = "a run's folder, or its repository on the Hub"
 
 
-def _add_fields(parser: argparse.ArgumentParser, title: str, settings: type, without: Sequence[str] = ()) -> None:
+def _add_fields(parser: argparse.ArgumentParser, title: str, settings: type) -> None:
     """A flag for each field of a dataclass that the recipes share."""
     group = parser.add_argument_group(title)
-    for setting in (setting for setting in fields(settings) if setting.name not in without):
-        kind: Any = (get_args(setting.type) or [setting.type])[0]
+    hints = get_type_hints(settings)  # HfArgumentParser rewrites the fields' own types.
+    for setting in fields(settings):
+        kind: Any = (get_args(hints[setting.name]) or [hints[setting.name]])[0]
         form: dict[str, Any] = {"action": "store_true"} if kind is bool else {"type": kind}
         if get_origin(kind) is list:
             form = {"type": get_args(kind)[0], "nargs": 2 if setting.name == "costs" else "+"}

@@ -43,6 +43,8 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv(name, value)
     for name, value in {
         "ENDPOINT": server.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "hf_cache"),
         "HF_HUB_DISABLE_XET": True,
         "HF_TOKEN_PATH": str(tmp_path / "none"),
     }.items():

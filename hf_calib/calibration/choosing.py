@@ -1,7 +1,8 @@
 """Choose a repair by how it does on validation rows that it was not fitted on. The method is this project's own.
 
 Candidates come simplest first, "none" at the head. One takes the lead only if it is clearly better than the leader in
-NLL, in the squared error of the top confidence or in ECE, and clearly worse in neither ECE nor NLL.
+NLL, in the squared error of the top confidence or in ECE, and not clearly worse in NLL. A clearly worse ECE rules it
+out too, unless the squared error says otherwise.
 """
 
 from collections.abc import Callable, Sequence
@@ -216,14 +217,14 @@ def _held_out_scores(evidence: Evidence, names: list[str], rows: Rows) -> dict[s
             "top_label_brier": bootstrap.mean((confidence - (labels == predicted)) ** 2),
         }
         if evidence.predictions.probs is not None or isinstance(evidence, TokenEvidence):
-            scores[name]["nll"] = bootstrap.mean(np.concatenate([part.nll for part in parts]))  # type: ignore[misc]
+            scores[name]["nll"] = bootstrap.mean(np.concatenate([part.nll for part in parts]))
     return scores
 
 
 def _beats(challenger: dict[str, np.ndarray], leader: dict[str, np.ndarray]) -> bool:
     gain = {measure: float(leader[measure][0] - challenger[measure][0]) for measure in leader}
     error = {measure: float(np.std((leader[measure] - challenger[measure])[1:])) + 1e-9 for measure in leader}
-    if gain["ece"] < -2 * error["ece"]:
+    if gain["ece"] < -2 * error["ece"] and gain["top_label_brier"] < 2 * error["top_label_brier"]:
         return False
     if "nll" in gain and gain["nll"] < -max(error["nll"], _AFFORDABLE_NLL):
         return False

@@ -134,7 +134,11 @@ def fit_calibration(
             shares_rows = is_fixed and (before.repair or before.remaining_repair).method != "none"
             fitted.notes.append(_note_on_split(validation, reserved, shares_rows))
     if not (is_fixed or keeps_repair):
-        method = before.repair.method if before.repair and before.was_asked_for and request.repair == "auto" else request.repair
+        method = (
+            before.repair.method
+            if before.repair and before.was_asked_for and request.repair == "auto"
+            else request.repair
+        )
         fitted.calibration = _with_new_repair(validation, method, fitted.calibration)
     if threshold is not None:
         fitted.calibration = replace(fitted.calibration, threshold=threshold, threshold_rule=None)
@@ -153,6 +157,13 @@ def fit_calibration(
     if reserved is not None:
         fitted.calibration = with_guarantees(fitted.calibration, request, reserved)
     return fitted
+
+
+def without_data(stored: Calibration, request: Request, threshold: float | None = None) -> Calibration:
+    """What can be had with no validation rows: what is stored, less a repair that is not wanted."""
+    if request.repair == "none" and not stored.folded:
+        stored = Calibration(threshold=stored.threshold, threshold_rule=stored.threshold_rule)
+    return stored if threshold is None else replace(stored, threshold=threshold, threshold_rule=None, abstention=None)
 
 
 def _note_on_split(fitting: Predictions, reserved: Predictions, shares_rows: bool) -> str:

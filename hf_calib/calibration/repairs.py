@@ -152,7 +152,9 @@ class Vector(Repair):
             residuals = np.exp(log_probs)
             residuals[rows, labels] -= 1
             gradient = np.append(np.einsum("ij,ij->j", residuals, logits), residuals.sum(0)) * spreads
-            return standardised @ standardised / 2 - log_probs[rows, labels].sum(), gradient + standardised
+            # What all scales share is a temperature, and is free.
+            penalised = standardised - np.repeat([standardised[:num_classes].mean(), 0], num_classes)
+            return penalised @ penalised / 2 - log_probs[rows, labels].sum(), gradient + penalised
 
         bounds = [((_LEAST_SCALE - 1) / spreads[0], None)] * num_classes + [(None, None)] * num_classes
         options = {"maxiter": 100, "ftol": 1e-7}

@@ -51,7 +51,8 @@ class ThresholdRule:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "ThresholdRule":
-        return cls(**content | {"costs": content["costs"] and tuple(content["costs"])})
+        costs: Any = content["costs"] and tuple(content["costs"])
+        return cls(content["min_recall"], content["min_precision"], costs, content["guaranteed_at"])
 
     def __str__(self) -> str:
         if self.guaranteed_at:

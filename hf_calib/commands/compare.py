@@ -41,7 +41,8 @@ def compare(flags: Namespace) -> None:
     result = replace(result, notes=result.notes + notes)
     if missing := [name for name in gated if name not in result.metrics or result.metrics[name].low is None]:
         raise InputError(
-            f"--fail_if_worse {missing[0]}: these predictions cannot be compared in it. They can in {', '.join(result.metrics)}."
+            f"--fail_if_worse {missing[0]}: these predictions cannot be compared in it. They can in "
+            f"{', '.join(result.metrics)}."
         )
     checked = [
         {

@@ -84,7 +84,8 @@ def export(flags: Namespace) -> None:
     if repository is not None:
         print(f"Pushed to {uploads.push_run(repository, destination, 'Calibrated weights').repo_url}")
     print(
-        f"\nRun it on new data, here in new.csv:\n  hf-calib predict {shlex.quote(str(destination))} new.csv --output predictions.csv"
+        f"\nRun it on new data, here in new.csv:\n  hf-calib predict {shlex.quote(str(destination))} new.csv --output "
+        "predictions.csv"
     )
 
 
@@ -127,7 +128,8 @@ def _sample_inputs(run: SavedRun, validation: Predictions | None) -> dict[str, A
         batch = {name: values.to(run.model.device) for name, values in run.model.dummy_inputs.items()}
         if run.model.main_input_name != "input_ids":
             raise InputError(
-                f"{run.folder} has no tokenizer or image processor to make inputs with, so a fold cannot be checked. Call trainer.calibrate(fold=True) instead."
+                f"{run.folder} has no tokenizer or image processor to make inputs with, so a fold cannot be checked. "
+                "Call trainer.calibrate(fold=True) instead."
             )
     elif run.kind == "images":
         batch = Runner(run).encoded([Image.fromarray(pixels) for pixels in load_sample_images().images])
@@ -163,17 +165,18 @@ def _with_guarantees_set_again(
     if validation is None:
         if request.wants_guarantee:
             notes.append(
-                "The stored guarantees do not hold for these weights, and are left out. Export from the folder that training wrote to keep them."
+                "The stored guarantees do not hold for these weights, and are left out. Export from the folder that "
+                "training wrote to keep them."
             )
         return calibration
-    assert calibration.repair is not None
+    repair = calibration.repair or Repair()
     if validation.probs is not None:
-        frequencies = calibration.repair.repaired(validation).probs.mean(0).tolist()  # type: ignore[union-attr]
+        frequencies = repair.repaired(validation).probs.mean(0).tolist()  # type: ignore[union-attr]
         calibration = replace(calibration, class_frequencies=frequencies)
     if not request.wants_guarantee:
         return calibration
     rows = stored.reserved or validation.select(fitting.halves(validation.num_examples)[1])
-    rows = _translated_again(exported, rows) if rows.is_tokens else calibration.repair.repaired(rows)
+    rows = _translated_again(exported, rows) if rows.is_tokens else repair.repaired(rows)
     notes.append("The guarantees were set again, for these weights.")
     return fitting.with_guarantees(calibration, request, rows)
 
@@ -201,7 +204,8 @@ def _card(folder: Path, repair: Repair, now: Calibration, text_changes: bool, no
         return Card()
     if text_changes and "prediction" in stored.texts:
         notes.append(
-            "BLEU is left off the card, since these weights may translate a little differently. To measure it, give them to the recipe with --do_train false."
+            "BLEU is left off the card, since these weights may translate a little differently. To measure it, give "
+            "them to the recipe with --do_train false."
         )
     texts = {name: values for name, values in stored.texts.items() if name != "prediction" or not text_changes}
     predictions = replace(predictions, texts=texts, sentences=stored.sentences, views={})

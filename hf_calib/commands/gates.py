@@ -35,14 +35,16 @@ class Gate:
     def parse(cls, rule: str) -> "Gate":
         if not (parts := _RULE.fullmatch(rule.casefold())):
             raise InputError(
-                f'--require {rule!r} is not a name, one of <=, >=, < and >, and a number. Write it in quotes, as "ece<=0.02".'
+                f"--require {rule!r} is not a name, one of <=, >=, < and >, and a number. Write it in quotes, as "
+                '"ece<=0.02".'
             )
         name, keys = parts[1], tuple(parts[1].split("."))
         if name not in _OUTCOMES:
             metric, _, end = re.sub(r"^repaired[._]", "", name).partition(".")
             if metric not in METRICS or end not in ("", "low", "high"):
                 raise InputError(
-                    f"--require {rule!r}: there is no figure {name!r}. Choose from {', '.join([*METRICS, *_OUTCOMES])}. "
+                    f"--require {rule!r}: there is no figure {name!r}. Choose from "
+                    f"{', '.join([*METRICS, *_OUTCOMES])}. "
                     "A metric may have repaired_ before it, and .low or .high, for an end of its interval, after it."
                 )
             keys = (*(["repair"] if name.startswith("repaired") else []), "metrics", metric, end or "value")

@@ -57,7 +57,8 @@ def predict(flags: Namespace) -> None:
     if run.kind == "other" or run.processor is None:
         raise InputError(
             "predict runs classifiers of texts and images, translation models and language models, saved with their "
-            f"tokenizer or processor. {flags.run} holds a {type(run.model).__name__}{' alone' * (run.processor is None)}."
+            f"tokenizer or processor. {flags.run} holds a "
+            f"{type(run.model).__name__}{' alone' * (run.processor is None)}."
         )
     fitted = replace(stored, calibration=run.record.calibration).fitted(request)
     usual = (*IMAGE_NAMES, "path", "file") if run.kind == "images" else run.record.task.get("input_columns")
@@ -70,7 +71,7 @@ def predict(flags: Namespace) -> None:
         run.kind == "images",
         form,
     )
-    language = stored.validation and stored.validation.about.get("target_language")
+    language = stored.validation.about.get("target_language") if stored.validation else None
     prefix = stored_prefix(run, language) if flags.source_prefix is None else flags.source_prefix
     job = _Job(Runner(run, prefix, flags.max_new_tokens), fitted.calibration, table, flags, fitted.notes)
     write_rows(flags.output, job.schema(), job.rows())
@@ -94,7 +95,8 @@ class _Job:
         self._is_classifier = self.runner.run.kind in ("texts", "images")
         if self.flags.adapt_priors and not (self._is_classifier and self.calibration.class_frequencies):
             raise InputError(
-                "--adapt_priors needs a classifier that was measured on validation data, which says how common its classes were."
+                "--adapt_priors needs a classifier that was measured on validation data, which says how common its "
+                "classes were."
             )
         unasked = {"accepted": self.calibration.abstention is None, "set": self.calibration.sets is None}
         self._added = {name: self.flags.output_prefix + name for name in _NEW_COLUMNS if not unasked.get(name)}
@@ -215,7 +217,8 @@ class _Job:
             self.notes.append(f"{rows:,} rows are few for {len(old):,} classes, so much of that may be noise.")
         if self.calibration.abstention or self.calibration.sets or self.calibration.threshold is not None:
             self.notes.append(
-                "The thresholds are applied to the adapted probabilities. What they promised was for the old frequencies, and need not hold."
+                "The thresholds are applied to the adapted probabilities. What they promised was for the old "
+                "frequencies, and need not hold."
             )
 
     def remarks(self) -> list[str]:
@@ -230,11 +233,13 @@ class _Job:
             remarks.append("A text's confidence ranks it among the others. It is no probability of being right.")
         if self._threshold is not None:
             remarks.append(
-                f"A row is {self.runner.run.model.config.id2label[1]!r} where that has a probability of {self._threshold:.4g} or more."
+                f"A row is {self.runner.run.model.config.id2label[1]!r} where that has a probability of "
+                f"{self._threshold:.4g} or more."
             )
         if abstention is not None and abstention.threshold is None:
             remarks.append(
-                f"No row is accepted, since no threshold can promise an error of {abstention.max_error:g}. {abstention.remedy()}"
+                f"No row is accepted, since no threshold can promise an error of {abstention.max_error:g}. "
+                f"{abstention.remedy()}"
             )
         elif abstention is not None:
             remarks.append(

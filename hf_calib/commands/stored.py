@@ -4,7 +4,7 @@ from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hf_calib.calibration.fitting import ASK_THE_RECIPE, Fitted
+from hf_calib.calibration.fitting import ASK_THE_RECIPE, Fitted, without_data
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request
 from hf_calib.data.prediction_files import read_predictions, run_file
@@ -35,7 +35,7 @@ class Stored:
         validation_labels: str | None = None,
     ) -> "Stored":
         form, record = form or PredictionFormat(), Record.find(path)
-        calibration, reserved = record and record.calibration, None
+        calibration, reserved = record.calibration if record else None, None
         if calibration and (validation is not None or form.positive_label):
             # The thresholds are chosen again, and so is a repair that is not in the weights.
             calibration = Calibration(repair=calibration.repair, folded=True) if calibration.folded else None
@@ -46,8 +46,8 @@ class Stored:
         return cls(
             record,
             calibration,
-            validation and read_predictions(validation, replace(form, labels=validation_labels)),
-            reserved and read_predictions(reserved, form),
+            read_predictions(validation, replace(form, labels=validation_labels)) if validation else None,
+            read_predictions(reserved, form) if reserved else None,
         )
 
     def fitted(self, request: Request) -> Fitted:
@@ -55,14 +55,10 @@ class Stored:
         if self.validation is None:
             if request.wants_guarantee or request.repair not in ("auto", "none"):
                 raise InputError(
-                    "A repair or a guarantee is fitted on a run's validation predictions, and this one has none here. Give the folder that training wrote."
+                    "A repair or a guarantee is fitted on a run's validation predictions, and this one has none "
+                    "here. Give the folder that training wrote."
                 )
-            calibration = self.calibration or Calibration()
-            return Fitted(
-                calibration
-                if request.repair == "auto" or calibration.folded
-                else Calibration(threshold=calibration.threshold)
-            )
+            return Fitted(without_data(self.calibration or Calibration(), request))
         fitted = fitted_to(self.validation, self.validation, request, self.reserved, self.calibration)
         return replace(fitted, notes=fitted.notes[1:] + self.caveats(request))
 
@@ -76,7 +72,8 @@ class Stored:
             and self.record.task.get("checkpoint_picked_on_validation")
         ):
             return [
-                f"The validation rows also picked the checkpoint, so the guarantees are not exact. For exact ones, {ASK_THE_RECIPE}."
+                "The validation rows also picked the checkpoint, so the guarantees are not exact. For exact ones, "
+                f"{ASK_THE_RECIPE}."
             ]
         return []
 

@@ -66,7 +66,8 @@ def require_columns(
         flags = ", ".join(dict.fromkeys(f"--{role}_column" for layout in layouts for role in layout))
         listed = ", ".join(repr(name[:40]) for name in header[:20])
         raise InputError(
-            f"{where} needs the columns {', or '.join(wanted)}. Found: {listed}. Say which is which with {flags}. {NO_HEADER}"
+            f"{where} needs the columns {', or '.join(wanted)}. Found: {listed}. Say which is which with {flags}. "
+            f"{NO_HEADER}"
         )
     for other in (other for other in fitting[1:] if other.keys() != fitting[0].keys()):
         ways = (

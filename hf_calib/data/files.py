@@ -107,7 +107,8 @@ def as_text(dataset: Dataset, name: str, where: Any) -> pa.Array:
     column = dataset.select_columns(name).with_format("arrow")[:][name]
     if pa.types.is_nested(column.type):
         raise InputError(
-            f"{where}: {name} must hold text, but holds {column.type}.{_SEVERAL_LABELS * (plain_name(name) in LABEL_NAMES)}"
+            f"{where}: {name} must hold text, but holds "
+            f"{column.type}.{_SEVERAL_LABELS * (plain_name(name) in LABEL_NAMES)}"
         )
     if names := getattr(dataset.features[name], "names", None):
         column = pa.array([None if label is None or label < 0 else names[label] for label in column.to_pylist()])
@@ -150,7 +151,7 @@ def read_lines(path: Path, form: FileFormat = UTF_8) -> Dataset:
 
 
 def pieces(text: str) -> Iterator[str]:
-    """A tokenizer takes over a hundred bytes for each letter, so a very long text is cut, before spaces if it can be."""
+    """A tokenizer takes over a hundred bytes for each letter, so a very long text is cut, at spaces if it can."""
     start = 0
     while len(text) > _LONGEST_LINE and len(text) - start > 2 * _PIECE:
         space = text.find(" ", start + _PIECE, start + 2 * _PIECE - 100)

@@ -93,7 +93,8 @@ def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
             f"or a CSV, TSV, JSON Lines or Parquet table with {EXPECTED}."
         )
     header, lines = read_delimited(path, lambda names: is_header(names, form), form)
-    numbers, columns = array("q"), [[] for _ in header]
+    numbers = array("q")
+    columns: list[list[str]] = [[] for _ in header]
     for line in lines:
         numbers.append(line.number)
         for column, cell in zip(columns, line.cells, strict=True):
@@ -127,7 +128,10 @@ def _read_npy(path: Path, labels_file: str | None) -> Predictions:
     values = arrays[1]
     # Logits would hardly all lie between 0 and 1.
     are_probs = values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
-    note = f"{path.name} was read as {'probabilities, since all' if are_probs else 'logits, since not all'} lie between 0 and 1."
+    note = (
+        f"{path.name} was read as {'probabilities, since all' if are_probs else 'logits, since not all'} lie between "
+        "0 and 1."
+    )
     return replace(_from_arrays(path, "probs" if are_probs else "logits", *arrays), notes=(note,))
 
 

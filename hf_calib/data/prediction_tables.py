@@ -85,7 +85,7 @@ class PredictionTable:
     def _flagged_columns(self) -> dict[str, str]:
         """The role of each column that a flag names."""
         asked = [(role, getattr(self.form, f"{role}_column")) for role in _USUAL_NAMES]
-        flagged = {}
+        flagged: dict[str, str] = {}
         for role, name in [*asked, *(("class", name) for name in self.form.class_columns or ())]:
             if name and not candidates(self.header, [name]):
                 raise InputError(f"{self.name} has no column {name!r}. Found: {self._listed()}. {NO_HEADER}")
@@ -134,7 +134,8 @@ class PredictionTable:
 
     def _unrecognised(self) -> InputError:
         return InputError(
-            f"{self.name} needs the columns {EXPECTED}. Found: {self._listed()}. Say which is which with --label_column, "
+            f"{self.name} needs the columns {EXPECTED}. Found: {self._listed()}. Say which is which with "
+            "--label_column, "
             f"and --probability_column, --class_columns, or --prediction_column and --confidence_column. {NO_HEADER}"
         )
 
@@ -170,9 +171,9 @@ class PredictionTable:
         has_other_layout = bool(roles["probability"] or roles["confidence"])
         for group in (named, plain, fractions):
             is_named = len({*group} & {*named}) > 1
-            if len(group) > 1 and (is_named or group is plain) and (is_named or not has_other_layout):
-                if np.allclose(sum(samples[name] for name in group), 1, atol=0.0201):
-                    return [self._places[name] for name in group]
+            is_likely = is_named or (group is plain and len(group) > 1 and not has_other_layout)
+            if is_likely and np.allclose(sum(samples[name] for name in group), 1, atol=0.0201):
+                return [self._places[name] for name in group]
         # They do not add up, which the check of the probabilities will say.
         return (
             [self._places[name] for name in plain]

@@ -83,10 +83,13 @@ class Predictions:
         if self.example is not None:
             targets = np.flatnonzero(np.isin(self.example, examples))
             example = np.searchsorted(examples, self.example[targets])
-        arrays = {name: values[targets] for name, values in vars(self).items() if isinstance(values, np.ndarray)}
+        arrays: dict[str, Any] = {
+            name: values[targets] for name, values in vars(self).items() if isinstance(values, np.ndarray)
+        }
+        arrays["example"] = example
         return replace(
             self,
-            **arrays | {"example": example},
+            **arrays,
             texts={name: [values[row] for row in examples] for name, values in self.texts.items()},
             columns={name: [values[row] for row in examples] for name, values in self.columns.items()},
             sentences=self.sentences and self.sentences.select(examples),

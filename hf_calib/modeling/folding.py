@@ -91,7 +91,8 @@ def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) 
                 setattr(model.config, MARK, repair.as_json())
             if repair != repairs[0]:
                 logger.warning(
-                    f"The best repair, {repairs[0]}, cannot be folded into weights. They get the best that can: {repair}."
+                    f"The best repair, {repairs[0]}, cannot be folded into weights. They get the best that can: "
+                    f"{repair}."
                 )
             return repair
     raise InputError(

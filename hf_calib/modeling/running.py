@@ -125,6 +125,7 @@ def stored_prefix(run: SavedRun, target_language: str | None) -> str:
     if len(prefixes) > 1:
         choices = ", ".join(map(repr, sorted(prefixes)))
         raise InputError(
-            f"The run does not say what to put before each text. Give --source_prefix: one of {choices}, or '' for none."
+            f"The run does not say what to put before each text. Give --source_prefix: one of {choices}, or '' for "
+            "none."
         )
     return prefixes.pop() if prefixes else ""

@@ -1,7 +1,7 @@
 """A finished run's model, loaded as what it was saved as."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -56,7 +56,7 @@ class SavedRun:
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             raise InputError(f"Cannot load the model in {folder} with stock Transformers: {reason}") from None
         if (held := folded_repair(model)) and not record.calibration.folded:
-            record = Record(**vars(record) | {"calibration": Calibration(repair=held, folded=True)})
+            record = replace(record, calibration=Calibration(repair=held, folded=True))
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return cls(folder, record, model.to(device).eval(), processor)
 
@@ -85,7 +85,8 @@ def _adapted(folder: Path) -> Any:
     settings = json.loads((folder / "adapter_config.json").read_bytes())
     if not settings.get("base_model_name_or_path"):
         raise InputError(
-            f"{folder} holds an adapter, and does not say for which model. Name it as base_model_name_or_path in adapter_config.json."
+            f"{folder} holds an adapter, and does not say for which model. Name it as base_model_name_or_path in "
+            "adapter_config.json."
         )
     classes = {
         "CAUSAL_LM": peft.AutoPeftModelForCausalLM,

@@ -133,14 +133,7 @@ def fitted_to(
             )
         if request.wants_guarantee or request.repair not in ("auto", "none"):
             raise InputError("A repair or a guarantee is fitted on validation data. Give it as --validation FILE.")
-        kept = (
-            stored
-            if stored and (stored.folded or request.repair == "auto")
-            else Calibration(threshold=stored and stored.threshold)
-        )  # type: ignore[arg-type]
-        return fitting.Fitted(
-            kept if threshold is None else replace(kept, threshold=threshold, threshold_rule=None, abstention=None)
-        )
+        return fitting.Fitted(fitting.without_data(stored or Calibration(), request, threshold))
     validation = _like(test, validation)
     fitted = fitting.fit_calibration(request, validation, reserved and _like(test, reserved), stored, threshold)
     if np.array_equal(validation.confidence, test.confidence):
@@ -235,7 +228,8 @@ def _like(test: Predictions, validation: Predictions) -> Predictions:
     """With the test data's order of classes, and no more detail than it has."""
     if test.is_tokens != validation.is_tokens:
         raise InputError(
-            "One of the test and the validation data holds tokens, and the other not. Give predictions of the same model."
+            "One of the test and the validation data holds tokens, and the other not. Give predictions of the same "
+            "model."
         )
     if test.probs is None or validation.probs is None:
         return replace(validation, probs=None, logits=None)

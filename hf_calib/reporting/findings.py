@@ -125,11 +125,16 @@ def _repair(analysis: Analysis) -> str:
     repair, views = analysis.calibration.repair, analysis.views
     extra = f" Desmoothing {_changes(analysis.raw, views['desmoothed'])}." if "desmoothed" in views else ""
     if repair is None and "calibrated" in views:
-        return f"A temperature of {analysis.temperature:.3f}, fitted on validation data, {_changes(analysis.raw, views['calibrated'])}.{extra}"
+        return (
+            f"A temperature of {analysis.temperature:.3f}, fitted on validation data, "
+            f"{_changes(analysis.raw, views['calibrated'])}.{extra}"
+        )
     if repair is None:
         return extra.strip()
     if repair.method == "none":
-        without_a_trial = "none was asked for" if analysis.calibration.was_asked_for else "there were too few rows to choose one"
+        without_a_trial = (
+            "none was asked for" if analysis.calibration.was_asked_for else "there were too few rows to choose one"
+        )
         reason = "no candidate was clearly better on validation rows that it had not seen"
         return f"Nothing: {reason if analysis.calibration.held_out else without_a_trial}.{extra}"
     if analysis.calibration.folded:
@@ -138,7 +143,10 @@ def _repair(analysis: Analysis) -> str:
     if "repaired" not in views:
         return f"The validation data gave {repair}. Its effect is measured only on test data."
     after = _in_plain_words(analysis, analysis.repaired.reliability)
-    return f"The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: {after[0].lower()}{after[1:]}{extra}"
+    return (
+        f"The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: "
+        f"{after[0].lower()}{after[1:]}{extra}"
+    )
 
 
 def _changes(before: Measured, after: Measured) -> str:
@@ -162,7 +170,10 @@ def _threshold(analysis: Analysis) -> str:
         f"Precision is {in_words(metrics['precision'], '.1%')} and recall {in_words(metrics['recall'], '.1%')}."
     )
     if rule is not None and (rule.min_recall or rule.min_precision) and not rule.guaranteed_at:
-        answer += " A target that is only just met on validation data is missed on new data about half the time. Add --guaranteed for a threshold that holds."
+        answer += (
+            " A target that is only just met on validation data is missed on new data about half the time. Add "
+            "--guaranteed for a threshold that holds."
+        )
     return answer
 
 
@@ -194,8 +205,10 @@ def _sets(outcome: SetsOutcome) -> str:
     by_class = isinstance(promise.threshold, list)
     answer = (
         f"Each row gets a set of classes that holds the true one {100 * promise.requested_coverage:g}% of the time on "
-        f"average{', for every class' * by_class}, if new data is drawn like the validation data. Here the sets hold it for "
-        f"{outcome.covered.mean():.1%} and have {outcome.sizes.mean():.2f} classes on average. The worst covered class is "
+        f"average{', for every class' * by_class}, if new data is drawn like the validation data. Here the sets hold "
+        "it for "
+        f"{outcome.covered.mean():.1%} and have {outcome.sizes.mean():.2f} classes on average. The worst covered "
+        "class is "
         f"{outcome.worst_class!r}, at {in_words(outcome.worst_coverage, '.1%')}."
     )
     if empty := int((outcome.sizes == 0).sum()):
@@ -218,7 +231,10 @@ def _slices(analysis: Analysis) -> str:
     if analysis.sliced_by == "class":
         answer += ". Among the rows of one true class even a perfect model shows a gap, so go by accuracy here."
     else:
-        answer += f", at a mean confidence of {worst.metrics['confidence'].value:.1%}. ECE is {in_words(worst.metrics['ece'])}."
+        answer += (
+            f", at a mean confidence of {worst.metrics['confidence'].value:.1%}. ECE is "
+            f"{in_words(worst.metrics['ece'])}."
+        )
     return answer + (
         f" Too small to judge, with fewer than {FEWEST_IN_SLICE} examples: {small} of them." if small else ""
     )

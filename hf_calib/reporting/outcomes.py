@@ -159,7 +159,7 @@ def measure_slices(
 
 
 def worst_first(slices: dict[str, Slice], by_class: bool) -> dict[str, Slice]:
-    """By ECE. Among the rows of one true class no model is calibrated, so those go by accuracy. Small ones come last."""
+    """By ECE. No model is calibrated within one true class, so those go by accuracy. Small ones come last."""
 
     def rank(name: str) -> tuple[bool, float]:
         metrics = slices[name].metrics

@@ -60,7 +60,8 @@ def report_page(title: str, analysis: Analysis, story: Story, more: Sequence[Sec
         *_decision_sections(analysis),
         Section(
             "How the repair was chosen",
-            "Each candidate was scored on validation rows that it was not fitted on; lower is better. One further down is chosen only if it is clearly better.",
+            "Each candidate was scored on validation rows that it was not fitted on; lower is better. One further "
+            "down is chosen only if it is clearly better.",
             table=tables.candidates_table(analysis),
         ),
         Section(
@@ -72,7 +73,8 @@ def report_page(title: str, analysis: Analysis, story: Story, more: Sequence[Sec
         *_error_sections(analysis),
         Section(
             "Every figure",
-            f"Intervals come from {method}. Calibration errors use {analysis.num_bins} bins. Noise inflates them, and their intervals allow for that.",
+            f"Intervals come from {method}. Calibration errors use {analysis.num_bins} bins. Noise inflates them, and "
+            "their intervals allow for that.",
             table=tables.metrics_table(analysis),
         ),
         Section("What the measures mean", table=tables.glossary(analysis), is_prose_table=True),

@@ -94,7 +94,7 @@ def remove(checkpoint: Path) -> None:
     files = [name for name in files if not name.anchor and ".." not in name.parts]
     if not files or checkpoint.is_symlink():
         return
-    for name in (STATE_NAME, *files, IDENTITY_NAME):
+    for name in (Path(STATE_NAME), *files, Path(IDENTITY_NAME)):
         (checkpoint / name).unlink(missing_ok=True)
     for folder in sorted({parent for name in files for parent in name.parents}, reverse=True):
         with suppress(OSError):

@@ -40,6 +40,10 @@ class Checkpointer:
         if self.resumed_from is not None and model is not None:
             resuming.check_same_classes(self.resumed_from, self.identity.classes, without_wrappers(model))
 
+    def carried_prior(self, objective: dict[str, Any], given_prior: Any) -> Any:
+        """The checkpoint's counted prior, if it still applies. A changed objective is warned of."""
+        return resuming.prior_to_carry_over(self.resumed_from, objective, given_prior) if self.resumed_from else None
+
     def start(self, loader: DataLoader, fingerprint: dict[str, Any], model: Any) -> None:
         if self.resumed_from is not None and not self._args.ignore_data_skip:
             resuming.check_same_data(self.resumed_from, self.identity.data, fingerprint)

@@ -69,7 +69,7 @@ class Evaluation:
         self._places = None if order is None else np.argsort(order)
         self._accelerator, self._objective, self._keep_rows = trainer.accelerator, objective, keep_rows
         self._generation_pad, self._meter = generation_pad, CalibrationMeter()
-        # Our loss summed over targets; a loss of the user's own summed over rows; those rows; batches where they differ.
+        # Our loss over targets; the user's own loss over rows; those rows; and the batches where the two differ.
         self._loss_sums = np.zeros(4)
         self.own_keys: set[str] = set()
         self._batches: list[list[Scores]] = []

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers.trainer_utils import EvalLoopOutput
+from transformers.trainer_utils import EvalLoopOutput, default_compute_objective
 
 from hf_calib.calibration.repairs import Repair
 from hf_calib.data.models import is_seq2seq, without_wrappers
@@ -107,6 +107,18 @@ class Evaluator:
         if scoring is None or scoring.repair.method == "none":
             self.reliability, self._reliability_step = evaluation.reliability, trainer.state.global_step
         return output
+
+    def search_objective(self, metrics: dict[str, float], has_own_loss: bool) -> float:
+        """The stock one would add our metrics up. Without any of the user's, it is the NLL, which compares across ε."""
+        theirs = {
+            name: value for name, value in metrics.items() if name not in self.own_keys and not name.endswith("_time")
+        }
+        losses = [
+            metrics[name]
+            for name in self.own_keys & metrics.keys()
+            if name.endswith("_loss" if has_own_loss else "_nll")
+        ]
+        return default_compute_objective({"eval_loss": sum(losses)} | theirs)
 
     def remember(self, metrics: Mapping[str, float]) -> None:
         self.results |= metrics

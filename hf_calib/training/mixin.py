@@ -14,7 +14,7 @@ from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase, TrainingArguments
-from transformers.trainer_utils import EvalLoopOutput, TrainOutput, default_compute_objective, has_length
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
 from hf_calib.calibration.record import Record
 from hf_calib.calibration.repairs import Repair, Temperature
@@ -25,13 +25,11 @@ from hf_calib.data.models import forward_arguments, with_decoder_inputs, without
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
-from hf_calib.losses.priors import as_prior
 from hf_calib.modeling import folding
-from hf_calib.modeling.behaviour import Behaviour, has_labels, without_labels
+from hf_calib.modeling.behaviour import has_labels, without_labels
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.head_swap import HeadSwap
 from hf_calib.modeling.trials import overridden
-from hf_calib.objectives.schedules import Steering
 from hf_calib.objectives.teacher import Teacher
 from hf_calib.objectives.tokens import TokenObjective
 from hf_calib.reporting.card import Card
@@ -46,10 +44,9 @@ from hf_calib.training.evaluator import Evaluator, Scoring
 from hf_calib.training.guard import Guard
 from hf_calib.training.hub import Uploads
 from hf_calib.training.loaders import training_loader
-from hf_calib.training.plan import Ingredients, Plan, make_plan
+from hf_calib.training.planner import Planner
 from hf_calib.training.results import report_on
 from hf_calib.training.saver import Saver, record_of
-from hf_calib.training.steering import plan_steering, slice_of
 from hf_calib.training.stepper import Stepper
 from hf_calib.training.upstream import Upstream, source_of
 
@@ -72,6 +69,8 @@ class CalibMixin(Upstream):
             pass
     """
 
+    model: Any
+
     def __init__(
         self,
         *args: Any,
@@ -84,9 +83,8 @@ class CalibMixin(Upstream):
         for value in given:
             if isinstance(value, TrainingArguments):
                 ranks.check_launch(completed(value))
-        self._given_prior, self._carried_prior = None if prior is None else as_prior(prior), None
-        self._plan: Plan | None = None
-        self._plan_is_stale = self._is_training = self._is_checkpointing = False
+        self._planner = Planner(self, prior)
+        self._is_training = self._is_checkpointing = False
         self._evaluator, self._uploads = Evaluator(self), Uploads()
         self._head: HeadSwap | None = None
         self._own_loss: Tensor | None = None
@@ -138,7 +136,7 @@ class CalibMixin(Upstream):
 
     @property
     def prior(self) -> Tensor | None:
-        return self._given_prior if self._plan is None else self._plan.prior
+        return self._planner.prior
 
     @property
     def uses_fused_loss(self) -> bool:
@@ -175,44 +173,20 @@ class CalibMixin(Upstream):
 
     @property
     def _objective(self) -> TokenObjective | None:
-        return None if self._plan is None else self._plan.objective
+        return self._planner.objective
 
     def _objective_for(self, rows: Source | Any, needs_labels: bool = False) -> TokenObjective | None:
         """For a source, or for a batch that the user passes directly. Data without labels teaches nothing."""
         if self._is_training or self._evaluator.current is not None:
             return self._objective
         batch = rows.first_batch() if isinstance(rows, Source) else rows
-        given = Ingredients(
-            model=without_wrappers(self.model),
-            args=self.args,
-            processor=self.processing_class,
-            given_prior=self._given_prior,
-            teacher=self.teacher,
-            why_unfused="compute_loss_func needs the logits"
-            if self.compute_loss_func
-            else ranks.check_arrangement(self),
-            count_targets=self._count_targets,
-            never_predicted=partial(counting.never_predicted, self),
-        )
-        is_current = self._plan is not None and not self._plan_is_stale and self._plan.still_fits(given)
-        if not is_current and (needs_labels or has_labels(batch)):
-            self._plan, self._plan_is_stale = make_plan(given, batch, self._plan, self._carried_prior), False
-            if self._objective is not None:
-                behaviour, is_ours = self._objective.behaviour, isinstance(self.data_collator, CalibCollator)
-                if is_ours:
-                    self.data_collator.fit_to(given.model, behaviour.alignment.shifts)
-                if not (is_ours and isinstance(rows, Source) and "labels" not in rows.columns):
-                    preflight.warn_of_copying(behaviour, batch)
+        if (needs_labels or has_labels(batch)) and self._planner.update(batch) and self._objective is not None:
+            behaviour, is_ours = self._objective.behaviour, isinstance(self.data_collator, CalibCollator)
+            if is_ours:
+                self.data_collator.fit_to(without_wrappers(self.model), behaviour.alignment.shifts)
+            if not (is_ours and isinstance(rows, Source) and "labels" not in rows.columns):
+                preflight.warn_of_copying(behaviour, batch)
         return self._objective
-
-    def _count_targets(self, behaviour: Behaviour) -> Tensor:
-        if self.train_dataset is None:
-            raise InputError(
-                "The prior or the class weights are counted from train_dataset, which is missing. "
-                "Give it, or set them yourself."
-            )
-        collator = counting.collator_for_counting(self.data_collator, behaviour)
-        return counting.count_targets(self, self._source(self.train_dataset, collator), behaviour)
 
     @property
     def _loss_is_custom(self) -> bool:
@@ -261,25 +235,21 @@ class CalibMixin(Upstream):
                     stack.enter_context(RunFolder(args.output_dir).locked())
             self._checkpointer = Checkpointer(args, resume)
             self._checkpointer.check_classes(self.model)
-            checkpoint, steering = self._checkpointer.resumed_from, self._checkpointer.identity.steering
-            self._stepper = Stepper(
-                args, Steering(**steering) if steering and args.smoothing_schedule == "auto" else None
+            self._planner.start_training(
+                self._checkpointer.carried_prior(self._objective_settings(), self._planner.given_prior)
             )
+            self._stepper = Stepper(args, self._checkpointer.identity.steering)
             self._guard = Guard(Path(args.output_dir), scales_loss=self.accelerator.scaler is not None or args.fp16)
-            carried = checkpoint and resuming.prior_to_carry_over(
-                checkpoint, self._objective_settings(), self._given_prior
-            )
-            self._plan_is_stale = True
             self.add_callback(self._guard)
             stack.callback(self.remove_callback, self._guard)
             stack.callback(self._remove_head)
-            stack.enter_context(overridden(self, _carried_prior=carried, _is_training=False))
+            stack.enter_context(overridden(self, _is_training=False))
             if trial is None and not self._is_sharded_by_hand:
                 stack.enter_context(self._guard.catching_signals())
             yield
 
     def _objective_settings(self) -> dict[str, Any]:
-        return objective_settings(self.args, self._given_prior is not None, self.teacher is not None)
+        return objective_settings(self.args, self._planner.given_prior is not None, self.teacher is not None)
 
     def get_train_dataloader(self) -> DataLoader:
         stock = super().get_train_dataloader()
@@ -311,7 +281,7 @@ class CalibMixin(Upstream):
             else {}
         )
         prior = None if self.prior is None else self.prior.numpy()
-        head_temperature = self._head and self._head.head.temperature
+        head_temperature = self._head.head.temperature if self._head else None
         self._saver.update(
             Record(self._objective_settings(), prior, None, head_temperature, task=task), weights_changed=True
         )
@@ -345,27 +315,11 @@ class CalibMixin(Upstream):
         else:
             batches, targets = self._stepper.next_update(epoch_iterator, num_batches, self._objective)
             count = torch.tensor(targets, device=device)
-            if batches and self._is_training and self.args.smoothing_schedule == "auto":
-                self._steer(self._objective)
+            if batches and self._is_training and self._stepper.steers_at(self.state.global_step):
+                measure = partial(self._evaluator.confidence_and_accuracy, objective=self._objective)
+                self._stepper.steer(self._validation_sources(), self._objective, self.state, measure)
         self._checkpointer.note_batches(len(batches))
         return batches, count
-
-    def _steer(self, objective: TokenObjective) -> None:
-        stepper, step = self._stepper, self.state.global_step
-        if stepper.steering is not None and not stepper.steering.is_due(step):
-            return
-        name, validation = next(iter(self._validation_sources().items()))
-        if stepper.steering is None:
-            start, max_steps = self.args.label_smoothing_factor, self.state.max_steps
-            steering = plan_steering(validation, objective, start, stepper.tokens, max_steps)
-            logger.info(
-                f"ε starts at {start:g}, and is steered {len(steering.probe_steps)} times by {steering.rows:,} rows of {name}."
-            )
-            stepper.steer(steering)
-            return
-        measured = self._evaluator.confidence_and_accuracy(slice_of(validation, stepper.steering.rows), objective)
-        if measured[0] > 0:  # Not without targets, and not NaN.
-            stepper.steer(stepper.steering.corrected(step, *measured))
 
     def _note_smoothing(self, steps_taken: int) -> None:
         self.update_record(smoothing=self._stepper.smoothing_at(steps_taken - 1, self.state.max_steps))
@@ -417,26 +371,23 @@ class CalibMixin(Upstream):
     def hyperparameter_search(
         self, hp_space: Any = None, compute_objective: Any = None, *args: Any, **kwargs: Any
     ) -> Any:
-        return super().hyperparameter_search(hp_space, compute_objective or self._search_objective, *args, **kwargs)
-
-    def _search_objective(self, metrics: dict[str, float]) -> float:
-        """The stock one would add our metrics up. Without any of the user's, it is the NLL, which compares across ε."""
-        ours = self._evaluator.own_keys
-        theirs = {name: value for name, value in metrics.items() if name not in ours and not name.endswith("_time")}
-        ending = "_loss" if self._loss_is_custom else "_nll"
-        loss = {"eval_loss": sum(metrics[name] for name in ours & metrics.keys() if name.endswith(ending))}
-        return default_compute_objective(loss | theirs)
+        usual = partial(self._evaluator.search_objective, has_own_loss=self._loss_is_custom)
+        return super().hyperparameter_search(hp_space, compute_objective or usual, *args, **kwargs)
 
     # Measuring.
 
-    def evaluate(self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **options: Any) -> dict[str, float]:
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval", **options: Any
+    ) -> dict[str, float]:
         sets = self.eval_dataset if eval_dataset is None else eval_dataset
         if not (options and isinstance(sets, dict)):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
         # With several sets, the stock trainer drops the options for generating.
         metrics: dict[str, float] = {}
         for name, rows in sets.items():
-            metrics |= self.evaluate(name if eval_dataset is None else rows, ignore_keys, f"{metric_key_prefix}_{name}", **options)
+            metrics |= self.evaluate(
+                name if eval_dataset is None else rows, ignore_keys, f"{metric_key_prefix}_{name}", **options
+            )
         return metrics
 
     def evaluation_loop(
@@ -583,7 +534,7 @@ class CalibMixin(Upstream):
         repair = folding.fold_best(self.model, [calibration.remaining_repair, *calibration.fallbacks], inputs)
         self._saver.update(replace(self.record, calibration=calibration.after_folding(repair)), weights_changed=True)
         self._evaluator.forget()
-        self._plan = None  # It holds a copy of any bias that follows the head.
+        self._planner.forget()  # It holds a copy of any bias that follows the head.
 
     # Saving.
 
@@ -640,7 +591,7 @@ class CalibMixin(Upstream):
         args, state, folder, steering = self.args, self.state, self._run_folder(trial), self._stepper.steering
         self._guard.check_weights(self.model, state.global_step, args.device)
         with overridden(self, _is_checkpointing=True):
-            checkpoint = self._checkpointer.write(folder, state, write_as_stock, steering and asdict(steering))
+            checkpoint = self._checkpointer.write(folder, state, write_as_stock, asdict(steering) if steering else None)
         if not self._uploads.busy:  # An upload may still be reading an older one.
             self._checkpointer.drop_old(folder, state.best_model_checkpoint)
         self._guard.stop_if_asked(checkpoint)
@@ -672,10 +623,13 @@ class CalibMixin(Upstream):
         )
 
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
-        """Write `README.md`: the objective, hard-label metrics, and how to load the model. It takes the stock arguments."""
+        """Write `README.md`: the objective, hard-label metrics, and how to load the model."""
         if self.is_world_process_zero():
             reliability = self._evaluator.reliability
-            usual = {"results": self._evaluator.results, "repository": self.hub_model_id or self.args.hub_model_id}
+            usual: dict[str, Any] = {
+                "results": self._evaluator.results,
+                "repository": self.hub_model_id or self.args.hub_model_id,
+            }
             if reliability is not None and "diagram" not in kwargs:
                 usual["diagram"] = reliability_diagram({"latest evaluation": reliability})
             trained_with = self.args if self.state.global_step else None

@@ -1,6 +1,7 @@
 """The arithmetic of one training run: each update's targets, its ε, its loss, and the terms that are logged."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -9,30 +10,55 @@ import torch
 from torch import Tensor
 
 from hf_calib.data.loading import FILLER
+from hf_calib.data.source import Source
 from hf_calib.objectives.schedules import Steering, smoothing_at
 from hf_calib.objectives.tokens import Step, Terms, TokenObjective
 from hf_calib.training import ranks
-from hf_calib.training.steering import tokens_in
+from hf_calib.training.steering import plan_steering, slice_of, tokens_in
+
+logger = logging.getLogger(__name__)
 
 
 class Stepper:
-    """Each `train()` has its own. `tokens` is what the latest update read on all ranks, while ε is steered."""
+    """Each `train()` has its own. `steering` is what a checkpoint kept of how ε was steered."""
 
-    def __init__(self, args: Any, steering: Steering | None = None) -> None:
-        self._args, self.steering, self.tokens = args, steering, 0
-        self._mean_weight, self._batches_into_update = 1.0, 0
+    def __init__(self, args: Any, steering: dict[str, Any] | None = None) -> None:
+        self._args, self._is_steered = args, args.smoothing_schedule == "auto"
+        self.steering = Steering(**steering) if steering and self._is_steered else None
+        self._tokens_in_update, self._mean_weight, self._batches_into_update = 0, 1.0, 0
         self._unlogged: dict[str, Tensor] = {}
         self._last_logged_step = 0
 
-    def steer(self, steering: Steering) -> None:
-        self.steering = steering
+    def steers_at(self, step: int) -> bool:
+        return self._is_steered and (self.steering is None or self.steering.is_due(step))
+
+    def steer(
+        self,
+        validation: Mapping[str, Source],
+        objective: TokenObjective,
+        state: Any,
+        measure: Callable[[Source], tuple[float, float, int]],
+    ) -> None:
+        """The first call plans the probes, and each later one makes one. Of several sets, the first steers."""
+        name, source = next(iter(validation.items()))
+        if self.steering is None:
+            start = self._args.label_smoothing_factor
+            self.steering = plan_steering(source, objective, start, self._tokens_in_update, state.max_steps)
+            logger.info(
+                f"ε starts at {start:g}, and is steered {len(self.steering.probe_steps)} times by "
+                f"{self.steering.rows:,} rows of {name}."
+            )
+            return
+        confidence, accuracy, targets = measure(slice_of(source, self.steering.rows))
+        if confidence > 0:  # Not without targets, and not NaN.
+            self.steering = self.steering.corrected(state.global_step, confidence, accuracy, targets)
 
     def smoothing_at(self, step: int, max_steps: int) -> float:
         return self.steering.smoothing_at(step) if self.steering else smoothing_at(self._args, step, max_steps)
 
     def next_update(self, batches: Iterator, number: int, objective: TokenObjective) -> tuple[list[Any], int]:
         """The batches of one update, and the number of real targets in them on all ranks."""
-        needs_tokens = self._args.smoothing_schedule == "auto" and self.steering is None
+        needs_tokens = self._is_steered and self.steering is None
         with ranks.failing_together():
             taken = list(islice(batches, number))
             real = [batch for batch in taken if not batch.pop(FILLER, False)]
@@ -42,7 +68,7 @@ class Stepper:
                 sum(map(tokens_in, real)) if needs_tokens else 0,
             )
         on_ranks = ranks.from_all(own)
-        self.tokens = sum(tokens for _, _, tokens in on_ranks)
+        self._tokens_in_update = sum(tokens for _, _, tokens in on_ranks)
         targets, weight, _ = map(
             sum, zip(*(on_ranks if self._args.average_tokens_across_devices else [own]), strict=True)
         )

@@ -152,7 +152,8 @@ class Classification(Task):
         logits, labels, metrics = logits_of(output.predictions), output.label_ids, output.metrics
         if not isinstance(logits, np.ndarray) or logits.ndim != 2:
             raise InputError(
-                "A classifier's report needs its logits. Turn preprocess_logits_for_metrics and prediction_loss_only off."
+                "A classifier's report needs its logits. Turn preprocess_logits_for_metrics and prediction_loss_only "
+                "off."
             )
         labels = labels.argmax(1) if labels.ndim == 2 and labels.shape[1] > 1 else labels.ravel()
         names = dict(getattr(getattr(without_wrappers(trainer.model), "config", None), "id2label", None) or {})

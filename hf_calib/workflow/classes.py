@@ -112,7 +112,8 @@ def _check_classes(names: list[str], options: ClassifierOptions) -> None:
     if alike := [name for name, count in Counter(map(class_key, names)).items() if count > 1]:
         spellings = [name for name in names if class_key(name) == alike[0]]
         logger.warning(
-            f"{', '.join(map(repr, spellings))} are kept as {len(spellings)} classes. If they are one, spell them alike."
+            f"{', '.join(map(repr, spellings))} are kept as {len(spellings)} classes. If they are one, spell them "
+            "alike."
         )
     if len(names) != 2 and (options.threshold_rule or options.positive_label or options.repair == "platt"):
         raise InputError(
@@ -127,7 +128,8 @@ def encoded_labels(splits: Splits, names: list[str]) -> dict[str, np.ndarray]:
         numbers = match_classes({*cells}, names) or counted_classes({*cells}, names)
         if unknown := {*cells} - numbers.keys():
             raise InputError(
-                f"The {split} data has the label {min(unknown)!r}, which could be none or several of the classes. Spell it as in training."
+                f"The {split} data has the label {min(unknown)!r}, which could be none or several of the classes. "
+                "Spell it as in training."
             )
         labels[split] = np.array([numbers[cell] for cell in cells])
     unseen = [names[label] for label in np.setdiff1d(np.arange(len(names)), labels.get("train", np.arange(len(names))))]

@@ -94,7 +94,8 @@ class Run(Results):
                 path = Path(value).expanduser().resolve()
                 if path in own or (flag == "confusion_prior" and path == self.folder.resolve()):
                     raise InputError(
-                        f"--{flag} is {value}, which this run would write over. Copy it, or choose another --output_dir."
+                        f"--{flag} is {value}, which this run would write over. Copy it, or choose another "
+                        "--output_dir."
                     )
 
     def train_and_measure(

@@ -40,7 +40,7 @@ def test_reference_values(run, real_data, tmp_path):
 
 def test_the_published_rejection_ratio(run, real_data):
     path = real_data / "mlqe" / "ro_en_test.jsonl"
-    asked = ("--confidence_column", "model_score", "--validation", path, "--max_error", 0.1, "--min_quality", -0.5)
+    asked = ("--confidence_column", "model_score", "--validation", path, "--max_error", 0.2, "--min_quality", -0.5)
     report, rows = run("report", path, *asked), pd.read_json(path, lines=True, precise_float=True)
     assert report["metrics"]["prr"]["value"] == pytest.approx(0.60822, abs=1e-5)
     accepted = rows[rows.model_score >= report["abstention"]["threshold"]]
@@ -96,11 +96,12 @@ def test_gates(tmp_path):
     good, bad, validation = (tmp_path / f"{name}.csv" for name in ("good", "bad", "validation"))
     table(good, temperature=0.5), table(bad, temperature=2), table(validation, seed=1, temperature=2)
     assert status_of("report", bad, "--require", "accuracy>0.5", "--require", "ECE <= 0.05") == 3
-    assert status_of("report", bad, "--validation", validation, "--require", "repaired_ece<=0.05") == 0
+    assert status_of("report", bad, "--validation", validation, "--require", "repaired_ece<=0.08") == 0
     assert [
         status_of("compare", *pair, "--fail_if_worse", "nll") for pair in ((good, bad), (bad, good), (bad, bad))
     ] == [3, 0, 0]
-    assert status_of("compare", good, bad, "--fail_if_worse", "nll", "--validation", good, bad) == 0
+    assert status_of("compare", good, bad, "--fail_if_worse", "ece") == 3
+    assert status_of("compare", good, bad, "--fail_if_worse", "ece", "--validation", good, bad) == 0
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,10 @@ def test_a_recipe_folds_and_then_measures_the_saved_weights(classify, tickets, r
 def test_lora_is_merged(tmp_path, corpus, saved_model, say, folds):
     from peft import AutoPeftModelForCausalLM
 
-    flags = f"{SMALL} --model_name_or_path {saved_model('llama')} --train_file {corpus}/train.en --block_size 16 --use_lora --repair temperature"
+    flags = (
+        f"{SMALL} --model_name_or_path {saved_model('llama')} --train_file {corpus}/train.en --block_size 16 "
+        "--use_lora --repair temperature"
+    )
     say("language-model", *flags.split(), "--output_dir", tmp_path / "run")
     if folds:
         say("language-model", *flags.split(), "--output_dir", tmp_path / "exported", "--fold_calibration")
@@ -167,7 +170,10 @@ def test_ctranslate2_gives_the_repaired_probabilities(tmp_path, corpus, say):
 
     for part in (tiny.model("gpt2", vocab_size=len(tiny.WORDS)), tiny.tokenizer(bos_token="</s>")):
         part.save_pretrained(tmp_path / "base")
-    flags = f"{SMALL} --model_name_or_path {tmp_path}/base --train_file {corpus}/train.en --block_size 16 --repair temperature"
+    flags = (
+        f"{SMALL} --model_name_or_path {tmp_path}/base --train_file {corpus}/train.en --block_size 16 --repair "
+        "temperature"
+    )
     say("language-model", *flags.split(), "--output_dir", tmp_path / "run", "--label_smoothing_factor", 0.4)
     say("export", tmp_path / "run", tmp_path / "exported")
     ctranslate2.converters.TransformersConverter(str(tmp_path / "exported")).convert(str(tmp_path / "converted"))

@@ -111,7 +111,10 @@ def test_translations_and_their_confidence_are_those_of_the_run(corpus, tmp_path
 
 @pytest.mark.parametrize("family", ["gpt2", "bert"])
 def test_language_models(corpus, tmp_path, saved_model, say, family):
-    flags = f"{SMALL} --max_steps 5 --model_name_or_path {saved_model(family)} --train_file {corpus}/train.en --block_size 16"
+    flags = (
+        f"{SMALL} --max_steps 5 --model_name_or_path {saved_model(family)} --train_file {corpus}/train.en "
+        "--block_size 16"
+    )
     say("language-model", *flags.split(), "--repair", "temperature", "--output_dir", tmp_path / "run")
     (tmp_path / "in.txt").write_text("a <mask> c\nb c d e f\n")
     say("predict", tmp_path / "run", tmp_path / "in.txt", "--output", tmp_path / "out.jsonl", "--max_new_tokens", 3)
@@ -134,7 +137,7 @@ def test_language_models(corpus, tmp_path, saved_model, say, family):
     assert rows.confidence[0] == pytest.approx(best.values.mean().exp().item(), rel=1e-4)
 
 
-def test_a_folder_of_images_with_a_broken_one_and_a_run_on_the_hub(tmp_path, say, hub, monkeypatch):
+def test_a_folder_of_images_with_a_broken_one_and_a_run_on_the_hub(tmp_path, say, hub):
     trainer = tiny.trainer(
         tmp_path / "run",
         tiny.classifier("vit"),
@@ -148,7 +151,6 @@ def test_a_folder_of_images_with_a_broken_one_and_a_run_on_the_hub(tmp_path, say
     (tmp_path / "new").mkdir()
     Image.new("RGB", (9, 9), "red").save(tmp_path / "new" / "b.png")
     (tmp_path / "new" / "a.jpg").write_text("no image")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
     expected = pipeline("image-classification", str(tmp_path / "run"))(str(tmp_path / "new" / "b.png"))[0]
     shutil.rmtree(tmp_path / "run")
     say("predict", "me/pictures", tmp_path / "new", "--output", tmp_path / "out.csv")

@@ -32,7 +32,7 @@ def test_files_that_were_misread(run, name, accuracy, note):
         ("label,target,probability\n1,0,0.9\n0,1,0.2\n", "--label_column", "--label_column label"),
         ("label,score,prob\n1,0.1,0.9\n0,0.7,0.2\n", "--probability_column", "--probability_column prob"),
         (
-            "true_label,label,score\na,a,0.9\nb,b,0.8\n",
+            "true_label,label,score\na,a,0.9\nb,B,0.8\n",
             "--label_column",
             "--label_column true_label --prediction_column label --confidence_column score",
         ),

@@ -76,7 +76,10 @@ def test_a_push_has_only_the_model_and_no_path_or_token(tmp_path, corpus, saved_
     (folder / "run.yaml").write_text(
         f"hub_token: {TOKEN}\ntrain_file: {folder}/data.txt\nuse_lora: true\nblock_size: 16\n"
     )
-    flags = f"--model_name_or_path {saved_model('gpt2')} --output_dir {folder} --push_to_hub --hub_strategy checkpoint --save_strategy epoch"
+    flags = (
+        f"--model_name_or_path {saved_model('gpt2')} --output_dir {folder} --push_to_hub --hub_strategy checkpoint "
+        "--save_strategy epoch"
+    )
     say("language-model", folder / "run.yaml", *QUICK, *flags.split())
     assert {name for name in hub.files if "/" not in name} == {
         *("adapter_config.json", "adapter_model.safetensors", "tokenizer.json", "tokenizer_config.json"),
@@ -89,7 +92,10 @@ def test_a_push_has_only_the_model_and_no_path_or_token(tmp_path, corpus, saved_
 
 
 def test_a_second_run_is_refused_and_a_killed_one_leaves_no_lock(classify, tmp_path):
-    script = "import sys; from hf_calib.storage.folder import RunFolder\nwith RunFolder(sys.argv[1]).locked(): print(flush=True); input()"
+    script = (
+        "import sys; from hf_calib.storage.folder import RunFolder\nwith RunFolder(sys.argv[1]).locked(): "
+        "print(flush=True); input()"
+    )
     with subprocess.Popen(
         [sys.executable, "-c", script, tmp_path / "run"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as first:

@@ -92,7 +92,11 @@ def test_predictions_have_the_stock_rows_order_shapes_and_values(tmp_path, seed)
         )
         output = trainer.predict(rows, **options)
         if kind is Seq2SeqTrainer:  # Given both sets at once, it would drop the options.
-            metrics = {key: value for name in ("one", "two") for key, value in trainer.evaluate(name, None, f"eval_{name}", **options).items()}
+            metrics = {
+                key: value
+                for name in ("one", "two")
+                for key, value in trainer.evaluate(name, None, f"eval_{name}", **options).items()
+            }
         else:
             metrics = trainer.evaluate(**options)
         outputs.append((output, metrics))
@@ -103,7 +107,9 @@ def test_predictions_have_the_stock_rows_order_shapes_and_values(tmp_path, seed)
     assert stock_metrics.keys() <= our_metrics.keys()
     assert our_metrics["eval_two_rows"] == stock_metrics["eval_two_rows"]
     if family == "classifier":
-        assert our_metrics["eval_one_loss"] == pytest.approx(stock_metrics["eval_one_loss"], rel=1e-5)
+        # The stock loss is a mean of batch means.
+        expected = torch.nn.functional.cross_entropy(torch.tensor(stock.predictions), torch.tensor(stock.label_ids))
+        assert our_metrics["eval_one_loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", [CalibTrainer, OnPlainTrainer, passing_on(CalibTrainer)])

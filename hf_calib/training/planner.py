@@ -1,0 +1,72 @@
+"""Keeps a trainer's plan, and makes another when the model, the settings or the training run is new."""
+
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from hf_calib.data.models import without_wrappers
+from hf_calib.errors import InputError
+from hf_calib.losses.priors import as_prior
+from hf_calib.modeling.behaviour import Behaviour
+from hf_calib.objectives.tokens import TokenObjective
+from hf_calib.training import counting, ranks
+from hf_calib.training.plan import Ingredients, Plan, make_plan
+
+
+class Planner:
+    """It reads the trainer's model, settings and data, and changes none of them."""
+
+    def __init__(self, trainer: Any, prior: Tensor | None) -> None:
+        self._trainer = weakref.proxy(trainer)
+        self.given_prior = None if prior is None else as_prior(prior)
+        self._plan: Plan | None = None
+        self._is_stale = False
+        self._carried_prior: Tensor | None = None
+
+    @property
+    def objective(self) -> TokenObjective | None:
+        return None if self._plan is None else self._plan.objective
+
+    @property
+    def prior(self) -> Tensor | None:
+        return self.given_prior if self._plan is None else self._plan.prior
+
+    def start_training(self, carried_prior: Tensor | None) -> None:
+        """The data may have changed, so it is counted again, unless a checkpoint brings its prior along."""
+        self._is_stale, self._carried_prior = True, carried_prior
+
+    def forget(self) -> None:
+        self._plan = None
+
+    def update(self, batch: Any) -> bool:
+        """Returns whether the plan is new."""
+        trainer = self._trainer
+        why_unfused = (
+            "compute_loss_func needs the logits" if trainer.compute_loss_func else ranks.check_arrangement(trainer)
+        )
+        given = Ingredients(
+            model=without_wrappers(trainer.model),
+            args=trainer.args,
+            processor=trainer.processing_class,
+            given_prior=self.given_prior,
+            teacher=trainer.teacher,
+            why_unfused=why_unfused,
+            count_targets=self._count_targets,
+            never_predicted=partial(counting.never_predicted, trainer),
+        )
+        if self._plan is not None and not self._is_stale and self._plan.still_fits(given):
+            return False
+        self._plan, self._is_stale = make_plan(given, batch, self._plan, self._carried_prior), False
+        return True
+
+    def _count_targets(self, behaviour: Behaviour) -> Tensor:
+        trainer = self._trainer
+        if trainer.train_dataset is None:
+            raise InputError(
+                "The prior or the class weights are counted from train_dataset, which is missing. "
+                "Give it, or set them yourself."
+            )
+        collator = counting.collator_for_counting(trainer.data_collator, behaviour)
+        return counting.count_targets(trainer, trainer._source(trainer.train_dataset, collator), behaviour)
