@@ -99,6 +99,13 @@ def reports() -> None:
             columns = np.stack([generator.random(rows) < probability**1.3, probability], axis=1)
             np.savetxt(path, columns, ("%d", "%.8f"), ",", header="label,probability", comments="")
             table.append([f"hf-calib report, {rows:,} binary rows", *command("report", path)])
+            probs = generator.dirichlet(np.full(10, 0.1), rows)
+            labels = (probs**0.7 / generator.exponential(size=probs.shape)).argmax(1)
+            header = ",".join(["label", "site", *(f"prob_{label}" for label in range(10))])
+            columns = np.column_stack([labels, generator.integers(5, size=rows), probs])
+            np.savetxt(path, columns, ["%d", "%d", *["%.6f"] * 10], ",", header=header, comments="")
+            asked = ("--validation", path, "--max_error", 0.2, "--coverage", 0.9, "--by", "site")
+            table.append([f"with every decision, 2 × {rows:,} rows of 10 classes", *command("report", path, *asked)])
     print(
         text_table(
             [

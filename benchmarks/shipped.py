@@ -30,7 +30,7 @@ SMALL = "--from_scratch --vocab_size 2000 --hidden_size 96 --num_layers 2 --drop
 PAIRS = "translate --train_file {data}/multi30k/train --validation_file {data}/multi30k/val --generation_max_length 2"
 CASES = {
     "t5": (f"{PAIRS} --max_train_samples 2000", (0, 0.05, 0.1)),
-    "multi30k": (f"{PAIRS} {SMALL} --max_train_samples 6000 --num_train_epochs 16", (0.05, 0.1)),
+    "multi30k": (f"{PAIRS} {SMALL} --max_train_samples 6000 --num_train_epochs 16", (0.1,)),
     "wikitext2": (
         "language-model --train_file {data}/wikitext2/train.txt --validation_file {data}/wikitext2/valid.txt "
         f"{SMALL} --max_train_samples 2000 --max_eval_samples 300 --block_size 64 --stride 64 --learning_rate 3e-3",
@@ -101,8 +101,9 @@ def measured(case: str, data: Path, folder: Path, translates: bool) -> dict[str,
         best = log_probs.max(-1)
         parts.append(torch.stack([best.values.exp(), best.indices == labels, -log_probs[range(len(labels)), labels]]))
         if translates:
+            # Every second sentence, since beam search takes most of the time.
             tokens = model.generate(
-                batch["input_ids"], attention_mask=batch["attention_mask"], num_beams=4, max_length=80
+                batch["input_ids"][::2], attention_mask=batch["attention_mask"][::2], num_beams=4, max_length=80
             )
             translations += tokenizer.batch_decode(tokens, skip_special_tokens=True)
     confidence, right, nll = torch.cat(parts, dim=1).double().numpy()
@@ -146,7 +147,7 @@ def main() -> None:
             )
         )
         if case == "t5":
-            print(bleu_line(results, [target for _, target in test_pairs(flags.data)]))
+            print(bleu_line(results, [target for _, target in test_pairs(flags.data)[::2]]))
         print(flush=True)
 
 

@@ -63,6 +63,9 @@ def _add_report(report: argparse.ArgumentParser) -> None:
     report.add_argument("--threshold", type=float, help="two classes: use this threshold, in place of choosing one")
     report.add_argument("--desmooth", type=float, metavar="EPSILON", help="also show this uniform smoothing undone")
     report.add_argument(
+        "--store", action="store_true", help="store a threshold or a repair in the run's record in any case"
+    )
+    report.add_argument(
         "--no_store", action="store_true", help="do not store --repair or a guarantee in the run's record"
     )
     _add_measuring(report)

@@ -8,6 +8,7 @@ With --do_train false and no student, it examines the teacher alone.
 """
 
 import json
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -71,9 +72,11 @@ def load_teacher(run: Run, options: Options, found: splits.Splits, names: list[s
         "per_device_train_batch_size": 64 // run.args.world_size or 1,
     }
     shared = {name: getattr(run.args, name) for name in ("use_cpu", "seed", "disable_tqdm", "max_steps")}
-    args = CalibArguments(run.args.output_dir, save_strategy="no", logging_strategy="no", **settings, **shared)
     rows = images.processed_splits(run, {"train": found["train"]}, names, processor)["train"]
-    CalibTrainer(model, args, images.collator(processor, options), rows, processing_class=processor).train()
+    # Ctrl-C leaves a checkpoint, which must not pass for the student's.
+    with tempfile.TemporaryDirectory() as folder:
+        args = CalibArguments(folder, save_strategy="no", logging_strategy="no", **settings, **shared)
+        CalibTrainer(model, args, images.collator(processor, options), rows, processing_class=processor).train()
     return model, processor
 
 

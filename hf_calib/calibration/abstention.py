@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-_MOST_ROWS_CONSIDERED = 10_000_000
+_MOST_ROWS_CONSIDERED, _FEWEST_TO_EXTRAPOLATE = 10_000_000, 10
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,9 @@ class Abstention:
         order, rows = np.argsort(confidence), len(confidence)
         ascending, errors_from = confidence[order], wrong[order][::-1].cumsum()[::-1]
         threshold, low, high = None, 0, rows - 1
-        for _ in range(_tries(rows)):
-            middle = math.ceil((low + high) / 2)
+        for tries_left in reversed(range(_tries(rows))):
+            # After nothing but failures the search is down to a row or two. All rows together have a better chance.
+            middle = 0 if threshold is None and not tries_left else math.ceil((low + high) / 2)
             first = np.searchsorted(ascending, ascending[middle])  # A threshold accepts its ties too.
             if _error_bound(errors_from[first], rows - first, rows, confidence_level) <= max_error:
                 threshold, high = float(ascending[middle]), middle
@@ -75,7 +76,8 @@ def _error_bound(errors: Any, accepted: Any, rows: int, confidence_level: float)
 def _rows_needed(ascending: np.ndarray, errors_from: np.ndarray, max_error: float, level: float) -> int | None:
     """Grow the data, at its present error rates, until a threshold that the search tries would pass."""
     rows = len(ascending)
-    firsts = np.searchsorted(ascending, ascending[[rows - math.ceil(rows / 2**power) for power in range(1, 8)]])
+    firsts = np.searchsorted(ascending, ascending[[rows - math.ceil(rows / 2**power) for power in range(_tries(rows))]])
+    firsts = firsts[rows - firsts >= min(rows, _FEWEST_TO_EXTRAPOLATE)]
     growth = 1.0
     while (growth := 1.1 * growth) * rows < _MOST_ROWS_CONSIDERED:
         grown = math.ceil(growth * rows)

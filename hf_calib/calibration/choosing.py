@@ -149,7 +149,7 @@ def choose(evidence: Evidence, method: str = "auto", temperature: float | None =
 
     if method in ("none", "temperature"):
         return Choice(fitted(method))
-    if method == "top_label" and isinstance(evidence, TokenEvidence):
+    if method == "top_label" and predictions.probs is None and temperature is not None:
         return Choice(fitted(method), [fitted("temperature")])
     rows = _sample(predictions, _CHOICE_VALUES)
     contenders = [name for name in candidates if _competes(name, evidence, len(rows))]

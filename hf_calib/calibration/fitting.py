@@ -118,11 +118,14 @@ def fit_calibration(
     check_request(request, validation)
     fitted = Fitted(stored or Calibration())
     before = fitted.calibration
+    if request.repair != "auto" or request.threshold_rule is not None:
+        request = with_earlier_guarantees(request, before)
     if before.folded and request.repair not in ("auto", (before.repair or Repair()).method):
         raise InputError(f"The weights hold {before.repair} already, so --repair {request.repair} cannot apply.")
     is_fixed = before.folded or (validation.probs is None and validation.is_tokens and request.repair == "auto")
     keeps_repair = before.repair is not None and request.repair in ("auto", before.repair.method)
     chooses_threshold, rule = validation.is_binary and threshold is None, request.threshold_rule
+    rule = rule or (before.threshold_rule if before.threshold is None else None)
     if request.wants_guarantee and reserved is None:
         if request.repair == "none" and not chooses_threshold and not is_fixed:
             reserved = validation
@@ -196,6 +199,12 @@ def with_guarantees(calibration: Calibration, request: Request, reserved: Predic
     """Set those that are asked for, on rows as the saved weights see them."""
     rows = reserved if reserved.is_tokens else repaired(_bare(reserved), calibration)
     if request.max_error is not None:
+        if rows.is_tokens and rows.about.get("confidence_under") != calibration.remaining_repair.as_json():
+            raise InputError(
+                "The sentences' confidence was measured under another repair, so no error can be promised for this "
+                "one. "
+                "Measure the model again: give the run to its recipe as --model_name_or_path, with --do_train false."
+            )
         confidence, wrong = risks(rows, calibration.repaired_threshold, request.min_quality)
         abstention = Abstention.fit(confidence, wrong, request.max_error, request.confidence_level, request.min_quality)
         calibration = replace(calibration, abstention=abstention)

@@ -1,6 +1,7 @@
 """`calibration.json` and the prior beside it. Only this file reads or writes them; `docs/formats.md` describes both."""
 
 import json
+import logging
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,8 @@ from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.errors import InputError
 from hf_calib.storage.files import json_text
 from hf_calib.storage.folder import RECORD_NAME, RunFolder
+
+logger = logging.getLogger(__name__)
 
 PRIOR_NAME = "calibration/prior.safetensors"  # In a subfolder: some servers load every such file beside the weights.
 FORMAT_VERSION = 2
@@ -62,6 +65,12 @@ class Calibration:
     @property
     def repaired_threshold(self) -> float | None:
         return self.remaining_repair.convert_threshold(self.threshold)
+
+    def with_temperature(self, temperature: float | None) -> "Calibration":
+        """With it as the repair. Whatever rested on an earlier repair goes."""
+        if self.repair is not None:
+            logger.warning(f"The temperature takes the place of {self.repair}, and of any guarantee set under that.")
+        return Calibration(temperature, threshold=self.threshold, threshold_rule=self.threshold_rule)
 
     def after_folding(self, repair: Repair) -> "Calibration":
         """Guarantees that were set under another repair no longer hold, and are dropped."""

@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from hf_calib.calibration import fitting
+from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.commands import gates
 from hf_calib.commands.stored import Stored, check_measuring_flags
@@ -29,15 +30,26 @@ def compare(flags: Namespace) -> None:
     if unknown := [name for name in gated if name not in known]:
         raise InputError(f"--fail_if_worse {unknown[0]}: choose from {', '.join(known)}.")
     form, notes, sides = PredictionFormat.from_flags(flags), [], {}
+    decided = []
     for name, path, validation in zip("AB", (flags.a, flags.b), flags.validation or (None, None), strict=True):
         sides[name] = read_predictions(path, form)
         notes += [f"{name}: {note}" for note in sides[name].notes]
         if flags.repaired or validation:
-            sides[name], repair = _repaired(
+            sides[name], calibration = _repaired(
                 sides[name], Stored.of(path, form, validation, flags.validation_labels), path
             )
-            notes.append(f"{name} is shown with {repair}.")
-    result = comparison.compare(sides["A"], sides["B"], flags.bins, flags.seed, also=gated)
+            decided.append(fitting.answers(sides[name], calibration.repaired_threshold)[0])
+            threshold = (
+                ""
+                if calibration.threshold is None
+                else f", and decides at its threshold of {calibration.threshold:.4g}"
+            )
+            notes.append(f"{name} is shown with {calibration.repair or calibration.remaining_repair}{threshold}.")
+    if not decided and sides["A"].is_binary:
+        notes.append(
+            "Both sides decide at a probability of 0.5. For each one's own threshold and repair, add --repaired."
+        )
+    result = comparison.compare(sides["A"], sides["B"], flags.bins, flags.seed, gated, decided)
     result = replace(result, notes=result.notes + notes)
     if missing := [name for name in gated if name not in result.metrics or result.metrics[name].low is None]:
         raise InputError(
@@ -65,9 +77,9 @@ def compare(flags: Namespace) -> None:
     gates.close(checked)
 
 
-def _repaired(test: Predictions, stored: Stored, path: Path) -> tuple[Predictions, str]:
+def _repaired(test: Predictions, stored: Stored, path: Path) -> tuple[Predictions, Calibration]:
     if stored.validation is None and stored.calibration is None:
         raise InputError(f"{path} has no repair of its own. Give both sides' validation predictions: --validation A B.")
     calibration = fitted_to(test, stored.validation, Request(), stored.reserved, stored.calibration).calibration
     repaired = fitting.repaired(test, calibration)
-    return replace(repaired, sentences=test.sentences), str(calibration.repair or calibration.remaining_repair)
+    return replace(repaired, sentences=test.sentences), calibration

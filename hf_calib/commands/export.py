@@ -188,9 +188,8 @@ def _translated_again(exported: SavedRun, rows: Predictions) -> Predictions:
         answer for start in starts for answer in runner.texts(sources[start : start + _SENTENCES_AT_ONCE], Repair())
     ]
     translations, confidence = zip(*filter(None, answers), strict=True)
-    return replace(
-        rows, sentences=Sentences(np.array(confidence), sentence_chrf(list(translations), rows.texts["reference"]))
-    )
+    sentences = Sentences(np.array(confidence), sentence_chrf(list(translations), rows.texts["reference"]))
+    return replace(rows, sentences=sentences, about=rows.about | {"confidence_under": Repair().as_json()})
 
 
 def _card(folder: Path, repair: Repair, now: Calibration, text_changes: bool, notes: list[str]) -> Card:

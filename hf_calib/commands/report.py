@@ -10,7 +10,7 @@ import numpy as np
 
 from hf_calib.calibration.abstention import Abstention
 from hf_calib.calibration.fitting import risks
-from hf_calib.calibration.record import Record
+from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request, ThresholdRequest
 from hf_calib.commands import gates
 from hf_calib.commands.stored import Stored, check_measuring_flags
@@ -51,10 +51,15 @@ def report(flags: Namespace) -> None:
         )
         analysis.notes += stored.caveats(request)
         split = "test" if run_file(path, "test") else "validation" if path.is_dir() else ""
-        story = Story.of(path, split, flags.validation)
-        is_decision = request.wants_guarantee or request.guaranteed or request.repair != "auto"
+        story = Story.of(path, split, _repeated(flags, form, request))
+        is_decision = flags.store or request.wants_guarantee or request.guaranteed or request.repair != "auto"
         if stored.record and is_decision and not flags.no_store:
             _store(path, stored.record, analysis, story, flags)
+        elif stored.record and _differs(stored.record.calibration, analysis.calibration):
+            analysis.notes.append(
+                "The run itself keeps another repair or threshold, which export and predict use. To store this one, "
+                "add --store."
+            )
         content, text = analysis.as_json(), summary.report_text(analysis, story)
         if flags.html:
             from hf_calib.reporting.page import report_page
@@ -65,6 +70,27 @@ def report(flags: Namespace) -> None:
         json.dumps(content | ({"gates": checked} if checked else {}), indent=2, allow_nan=False) if flags.json else text
     )
     gates.close(checked)
+
+
+def _repeated(flags: Namespace, *settings: Any) -> list[str]:
+    """The flags that a next command on the same file needs too."""
+    given = {"validation": flags.validation, "validation_labels": flags.validation_labels, "threshold": flags.threshold}
+    for each in settings:
+        given |= {name: value for name, value in vars(each).items() if value != getattr(type(each), name)}
+    words = []
+    for name, value in given.items():
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += [] if value is None else [f"--{name}", *map(str, values)]
+    return words
+
+
+def _differs(stored: Calibration, now: Calibration) -> bool:
+    has_other_repair = stored.repair is not None and stored.repair != now.repair
+    return has_other_repair or (stored.threshold, stored.abstention, stored.sets) != (
+        now.threshold,
+        now.abstention,
+        now.sets,
+    )
 
 
 def _store(path: Path, record: Record, analysis: Analysis, story: Story, flags: Namespace) -> None:
@@ -88,7 +114,8 @@ def _store(path: Path, record: Record, analysis: Analysis, story: Story, flags: 
             folder.write("description", RESULTS_NAME, json_text(results | analysis.results(prefix)))
     dropped = [name for name in ("abstention", "sets") if getattr(before, name) and not getattr(now, name)]
     analysis.notes.append(
-        f"This is now stored in {path / 'calibration.json'}, for export and predict."
+        f"This is now stored in {path / 'calibration.json'}, for export and predict. Its report.html and card are as "
+        "training left them."
         + (
             f" The stored {' and '.join(dropped)} rested on what has changed, and must be asked for again."
             if dropped

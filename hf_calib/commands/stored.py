@@ -38,7 +38,8 @@ class Stored:
         calibration, reserved = record.calibration if record else None, None
         if calibration and (validation is not None or form.positive_label):
             # The thresholds are chosen again, and so is a repair that is not in the weights.
-            calibration = Calibration(repair=calibration.repair, folded=True) if calibration.folded else None
+            held = calibration.repair if calibration.folded else None
+            calibration = Calibration(repair=held, folded=calibration.folded, threshold_rule=calibration.threshold_rule)
         if validation is None:
             validation, reserved = run_file(path, "validation"), run_file(path, "reserved")
         elif validation.is_dir():

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -86,7 +87,7 @@ class _Body:
         return len(cells) == self.width or (len(cells) > self.width and not any(map(str.strip, cells[self.width :])))
 
     def rows(self, keeps_every_row: bool) -> Iterator[Line]:
-        for number, cells in self._split():
+        for number, cells in self._split(keeps_every_row):
             is_empty = not any(map(str.strip, cells))
             if not is_empty and self._fits(cells):
                 yield Line(number, cells[: self.width])
@@ -98,19 +99,27 @@ class _Body:
                 kept = [*cells[: self.width - 1], "" if is_empty else self.mark.join(cells[self.width - 1 :])]
                 yield Line(number, kept + [""] * (self.width - len(kept)), fault)
 
-    def _split(self) -> Iterator[tuple[int, list[str]]]:
+    def _split(self, is_lenient: bool) -> Iterator[tuple[int, list[str]]]:
+        """With `is_lenient`, the quotes of a line that is not quoted rightly are text."""
         number = self.lines_above + 1
         if self.mark == "\t" and '"' not in self.header_line and not self._is_quoted():
             yield from enumerate((line.removesuffix("\n").split("\t") for line in self._lines()), number)
             return
         spaced = f"{self.mark} " in self.header_line
-        reader = csv.reader(self._lines(), delimiter=self.mark, skipinitialspace=spaced, strict=True)
-        try:
-            for cells in reader:
-                yield number, cells
-                number = self.lines_above + reader.line_num + 1
-        except csv.Error as error:
-            raise self._malformed(number, str(error)) from None
+        recent: deque[str] = deque(maxlen=1)
+        lines = (recent.append(line) or line for line in self._lines())  # type: ignore[func-returns-value]
+        reader = csv.reader(lines, delimiter=self.mark, skipinitialspace=spaced, strict=True)
+        while True:
+            try:
+                yield number, next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                # A quote that runs over several lines has swallowed rows, and nothing says where they end.
+                if not is_lenient or self.lines_above + reader.line_num > number:
+                    raise self._malformed(number, str(error)) from None
+                yield number, recent[0].removesuffix("\n").split(self.mark)
+            number = self.lines_above + reader.line_num + 1
 
     def _is_quoted(self) -> bool:
         """Most TSV files have no quoting, and their quotes are text. Spreadsheets do quote."""

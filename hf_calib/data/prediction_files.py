@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
@@ -25,7 +26,7 @@ from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.sentences import Sentences
 from hf_calib.metrics.summary import MOST_CLASSES
 
-_IGNORED_LABEL = -100
+_IGNORED_LABEL, _LINES_AT_ONCE = -100, 200
 
 
 def run_file(folder: Path, *splits: str) -> Path | None:
@@ -95,10 +96,10 @@ def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
     header, lines = read_delimited(path, lambda names: is_header(names, form), form)
     numbers = array("q")
     columns: list[list[str]] = [[] for _ in header]
-    for line in lines:
-        numbers.append(line.number)
-        for column, cell in zip(columns, line.cells, strict=True):
-            column.append(cell)
+    while batch := list(islice(lines, _LINES_AT_ONCE)):
+        numbers.extend(line.number for line in batch)
+        for column, part in zip(columns, zip(*(line.cells for line in batch), strict=True), strict=True):
+            column.extend(part)
 
     def where(row: int) -> str:
         return f"{path}, line {numbers[row]} (data row {row + 1})"

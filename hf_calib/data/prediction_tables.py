@@ -96,10 +96,23 @@ class PredictionTable:
         return list(map(str, self.columns[self._places[name]]))
 
     def _settled(self, role: str, roles: dict[str, list[str]]) -> int:
+        possible = [name for name in roles[role] if len(roles[role]) == 1 or self._could_be(role, name)]
+        if len(possible) == 1 < len(roles[role]):
+            self.notes.append(
+                f"The {role} was read from {possible[0]!r}, the only such column whose values could be one."
+            )
+            return self._places[possible[0]]
         chosen = settle(self.name, role, roles[role], self._cells)
         if len(roles[role]) > 1:
             self.notes.append(f"{' and '.join(map(repr, roles[role]))} hold the same, and {chosen!r} was read.")
         return self._places[chosen]
+
+    def _could_be(self, role: str, name: str) -> bool:
+        numbers = self._sample(name)
+        numbers = numbers[np.isfinite(numbers)]
+        if role in ("label", "prediction"):
+            return bool((numbers % 1 == 0).all())
+        return len(numbers) > 0 and numbers.min() > -0.01 and numbers.max() < 1.01
 
     def _label_column(self, roles: dict[str, list[str]]) -> int:
         """A pipeline calls its prediction `label`. A column that only repeats the predictions is not the truth."""
@@ -156,9 +169,7 @@ class PredictionTable:
         if len(prefixed) > 1:
             return [self._places[name] for name in prefixed]
         samples = {name: sample for name in free if np.isfinite(sample := self._sample(name)).any()}
-        labels = {
-            class_key(cell) for name in roles["label"] for cell in self.columns[self._places[name]][:_SAMPLED_ROWS]
-        }
+        labels = {class_key(cell) for name in roles["label"] for cell in {*self.columns[self._places[name]]}}
         plain = [name for name in samples if name not in known]
         # A class may be called `id`, `P` or `Y`. Then it holds probabilities, and without it they do not add up.
         fractions = [name for name in samples if np.nanmin(samples[name]) >= 0 and np.nanmax(samples[name]) <= 1]
@@ -169,7 +180,7 @@ class PredictionTable:
         ]
         named = [name for name in samples if class_key(name) in labels]
         has_other_layout = bool(roles["probability"] or roles["confidence"])
-        for group in (named, plain, fractions):
+        for group in sorted((named, plain, fractions), key=len, reverse=True):
             is_named = len({*group} & {*named}) > 1
             is_likely = is_named or (group is plain and len(group) > 1 and not has_other_layout)
             if is_likely and np.allclose(sum(samples[name] for name in group), 1, atol=0.0201):

@@ -1,6 +1,7 @@
 """A dataset with its collator, and what can be learned of its rows before training."""
 
 import hashlib
+import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -186,7 +187,10 @@ def _numbers(column: pa.Array) -> np.ndarray:
     while pa.types.is_nested(column.type):
         lengths.append(np.asarray(pc.list_value_length(column)))
         column = pc.list_flatten(column)
-    return np.concatenate([*lengths, column.to_numpy(zero_copy_only=False)]).astype(np.float64)
+    values = column.to_numpy(zero_copy_only=False)
+    if values.dtype.kind not in "biuf":  # Names, which the collator encodes.
+        values = np.frombuffer(json.dumps(values.tolist(), default=str).encode(), np.uint8)
+    return np.concatenate([*lengths, values]).astype(np.float64)
 
 
 def _rounded(value: Any) -> np.ndarray:

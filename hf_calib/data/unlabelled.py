@@ -103,11 +103,16 @@ def _lines(path: Path, column: str, form: FileFormat) -> Iterator[Row]:
 
 
 def _delimited(path: Path, names: Sequence[str], form: FileFormat) -> tuple[pa.Schema, Callable[[], Iterator[Row]]]:
-    def has_input(plain_names: list[str]) -> bool:
+    def has_input(plain_names: Any) -> bool:
         return bool(candidates(plain_names, names))
 
     header = read_delimited(path, has_input, form)[0]
-    is_header = has_input if has_input(header) else any
+    first = read_delimited(path, any, form)[0]
+    # A first line as full as the one that has the name is the header, and that one is a row with the word in it.
+    is_first = not has_input(header) or (len(first) == len(header) and sum(map(bool, first)) > 1)
+    header, is_header = (first, any) if is_first else (header, has_input)
+    if header != first:
+        logger.warning(f"{path}: the lines above the header, from {first[0][:40]!r} on, are taken as a title.")
     if len({*header}) < len(header):
         twice = next(name for name in header if header.count(name) > 1)
         raise InputError(f"{path} has more than one column named {twice!r}. Rename one, so that both can be kept.")

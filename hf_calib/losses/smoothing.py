@@ -67,6 +67,9 @@ def smoothed_cross_entropy(logits: Tensor, labels: Tensor, *, smoothing: float, 
     Classes lie on the last axis of `logits`, and labels are not shifted. `prior` holds a non-negative weight for each
     class, and is uniform by default. Classes with a logit of `-inf` get no share of it. Without any real label the
     result is zero.
+
+    Example:
+        loss = smoothed_cross_entropy(model(inputs), labels, smoothing=0.1)
     """
     check_smoothing(smoothing)
     prior = None if prior is None else as_prior(prior, logits.shape[-1])

@@ -70,17 +70,26 @@ def judged(found: Difference, direction: int) -> Difference:
 
 
 def compare(
-    a: Predictions, b: Predictions, num_bins: int = NUM_BINS, seed: int = 0, also: Sequence[str] = ()
+    a: Predictions,
+    b: Predictions,
+    num_bins: int = NUM_BINS,
+    seed: int = 0,
+    also: Sequence[str] = (),
+    decided: Sequence[np.ndarray] | None = None,
 ) -> Comparison:
-    """`also` names metrics to compare beside the usual ones."""
-    b = b.in_class_order(a.classes)
+    """`also` names more metrics to compare. `decided` has each side's classes, where a threshold gives them."""
+    own_order, b = b.classes, b.in_class_order(a.classes)
+    by_a, by_b = decided or (a.predicted, b.predicted)
+    if decided and own_order != b.classes:
+        by_b = np.array([b.classes.index(name) for name in own_order])[by_b]
     same_tokenizer = share_tokenizer(a, b)
     check_same_examples(a, b, same_tokenizer)
     bootstrap, notes, disagreement = bootstrap_for(a, seed), [], {}
     if same_tokenizer:
-        first, second = summarise(a, bootstrap, num_bins), summarise(b, bootstrap, num_bins)
-        cases = {"only_a_right": a.correct & ~b.correct, "only_b_right": b.correct & ~a.correct}
-        cases |= {"both_right": a.correct & b.correct, "both_wrong": ~a.correct & ~b.correct}
+        first, second = summarise(a, bootstrap, num_bins, by_a), summarise(b, bootstrap, num_bins, by_b)
+        a_right, b_right = by_a == a.labels, by_b == b.labels
+        cases = {"only_a_right": a_right & ~b_right, "only_b_right": b_right & ~a_right}
+        cases |= {"both_right": a_right & b_right, "both_wrong": ~a_right & ~b_right}
         disagreement = {name: int(found.sum()) for name, found in cases.items()}
     else:
         first, second = translation_figures(a, bootstrap), translation_figures(b, bootstrap)

@@ -78,7 +78,8 @@ def padding_token(processor: Any, model: Any) -> int:
 
 def generated_length(tokens: np.ndarray, model: Any) -> int:
     """How many of a row's new tokens come before its padding: up to and including the first end of sentence."""
-    ends = np.flatnonzero(np.isin(tokens, without_wrappers(model).generation_config.eos_token_id or []))
+    end_tokens = without_wrappers(model).generation_config.eos_token_id
+    ends = np.flatnonzero(np.isin(tokens, [] if end_tokens is None else end_tokens))
     return int(ends[0]) + 1 if len(ends) else len(tokens)
 
 

@@ -64,6 +64,7 @@ class Analysis:
         content["ece_of_a_perfect_model"] = self.raw.ece_of_a_perfect_model
         if self.temperature is not None or self.threshold is not None:
             content |= {"temperature": self.temperature, "threshold": self.threshold}
+            content["repaired_threshold"] = self.calibration.repaired_threshold
         content |= {name: _plain(view.metrics) for name, view in self.views.items() if name != "repaired"}
         if (repair := self.calibration.repair) is not None:
             more = {"folded": self.calibration.folded, "held_out": self.calibration.held_out}
@@ -220,7 +221,9 @@ def _measured(predictions: Predictions, bootstrap: Bootstrap, num_bins: int, dec
     return Measured(
         summarise(predictions, bootstrap, num_bins, decided),
         diagram_bins(predictions, bootstrap, num_bins),
-        top_label_bins(predictions, bootstrap, num_bins).ece_of_a_perfect_model(),
+        (positive_class_bins if predictions.is_binary else top_label_bins)(
+            predictions, bootstrap, num_bins
+        ).ece_of_a_perfect_model(),
     )
 
 

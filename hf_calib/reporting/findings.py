@@ -111,7 +111,12 @@ def _trust(analysis: Analysis, measured: Measured, has_learned: bool = True) -> 
         verdict = "Roughly: it is right on average, but too high in some ranges and too low in others."
     else:
         verdict = "No miscalibration shows, but there is too little data to rule it out."
-    average = f"The average gap between confidence and being right (ECE) is {in_words(ece)}"
+    measure = (
+        "its probability and what happens (ECE, positive class)"
+        if error is not ece
+        else "confidence and being right (ECE)"
+    )
+    average = f"The average gap between {measure} is {in_words(error)}"
     chance = f"a perfect model would show about {measured.ece_of_a_perfect_model:.3f} on this much data"
     hidden = (
         " That average hides it, since few rows get such a probability."
@@ -151,7 +156,8 @@ def _repair(analysis: Analysis) -> str:
 
 def _changes(before: Measured, after: Measured) -> str:
     def change(name: str) -> str:
-        old, new = before.metrics[name], after.metrics[name]
+        key = "ece_positive" if name == "ece" and "ece_positive" in after.metrics else name
+        old, new = before.metrics[key], after.metrics[key]
         verdict = difference(new, old, -1).verdict
         if verdict == CANNOT_TELL:
             return f"takes {name.upper()} from {old.value:.3f} to {new.value:.3f}, which is within noise"
@@ -247,9 +253,7 @@ def _next_step(analysis: Analysis, story: Story, has_learned: bool) -> list[Find
         advice = "Train for longer, on more data or at another learning rate, before relying on its confidence."
         return [Finding("What next?", advice)]
     if is_run and not calibration.folded and calibration.remaining_repair.method != "none":
-        exported = shlex.quote(
-            f"{story.path.with_name(story.path.absolute().name) if story.path.name else story.path.absolute()}-export"
-        )
+        exported = shlex.quote(f"{story.path if story.path.name not in ('', '..') else story.path.resolve()}-export")
         return [
             Finding(
                 "What next?",
@@ -265,10 +269,10 @@ def _next_step(analysis: Analysis, story: Story, has_learned: bool) -> list[Find
                 f"hf-calib predict {path} new.csv --output predictions.csv",
             )
         ]
-    if story.validation_path is None:
+    command = f"hf-calib report {path} {shlex.join(story.flags)}".strip()
+    if "--validation" not in story.flags:
         advice = "Choose a repair on other labelled predictions of the same model, here in validation.csv:"
-        return [Finding("What next?", advice, f"hf-calib report {path} --validation validation.csv")]
-    command = f"hf-calib report {path} --validation {shlex.quote(str(story.validation_path))}"
+        return [Finding("What next?", advice, f"{command} --validation validation.csv")]
     if has_guarantee or predictions.is_tokens:
         return [Finding("What next?", "Get the repair and any thresholds as numbers:", f"{command} --json")]
     return [Finding("What next?", "Find the answers that need no review:", f"{command} --max_error 0.05")]

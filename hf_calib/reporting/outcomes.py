@@ -90,7 +90,8 @@ def slice_rows(predictions: Predictions, column: str) -> dict[str, np.ndarray]:
     if numbers is not None and len(np.unique(numbers)) > (_RANGES if column == "length" else _MOST_DISTINCT_NUMBERS):
         return _ranges(numbers)
     codes: dict[str, int] = {}
-    group = np.array([codes.setdefault(spelling(value) or "(blank)", len(codes)) for value in values])
+    code_of = {value: codes.setdefault(spelling(value) or "(blank)", len(codes)) for value in dict.fromkeys(values)}
+    group = np.fromiter(map(code_of.__getitem__, values), np.int64, len(values))
     if len(codes) > MOST_SLICES:
         raise InputError(
             f"--by {column} has {len(codes):,} values, and the limit is {MOST_SLICES}. Choose a coarser column."

@@ -13,22 +13,25 @@ from hf_calib.storage.folder import RESULTS_NAME
 
 @dataclass(frozen=True)
 class Story:
-    """For a bare file of predictions, only its `path` is known. `results` is the run's `all_results.json`."""
+    """For a bare file of predictions, only its `path` and the `flags` that it took are known.
+
+    `results` is the run's `all_results.json`.
+    """
 
     path: Path
     record: Record | None = None
     results: Mapping[str, Any] = field(default_factory=dict)
     history: Sequence[Mapping[str, Any]] = ()
     split: str = ""
-    validation_path: Path | None = None
+    flags: Sequence[str] = ()
 
     @classmethod
-    def of(cls, path: Path, split: str = "", validation_path: Path | None = None) -> "Story":
+    def of(cls, path: Path, split: str = "", flags: Sequence[str] = ()) -> "Story":
         def stored(name: str) -> dict[str, Any]:
             return json.loads((path / name).read_bytes()) if path.is_dir() and (path / name).is_file() else {}
 
         history = stored(STATE_NAME).get("log_history", [])
-        return cls(path, Record.find(path), stored(RESULTS_NAME), history, split, validation_path)
+        return cls(path, Record.find(path), stored(RESULTS_NAME), history, split, flags)
 
     @property
     def training(self) -> str:

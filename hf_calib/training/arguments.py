@@ -105,7 +105,8 @@ class CalibArguments(Seq2SeqTrainingArguments):
 
 
 def _lower_is_better(metric: str | None) -> bool:
-    return better(metric or "") == LOWER
+    """The stock arguments get a loss right, and `neg_log_loss` is the user's to decide."""
+    return metric is not None and better(metric) == LOWER and not metric.endswith("loss")
 
 
 def completed(args: TrainingArguments | None) -> CalibArguments:

@@ -1,7 +1,6 @@
 """Fit a temperature and choose a repair by running the model, in memory that does not grow with its vocabulary."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -37,13 +36,13 @@ def fitted(over_targets: Pass, is_classifier: bool, method: str | None, earlier:
     if is_classifier:
         predictions = _class_predictions(over_targets)
         if method is None:
-            return replace(earlier, temperature=fit_temperature(predictions.log_probs(), predictions.labels))
+            return earlier.with_temperature(fit_temperature(predictions.log_probs(), predictions.labels))
         return ranks.from_main(lambda: fit_repair(predictions, method, earlier))
     if method in ("platt", "vector"):
         raise InputError(f"The repair {method!r} is for classes, not tokens. Use auto.")
     temperature, targets = _token_temperature(over_targets)
     if method is None:
-        return replace(earlier, temperature=temperature)
+        return earlier.with_temperature(temperature)
     evidence = _token_evidence(over_targets, temperature, stride=-(-targets // _MOST_TOKENS))
     return with_choice(earlier, ranks.from_main(lambda: choose(evidence, method, temperature)), temperature)
 

@@ -104,7 +104,7 @@ class Checkpointer:
             return
         own = [each for each in checkpoints.all_checkpoints(path) if Identity.of(each).run == self.identity.run]
         newest_first = [checkpoint for checkpoint in reversed(own) if (checkpoint / STATE_NAME).exists()]
-        protected = [Path(best)] if best else []
+        protected = [checkpoint for checkpoint in own if best and checkpoint.name == Path(best).name]
         if not (is_over and protected):
             protected += newest_first[:1]
         kept = list(dict.fromkeys(protected + newest_first))[: max(limit, len({*protected}))]

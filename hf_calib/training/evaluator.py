@@ -33,6 +33,7 @@ class Scoring:
     Attributes:
         generates: None leaves that to `predict_with_generate`.
         calls_metrics: Whether the user's `compute_metrics` runs.
+        describes_model: False where the labels are not the truth, so that the figures belong on no card.
         rows: Receives the scores.
     """
 
@@ -40,6 +41,7 @@ class Scoring:
     generates: bool | None
     calls_metrics: bool
     generation_options: Mapping[str, Any]
+    describes_model: bool = True
     rows: list[Scores] = field(default_factory=list)
 
 
@@ -104,7 +106,7 @@ class Evaluator:
         self.own_keys |= evaluation.own_keys
         if scoring is not None:
             scoring.rows += evaluation.row_scores()
-        if scoring is None or scoring.repair.method == "none":
+        if scoring is None or (scoring.describes_model and scoring.repair.method == "none"):
             self.reliability, self._reliability_step = evaluation.reliability, trainer.state.global_step
         return output
 
@@ -121,7 +123,13 @@ class Evaluator:
         return default_compute_objective({"eval_loss": sum(losses)} | theirs)
 
     def remember(self, metrics: Mapping[str, float]) -> None:
-        self.results |= metrics
+        if self._scoring is None or self._scoring.describes_model:
+            self.results |= metrics
+
+    def is_loss_only(self, asked: bool | None) -> bool:
+        if self._scoring is not None and self._scoring.generates:
+            return False
+        return self._trainer.args.prediction_loss_only if asked is None else asked
 
     def _may_sort(self, objective: TokenObjective | None, loss_only: bool) -> bool:
         """Batches of like length are faster, but only some outputs are the same whichever rows share a batch."""

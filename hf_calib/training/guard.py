@@ -64,7 +64,11 @@ class Guard(TrainerCallback):
         )
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_save = control.should_save or self._is_stopping
+        if self._is_stopping:
+            control.should_save = True
+            # A resumed run would go on with the next epoch, and never make this one's evaluation.
+            if args.eval_strategy == "epoch" and float(state.epoch).is_integer() and args.eval_delay <= state.epoch:
+                control.should_evaluate = True
 
     def stop_if_asked(self, checkpoint: Path) -> None:
         if self._is_stopping:

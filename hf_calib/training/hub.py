@@ -17,7 +17,7 @@ from huggingface_hub.errors import HfHubHTTPError
 from hf_calib.errors import InputError, StorageError
 from hf_calib.storage.checkpoints import IDENTITY_NAME, STATE_NAME, Identity
 from hf_calib.storage.files import json_text
-from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, RunFolder
+from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, USUAL_NAMES, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -92,6 +92,11 @@ class Uploads:
         files = {name: path / name for name in RunFolder(path).files("model", "description")}
         if SECOND_CARD_NAME in files:
             files[CARD_NAME] = files.pop(SECOND_CARD_NAME)
+        if left_out := [name for name in USUAL_NAMES["model"] if name not in files and (path / name).exists()]:
+            logger.warning(
+                f"{', '.join(left_out)} in {path} stay local, since hf_calib did not write them. "
+                "To push a tokenizer or processor, give it to the trainer as processing_class."
+            )
         self.wait()
         if not blocking:
             return self._api.run_as_future(self._commit, repository, files, message, **options)

@@ -34,7 +34,7 @@ from hf_calib.objectives.teacher import Teacher
 from hf_calib.objectives.tokens import TokenObjective
 from hf_calib.reporting.card import Card
 from hf_calib.reporting.plots import reliability_diagram
-from hf_calib.storage.checkpoints import STATE_NAME
+from hf_calib.storage.checkpoints import STATE_NAME, step_of
 from hf_calib.storage.folder import RESULTS_NAME, RunFolder
 from hf_calib.training import calibrating, counting, preflight, ranks, resuming
 from hf_calib.training.arguments import completed, objective_settings, show_messages
@@ -46,7 +46,7 @@ from hf_calib.training.hub import Uploads
 from hf_calib.training.loaders import training_loader
 from hf_calib.training.planner import Planner
 from hf_calib.training.results import report_on
-from hf_calib.training.saver import Saver, record_of
+from hf_calib.training.saver import Saver, mark_as_trained, record_of
 from hf_calib.training.stepper import Stepper
 from hf_calib.training.upstream import Upstream, source_of
 
@@ -153,7 +153,7 @@ class CalibMixin(Upstream):
 
     @temperature.setter
     def temperature(self, temperature: float | None) -> None:
-        self.update_record(calibration=replace(self.record.calibration, temperature=temperature))
+        self.update_record(calibration=self.record.calibration.with_temperature(temperature))
 
     @property
     def threshold(self) -> float | None:
@@ -216,8 +216,9 @@ class CalibMixin(Upstream):
             self._guard.check_weights(self.model, self.state.global_step, self.args.device)
         state = self.state
         is_restored = self.args.load_best_model_at_end and state.best_model_checkpoint is not None
-        step = state.best_global_step if is_restored else state.global_step
+        step = step_of(Path(state.best_model_checkpoint)) if is_restored else state.global_step
         self._note_smoothing(step)
+        mark_as_trained(without_wrappers(self.model), self.record)
         self._evaluator.keep_from_training(state.log_history, step)
         if is_restored:
             self.update_record(task=self.record.task | {"checkpoint_picked_on_validation": True})
@@ -273,7 +274,6 @@ class CalibMixin(Upstream):
         self._checkpointer.start(dataloader, ranks.from_main(source.fingerprint), model)
         self._allow_wrapping()
         self._install_head(source)
-        folding.forget_fold(model)
         # An adapter is saved without a config, which would name the classes.
         task = (
             {"classes": resuming.classes_of(model)}
@@ -285,6 +285,7 @@ class CalibMixin(Upstream):
         self._saver.update(
             Record(self._objective_settings(), prior, None, head_temperature, task=task), weights_changed=True
         )
+        mark_as_trained(model, self.record)
         self._evaluator.forget()
         self._is_training = True
         return super().set_initial_training_values(args, dataloader)
@@ -399,8 +400,8 @@ class CalibMixin(Upstream):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         objective, evaluator = self._objective_for(source_of(dataloader)), self._evaluator
-        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        stock_loop, rest = super().evaluation_loop, (description, prediction_loss_only, ignore_keys, metric_key_prefix)
+        loss_only = evaluator.is_loss_only(prediction_loss_only)
+        stock_loop, rest = super().evaluation_loop, (description, loss_only, ignore_keys, metric_key_prefix)
 
         def through_stock_loop(evaluation: Evaluation) -> EvalLoopOutput:
             ordered = evaluation.ordering(evaluator.compute_metrics)
@@ -463,7 +464,9 @@ class CalibMixin(Upstream):
                 raise InputError("There is no fitted temperature yet. Call fit_temperature() first.")
             repair = Temperature(self.temperature)
         generate = False if repair is not None else generate
-        scoring = Scoring(repair or Repair(), generate, generate is None, generation_options)
+        scoring = Scoring(
+            repair or Repair(), generate, generate is None, generation_options, describes_model=collator is None
+        )
         with self._evaluator.scoring(scoring), overridden(self, data_collator=collator or self.data_collator):
             output = self.predict(dataset, metric_key_prefix=metric_key_prefix)
             return ScoredRows(output.metrics, output.predictions if self._evaluator.generates else None, scoring.rows)
@@ -625,6 +628,7 @@ class CalibMixin(Upstream):
     def create_model_card(self, *args: Any, **kwargs: Any) -> None:
         """Write `README.md`: the objective, hard-label metrics, and how to load the model."""
         if self.is_world_process_zero():
+            self._evaluator.remember(kwargs.get("results", {}))  # For a later card, as when pushing.
             reliability = self._evaluator.reliability
             usual: dict[str, Any] = {
                 "results": self._evaluator.results,

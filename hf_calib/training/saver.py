@@ -9,19 +9,27 @@ from typing import Any
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from hf_calib.calibration.record import PRIOR_NAME, Calibration, Record
-from hf_calib.data.models import base_model
-from hf_calib.modeling.folding import folded_repair
+from hf_calib.modeling.folding import folded_repair, forget_fold
 from hf_calib.storage.folder import CARD_NAME, RunFolder
+
+# On a model that was trained since it was loaded, whose folder no longer describes it.
+_TRAINED = "hf_calib_training"
 
 
 def record_of(model: Any) -> Record:
-    """What is known of a model that has not been trained here: the record in the folder that it was loaded from."""
-    has_adapter = bool(getattr(model, "peft_config", None))
-    record = None if has_adapter else Record.find(getattr(model, "name_or_path", None))
-    record = record or Record()
-    if (held := folded_repair(model)) and not record.calibration.folded:
+    """What is known of a model that this trainer has not trained: as a rule, the record in its folder."""
+    record = vars(model).get(_TRAINED)
+    if record is None and not getattr(model, "peft_config", None):
+        record = Record.find(getattr(model, "name_or_path", None))
+    record, held = record or Record(), folded_repair(model)
+    if held is not None and not record.calibration.folded:
         return replace(record, calibration=Calibration(repair=held, folded=True))
     return record
+
+
+def mark_as_trained(model: Any, record: Record) -> None:
+    forget_fold(model)
+    vars(model)[_TRAINED] = record
 
 
 class Saver:
@@ -63,8 +71,7 @@ class Saver:
     @staticmethod
     def _stale(folder: RunFolder, model: Any, has_processor: bool) -> list[str]:
         """An earlier model's files would be loaded together with this one's, or in their place."""
-        base = getattr(base_model(model), "name_or_path", None)
-        if hasattr(model, "peft_config") and base and Path(base).resolve() == folder.path.resolve():
-            return [PRIOR_NAME]  # The adapter needs them.
+        if hasattr(model, "peft_config"):
+            return [PRIOR_NAME]  # A whole model here may be the adapter's base.
         of_weights = ("model", "adapter_", "config.json", "generation_config.json", PRIOR_NAME)
         return [name for name in folder.files("model") if has_processor or name.startswith(of_weights)]

@@ -131,7 +131,11 @@ class Translation(Task):
         predictions = replace(
             predictions,
             texts=predictions.texts | {"prediction": translations},
-            about=predictions.about | {"target_language": self.target_language},
+            about=predictions.about
+            | {
+                "target_language": self.target_language,
+                "confidence_under": trainer.record.calibration.remaining_repair.as_json(),
+            },
             sentences=Sentences(confidence, sentence_chrf(translations, split.texts["reference"])),
         )
         return Measured(metrics | self.scores(translations, split, prefix), predictions)

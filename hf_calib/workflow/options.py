@@ -12,10 +12,12 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 from transformers import HfArgumentParser
 from transformers.hf_argparser import string_to_bool
 
+from hf_calib.calibration.record import Record
 from hf_calib.calibration.request import Request
 from hf_calib.data.opening import read_yaml
 from hf_calib.data.reading import FileFormat
 from hf_calib.errors import InputError
+from hf_calib.storage.checkpoints import whole_checkpoints
 from hf_calib.training.arguments import CalibArguments, option
 
 _UNSET = object()
@@ -145,8 +147,12 @@ def parse(
     own = {setting.name for setting in fields(kind)}
     options = kind(**{name: value for name, value in given.items() if name in own})
     settings = {name: value for name, value in given.items() if name not in own}
+    # A checkpoint on the Hub would be of other weights than the folded ones that follow it there.
+    usual = defaults(options) | ({"hub_strategy": "end"} if options.fold_calibration else {})
+    if _resumes_unsteered_run(usual | settings):
+        usual.pop("when_steered", None)
     try:
-        args = _RecipeArguments(**_common_defaults(settings, defaults(options)) | settings)
+        args = _RecipeArguments(**_common_defaults(settings, usual) | settings)
     except ValueError as error:
         raise InputError(str(error)) from None
     options.check_against(args)
@@ -166,6 +172,17 @@ def parse(
     if (args.metric_for_best_model or "loss").removeprefix("eval_") not in known:
         raise InputError(f"--metric_for_best_model is {args.metric_for_best_model!r}. Choose from {', '.join(known)}.")
     return options, args
+
+
+def _resumes_unsteered_run(settings: dict[str, Any]) -> bool:
+    """A run that the first release began goes on under the defaults that it had."""
+    request = str(settings.get("resume_from_checkpoint") or "false")
+    if request.lower() == "false" or settings.get("smoothing_schedule") == "auto":
+        return False
+    is_latest = request.lower() in ("true", "last")
+    checkpoints = whole_checkpoints(settings.get("output_dir", "")) if is_latest else [Path(request)]
+    record = Record.find(checkpoints[-1]) if checkpoints else None
+    return record is not None and record.objective.get("smoothing_schedule") == "constant"
 
 
 def _given(parser: _Parser, kind: type, words: list[str]) -> dict[str, Any]:

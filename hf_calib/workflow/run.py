@@ -28,6 +28,7 @@ __all__ = ["PREFIXES", "RESULTS_NAME", "Run"]
 
 logger = logging.getLogger(__name__)
 
+_OF_A_WHOLE_MODEL = ("model", "config.json", "generation_config.json")
 _ALL_USUAL_NAMES = [name for names in USUAL_NAMES.values() for name in names]
 
 
@@ -56,6 +57,7 @@ class Run(Results):
         super().__init__(args, options)
         self.options = options
         self._source = Path(options.model_name_or_path).resolve() if options.model_name_or_path else None
+        self._is_in_place = self._source is not None and self._source.is_relative_to(self.folder.resolve())
         self._checkpoint = ranks.from_main(self._open_folder)
 
     def _open_folder(self) -> Path | None:
@@ -137,12 +139,16 @@ class Run(Results):
         else:
             trainer.update_record(**vars(self._earlier_record(trainer)))
             if self._source != self.folder.resolve():
-                self._remove_earlier_run()
+                self._remove_earlier_run(with_checkpoints=not self._is_in_place)
         task = trainer.record.task | how_to_run | {"desmooth": getattr(self.options, "desmooth", False)}
         trainer.update_record(
             task={name: value for name, value in task.items() if value is not None and value is not False}
         )
         trainer.save_model(_internal_call=True)
+        with ranks.failing_together():
+            # Side by side, an adapter and an earlier run's whole model would be loaded as one.
+            if self.args.should_save and hasattr(trainer.model, "peft_config") and not self._is_in_place:
+                self.files.remove(name for name in self.files.files("model") if name.startswith(_OF_A_WHOLE_MODEL))
         if self.args.do_train:
             with ranks.failing_together():
                 trainer.save_state()
@@ -155,13 +161,19 @@ class Run(Results):
             folder = self.options.model_name_or_path and record_folder(self.options.model_name_or_path)
         return Record.find(folder) or trainer.record
 
-    def _remove_earlier_run(self) -> None:
+    def _remove_earlier_run(self, with_checkpoints: bool = True) -> None:
         """Its weights stay until new ones replace them. Whatever is not on its list is the user's."""
         with ranks.failing_together():
             if self.args.should_save:
                 self.files.remove(self.files.files("description", "result"))
-                for checkpoint in checkpoints.all_checkpoints(self.folder) if self.options.overwrite_output_dir else ():
-                    if checkpoint.resolve() != self._source:
+                inputs = {
+                    Path(value).resolve()
+                    for flag, value in vars(self.options).items()
+                    if flag.endswith("_or_path") and value
+                }
+                replaces = with_checkpoints and self.options.overwrite_output_dir
+                for checkpoint in checkpoints.all_checkpoints(self.folder) if replaces else ():
+                    if checkpoint.resolve() not in inputs:
                         checkpoints.remove(checkpoint)
 
     def _resuming_command(self) -> str:

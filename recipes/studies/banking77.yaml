@@ -13,6 +13,7 @@ common:
   eval_strategy: "no"
 arms:
   no smoothing:
+    label_smoothing_factor: 0
   uniform 0.1:
     label_smoothing_factor: 0.1
   class frequency 0.1:

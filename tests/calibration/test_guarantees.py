@@ -111,3 +111,7 @@ def test_the_rows_of_a_guarantee_do_not_fit_the_repair():
     plain = fit_calibration(request, validation).calibration
     assert with_labels_spoiled(reserved).repair == plain.repair != with_labels_spoiled(fitting).repair
     assert with_labels_spoiled(reserved).sets != plain.sets
+
+
+def test_all_rows_are_accepted_where_only_all_together_are_enough():
+    assert Abstention.fit(np.linspace(0.9, 1, 400), np.zeros(400, bool), 0.02, 0.95).threshold == 0.9

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -14,11 +15,11 @@ from tests.oracles import simulated
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
-def table(path, seed=0, rows=2000, temperature=1.0):
+def table(path, seed=0, rows=2000, temperature=1.0, south=3):
     logits, labels = simulated(np.random.default_rng(seed), rows, 3, temperature)
     sites = np.array(["north", "south"] * (rows // 2), dtype=object)
     sites[:10] = "tiny"
-    logits[sites == "south"] *= 3
+    logits[sites == "south"] *= south
     frame = pd.DataFrame(softmax(logits, axis=1), columns=[*"abc"]).assign(label=np.array([*"abc"])[labels], site=sites)
     frame.to_csv(path, index=False)
     return frame
@@ -94,9 +95,9 @@ def status_of(*words):
 
 def test_gates(tmp_path):
     good, bad, validation = (tmp_path / f"{name}.csv" for name in ("good", "bad", "validation"))
-    table(good, temperature=0.5), table(bad, temperature=2), table(validation, seed=1, temperature=2)
+    table(good, south=1), table(bad, temperature=3, south=1), table(validation, seed=1, temperature=3, south=1)
     assert status_of("report", bad, "--require", "accuracy>0.5", "--require", "ECE <= 0.05") == 3
-    assert status_of("report", bad, "--validation", validation, "--require", "repaired_ece<=0.08") == 0
+    assert status_of("report", bad, "--validation", validation, "--require", "repaired_ece<=0.04") == 0
     assert [
         status_of("compare", *pair, "--fail_if_worse", "nll") for pair in ((good, bad), (bad, good), (bad, bad))
     ] == [3, 0, 0]
@@ -165,3 +166,23 @@ def test_a_record_from_the_future_is_refused(tmp_path):
     (folder / "calibration.json").write_text('{"format_version": 99}')
     for command in (["report", folder], ["compare", folder, folder], ["export", folder, tmp_path / "new"]):
         assert "format_version 99" in status_of(*command)
+
+
+def test_what_is_stored_outlives_another_repair_and_what_is_not_is_said(classify, run):
+    folder = classify("--label_column urgent")
+    assert "add --store" in " ".join(run("report", folder, "--min_recall", 0.99)["notes"])
+    run("report", folder, "--min_recall", 0.8, "--guaranteed", "--coverage", 0.9)
+    report, record = run("report", folder, "--repair", "platt"), json.loads((folder / "calibration.json").read_text())
+    assert (record["threshold_rule"]["guaranteed_at"], record["sets"]["requested_coverage"]) == (0.95, 0.9)
+    assert (
+        run("compare", folder, folder, "--repaired")["metrics"]["recall"]["a"] == report["metrics"]["recall"]["value"]
+    )
+
+
+def test_the_next_command_runs_as_it_is_printed(tmp_path, say):
+    for seed, name in enumerate(("a", "b")):
+        frame = table(tmp_path / f"{name}.csv", seed)
+        frame.assign(truth=np.where(frame.label == "a", "spam", "ham"))[["truth", "a"]].to_csv(tmp_path / f"{name}.csv")
+    reading = ["--positive_label", "spam", "--label_column", "truth", "--probability_column", "a"]
+    said = say("report", tmp_path / "a.csv", "--validation", tmp_path / "b.csv", "--max_error", 0.1, *reading)
+    assert "abstention" in json.loads(say(*re.search("hf-calib (.*?--json)", said)[1].split()))

@@ -39,15 +39,15 @@ def test_stored_decisions_are_applied_alike_by_the_run_and_by_its_export(classif
 
 
 def test_every_row_keeps_its_place_and_text_stays_text(tmp_path, say):
-    (tmp_path / "in.csv").write_text('id;Text\n007;a b\n008;\n\n009;c;too;many\n-3;=SUM(A1)\n010;"d\ne"\n')
+    (tmp_path / "in.csv").write_text('id;Text\n007;a b\n008;\n\n009;c;too;many\n-3;=SUM(A1)\n010;"d\ne"\n011;"a" b\n')
     said = say("predict", CLASSIFIER, tmp_path / "in.csv", "--output", tmp_path / "out.csv")
     with (tmp_path / "out.csv").open(newline="") as file:
         rows = list(csv.DictReader(file))
     assert [(row["id"], row["Text"]) for row in rows] == [
         *(("007", "a b"), ("008", ""), ("", "")),
-        *(("009", "c;too;many"), ("-3", "'=SUM(A1)"), ("010", "d\ne")),
+        *(("009", "c;too;many"), ("-3", "'=SUM(A1)"), ("010", "d\ne"), ("011", '"a" b')),
     ]
-    assert [bool(row["prediction"]) for row in rows] == [not row["reason"] for row in rows] == [1, 0, 0, 0, 1, 1]
+    assert [bool(row["prediction"]) for row in rows] == [not row["reason"] for row in rows] == [1, 0, 0, 0, 1, 1, 1]
     assert "3 rows have no prediction" in said
 
 
@@ -68,6 +68,7 @@ def test_json_lines_with_a_broken_row(tmp_path, say, suffix):
         (b"text\na\n", "--output {}/out.xlsx", "must end in"),
         (b"text,confidence\na,1\n", "--output {}/out.csv", "--output_prefix"),
         (b"text,sentence\na,b\n", "--output {}/out.csv", "--text_column"),
+        (b"id,type,message\n1,image,a\n2,text,b\n", "--output {}/out.csv", "--text_column"),
         (b"subject,body\na,b\n", "--output {}/out.csv", "--text_column"),
         (b"text\na\n\xe9\n", "--output {}/out.csv", "--encoding"),
     ],
@@ -105,6 +106,8 @@ def test_translations_and_their_confidence_are_those_of_the_run(corpus, tmp_path
     report = run("report", tmp_path / "run")
     assert rows.accepted.mean() == report["abstention"]["accepted_share"] > 0
     assert "prr" in report["metrics"]
+    with pytest.raises(SystemExit, match="under another repair"):
+        run("report", tmp_path / "run", "--repair", "none")
     assert "set again" in say("export", tmp_path / "run", tmp_path / "exported")
     assert "BLEU" not in (tmp_path / "exported" / "README.md").read_text()
 

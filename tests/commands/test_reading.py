@@ -74,3 +74,17 @@ def test_audit_says_which_row_it_took_for_the_header(run, caplog):
         "audit", FAULTS / "no_header.tsv", "--test_file", FAULTS / "no_header.tsv", "--column_names", "en", "de"
     )
     assert report["overlaps"][0]["of"] == len((FAULTS / "no_header.tsv").read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "label,cat,dog,fox\n" + "cat,0.99,0.005,0.005\ndog,0.005,0.99,0.005\n" * 150 + "fox,0.1,0.1,0.8\n",
+        "label,x,y,probability\n1,0.3,2.5,0.9\n0,0.1,3.5,0.2\n",
+        "label,probability,score\n1,0.9,20\n0,0.2,70\n",
+    ],
+    ids=["a late class", "a feature called y", "a score out of 100"],
+)
+def test_what_the_values_settle(run, tmp_path, content):
+    (tmp_path / "a.csv").write_text(content)
+    assert run("report", tmp_path / "a.csv")["metrics"]["accuracy"]["value"] == 1

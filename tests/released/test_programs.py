@@ -22,10 +22,7 @@ STORED = HERE.parent / "fixtures" / "release_1"
 FLAGS = json.loads((HERE / "flags.json").read_text())
 OUTPUTS = json.loads((HERE / "outputs.json").read_text())
 QUICK = "--use_cpu --disable_tqdm --learning_rate 0.02 --max_tokens_per_batch 200"
-TRANSLATION = (
-    f"{QUICK} --label_smoothing_factor 0.1 --max_steps 12 --save_steps 6 --num_beams 1 --generation_max_length 8 "
-    "--smoothing_prior unigram"
-)
+TRANSLATION = f"{QUICK} --max_steps 12 --save_steps 6 --num_beams 1 --generation_max_length 8 --smoothing_prior unigram"
 
 
 def data(kind):

@@ -5,6 +5,7 @@ import os
 import signal
 
 import datasets
+import numpy as np
 import peft
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Trainer, Train
 
 from hf_calib import CalibArguments, CalibTrainer, apply_calibration
 from hf_calib.errors import TrainingError
+from hf_calib.modeling.generation import generated_length
 from tests import tiny
 
 SAVING = {
@@ -66,6 +68,8 @@ def test_a_signal_leaves_a_checkpoint_that_resumes_exactly(tmp_path, number):
             **more,
         )
 
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     handler = signal.getsignal(number)
     with pytest.raises(SystemExit) as stop:
         build("stopped", callbacks=[At(3, lambda model: signal.raise_signal(number))]).train()
@@ -304,3 +308,38 @@ def test_save_report_gives_a_folder_that_the_commands_take(tmp_path, family, run
     assert {"report.html", "model_card.md", "all_results.json"} <= {*os.listdir(tmp_path / "run")}
     assert (tmp_path / "run" / "README.md").read_text() == "mine"
     assert "Its weights hold a temperature" in say("export", tmp_path / "run", tmp_path / "exported")
+
+
+def test_a_signal_at_the_end_of_an_epoch_does_not_cost_its_evaluation(tmp_path):
+    def build(**more):
+        settings = SAVING | {"save_strategy": "epoch", "eval_strategy": "epoch", "max_steps": 9}
+        return tiny.trainer(tmp_path, tiny.model("t5"), tiny.rows("t5"), tiny.rows("t5"), **settings, **more)
+
+    with pytest.raises(SystemExit):
+        build(callbacks=[At(6, lambda model: signal.raise_signal(signal.SIGTERM))]).train()
+    resumed = build()
+    resumed.train(True)
+    assert [entry["step"] for entry in resumed.state.log_history if "eval_nll" in entry] == [3, 6, 9]
+
+
+def test_what_was_fitted_does_not_outlive_what_it_was_fitted_to(tmp_path):
+    first = tiny.trainer(tmp_path, tiny.model("t5"), evaluate=tiny.rows("t5"))
+    first.calibrate(method="temperature")
+    temperature = first.fit_temperature(tiny.rows("t5", seed=1))
+    assert first.record.calibration.remaining_repair.temperature == temperature
+    first.calibrate(method="temperature", fold=True)
+    first.save_model()
+    model = AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    tiny.trainer(tmp_path, model, tiny.rows("t5"), max_steps=1, label_smoothing_factor=0.2).train()
+    record = tiny.trainer(tmp_path, model).record
+    assert (record.calibration.folded, record.calibration.repair, record.smoothing) == (False, None, 0.2)
+
+
+def test_saving_an_adapter_spares_the_model_under_it(tmp_path):
+    tiny.trainer(tmp_path, tiny.model("llama")).save_model()
+    tiny.trainer(tmp_path, with_prefix()).save_model()
+    assert {"model.safetensors", "adapter_model.safetensors"} <= {*os.listdir(tmp_path)}
+
+
+def test_a_generated_sentence_ends_at_an_end_token_of_0():
+    assert generated_length(np.array([5, 6, 0, 9, 9]), tiny.model("marian", eos_token_id=0)) == 3

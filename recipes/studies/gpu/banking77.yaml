@@ -12,6 +12,7 @@ tune:
   learning_rate: [2e-5, 5e-5, 1e-4]
 arms:
   no smoothing:
+    label_smoothing_factor: 0
   uniform 0.1:
     label_smoothing_factor: 0.1
   class frequency 0.1:
