@@ -92,7 +92,8 @@ def _decision_sections(analysis: Analysis) -> list[Section]:
     if analysis.slices:
         order = "accuracy" if analysis.sliced_by == "class" else "ECE"
         explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."
-        sections.append(Section(f"By {analysis.sliced_by}", explanation, table=tables.slices_table(analysis)))
+        for title, table in tables.slice_tables(analysis).items():
+            sections.append(Section(title, "The same slices." if sections else explanation, table=table))
     if predictions.sentences is not None:
         sections.append(sentence_section(predictions.sentences))
     if abstention is None:

@@ -37,7 +37,7 @@ def _side_by_side(analysis: Analysis, story: Story, names: Sequence[str] | None)
 
 
 def report_text(analysis: Analysis, story: Story) -> str:
-    shown = [tables.slices_table(analysis)] if analysis.slices else []
+    shown = list(tables.slice_tables(analysis).values()) if analysis.slices else []
     shown.append(tables.metrics_table(analysis))
     if analysis.sweep is not None:
         shown.append(tables.sweep_table(analysis))

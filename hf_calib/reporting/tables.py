@@ -111,16 +111,22 @@ def candidates_table(analysis: Analysis) -> Table:
     return [["candidate", *(titles[measure] for measure in measures)], *rows]
 
 
-def slices_table(analysis: Analysis, every_figure: bool = False) -> Table:
+def slice_tables(analysis: Analysis) -> dict[str, Table]:
+    """By title: the model's own figures and, apart so that a table fits a screen, those after repair and guarantees."""
     first = next(iter(analysis.slices.values()))
-    names = [name for name in first.metrics if every_figure or name in ("accuracy", "overconfidence", "ece", "chrf")]
-    outcomes = [name.replace("_", " ").replace("ece", "ECE") for name in first.outcomes]
-    rows = [[str(analysis.sliced_by), "examples", *map(metric_title, names), *outcomes]]
-    for value, part in analysis.slices.items():
-        figures = {name: part.metrics.get(name) for name in names} | part.outcomes
-        cells = [" ".join(_with_interval(estimate, name)).strip() for name, estimate in figures.items()]
-        rows.append([value[:40], f"{part.examples:,}" + " (too few)" * part.is_too_small, *cells])
-    return rows
+    own = {name: metric_title(name) for name in first.metrics if name in ("accuracy", "overconfidence", "ece", "chrf")}
+    outcomes = {name: name.replace("_", " ").replace("ece", "ECE") for name in first.outcomes}
+
+    def table(titles: dict[str, str]) -> Table:
+        rows = [[str(analysis.sliced_by), "examples", *titles.values()]]
+        for value, part in analysis.slices.items():
+            figures = part.metrics | part.outcomes
+            cells = [" ".join(_with_interval(figures.get(name), name)).strip() for name in titles]
+            rows.append([value[:40], f"{part.examples:,}" + " (too few)" * part.is_too_small, *cells])
+        return rows
+
+    title = f"By {analysis.sliced_by}"
+    return {title: table(own)} | ({f"{title}, with the repair and guarantees": table(outcomes)} if outcomes else {})
 
 
 def set_sizes_table(sizes: np.ndarray) -> Table:
