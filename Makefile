@@ -11,6 +11,7 @@ test: $(READY)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow"
 
 test-slow: $(READY)
+	$(BIN)/python -m pip install --quiet -c .ci/constraints.txt -e '.[deepspeed]'
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: $(READY)

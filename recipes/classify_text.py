@@ -90,10 +90,10 @@ def main(argv: Sequence[str] | None) -> None:
             )
     limit = models.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
     labels = classes.encoded_labels(arranged, names)
-    rows = {
-        split: text.tokenise_texts(each, split, tokenizer, limit).add_column("labels", labels[split])
-        for split, each in arranged.items()
-    }
+    rows = splits.tokenised(
+        arranged,
+        lambda table, split: text.tokenise_texts(table, split, tokenizer, limit).add_column("labels", labels[split]),
+    )
 
     trainer = CalibTrainer(
         model,

@@ -116,14 +116,14 @@ def main(argv: Sequence[str] | None) -> None:
     if stride > block_size:
         raise InputError(f"--stride {stride} is longer than the block of {block_size} tokens, and would skip text.")
 
-    def tokenise(name: str) -> Dataset:
+    def tokenise(table: Dataset, name: str) -> Dataset:
         if prompted:
-            return text.tokenise_completions(texts[name], name, tokenizer, block_size)
+            return text.tokenise_completions(table, name, tokenizer, block_size)
         return text.tokenise_text(
-            texts[name], name, tokenizer, block_size, None if name == "train" else stride, kind == "masked"
+            table, name, tokenizer, block_size, None if name == "train" else stride, kind == "masked"
         )
 
-    rows = {name: tokenise(name) for name in texts}
+    rows = splits.tokenised(texts, tokenise)
     collator = CalibCollator(tokenizer, mlm_probability=options.mlm_probability if kind == "masked" else None)
     trainer = CalibTrainer(model, args, collator, rows.get("train"), rows.get("validation"), tokenizer)
 

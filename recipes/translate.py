@@ -106,9 +106,9 @@ def main(argv: Sequence[str] | None) -> None:
     prefix = languages.source_prefix(model.config, options.source_lang, options.target_lang, options.source_prefix)
     max_source = models.length_limit(model, tokenizer, "--max_source_length", options.max_source_length, DEFAULT_LENGTH)
     max_target = models.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, DEFAULT_LENGTH)
-    rows = {
-        name: text.tokenise_pairs(each, name, tokenizer, prefix, max_source, max_target) for name, each in pairs.items()
-    }
+    rows = splits.tokenised(
+        pairs, lambda table, name: text.tokenise_pairs(table, name, tokenizer, prefix, max_source, max_target)
+    )
     # Saved with the model, so that `generate` does not stop at 20 tokens later either.
     room = models.length_limit(model, tokenizer, "", None, max(max_target, DEFAULT_LENGTH))
     model.generation_config.update(max_length=room, num_beams=args.generation_num_beams)

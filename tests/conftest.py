@@ -9,6 +9,9 @@ import torch
 # The suite runs one worker a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# Triton reads this when it is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture(autouse=True)
@@ -54,16 +57,20 @@ def hub(monkeypatch, tmp_path):
     server.server_close()
 
 
-@pytest.fixture
-def corpus(tmp_path):
+def write_corpus(folder):
     """Aligned files of a made-up language pair, in which each letter translates to the next."""
     draw, letters = random.Random(0), "abcdefg"
     for split, count in (("train", 200), ("val", 12), ("test", 9)):
         rows = [[draw.randrange(6) for _ in range(draw.randint(4, 6))] for _ in range(count)]
         for side, step in (("en", 0), ("de", 1)):
-            (tmp_path / f"{split}.{side}").write_text(
+            (folder / f"{split}.{side}").write_text(
                 "".join(" ".join(letters[at + step] for at in row) + "\n" for row in rows)
             )
+
+
+@pytest.fixture
+def corpus(tmp_path):
+    write_corpus(tmp_path)
     return tmp_path
 
 

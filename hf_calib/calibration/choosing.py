@@ -2,7 +2,8 @@
 
 Candidates come simplest first, "none" at the head. One takes the lead only if it is clearly better than the leader in
 NLL, in the squared error of the top confidence or in ECE, and not clearly worse in NLL. A clearly worse ECE rules it
-out too, unless the squared error says otherwise.
+out too, unless the squared error says otherwise. A classifier may give back some of the NLL that a repair has gained,
+for a top confidence that is clearly better by both other measures.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +25,7 @@ _FOLDS, _FEWEST_EXAMPLES, _FEWEST_PER_CLASS = 5, 20, 5
 _CHOICE_VALUES, _FIT_VALUES, _ALWAYS_ROWS = 300_000, 2_000_000, 5000
 # A lower calibration error is worth this many nats, which is 1% of perplexity.
 _AFFORDABLE_NLL = 0.01
-_MATCHED = "temperature matched to accuracy"
+_MATCHED, _MATCHED_VECTOR = "temperature matched to accuracy", "vector matched to accuracy"
 
 Rows = np.ndarray
 
@@ -61,18 +62,25 @@ class StoredEvidence:
         if self.predictions.probs is not None:
             fits |= {"temperature": Temperature.fit, _MATCHED: self._matched}
             fits |= {"platt": Platt.fit} if self.predictions.num_classes == 2 else {}
-            fits |= {"vector": Vector.fit}
+            fits |= {"vector": Vector.fit, _MATCHED_VECTOR: self._matched_vector}
         fits["top_label"] = TopLabel.fit
         return {name: _on_rows(fit, self.predictions) for name, fit in fits.items()}
 
     @staticmethod
-    def _matched(predictions: Predictions) -> Repair:
+    def _matched(predictions: Predictions) -> Temperature:
         logits = predictions.log_probs()
         below_peak = logits - logits.max(1, keepdims=True)
         temperature = match_confidence(
             lambda beta: (1 / np.exp(beta * below_peak).sum(1)).mean(), predictions.correct.mean()
         )
         return Temperature(temperature, "confidence")
+
+    @classmethod
+    def _matched_vector(cls, predictions: Predictions) -> Repair:
+        """A few classes that were never learned keep the NLL's fit far too unsure of all the others."""
+        vector = Vector.fit(predictions)
+        temperature = cls._matched(vector.repaired(predictions)).temperature
+        return Vector(*([value / temperature for value in values] for values in (vector.scale, vector.bias)))
 
     def repaired(self, repair: Repair, rows: Rows) -> Predictions:
         return repair.repaired(self.predictions.select(rows))
@@ -158,7 +166,9 @@ def choose(evidence: Evidence, method: str = "auto", temperature: float | None =
     def best(among: Sequence[str]) -> str:
         leader = "none"
         for name in among:
-            if name in scores and _beats(scores[name], scores[leader]):
+            if name in scores and _beats(
+                scores[name], scores[leader], None if predictions.is_tokens else scores["none"]
+            ):
                 leader = name
         return leader
 
@@ -182,7 +192,7 @@ def _competes(name: str, evidence: Evidence, rows: int) -> bool:
     predictions = evidence.predictions
     if name == "none" or predictions.num_examples < _FOLDS or len(predictions.labels) < _FEWEST_EXAMPLES:
         return name == "none"
-    if name == "vector":
+    if name in ("vector", _MATCHED_VECTOR):
         return 2 < predictions.num_classes <= rows / _FEWEST_PER_CLASS
     if name == "top_label":
         # Of two classes it would treat both alike, which Platt's need not. A language model must stay foldable.
@@ -221,12 +231,16 @@ def _held_out_scores(evidence: Evidence, names: list[str], rows: Rows) -> dict[s
     return scores
 
 
-def _beats(challenger: dict[str, np.ndarray], leader: dict[str, np.ndarray]) -> bool:
+def _beats(
+    challenger: dict[str, np.ndarray], leader: dict[str, np.ndarray], unrepaired: dict[str, np.ndarray] | None
+) -> bool:
+    """Up to the NLL of `unrepaired`, if that is given, a better confidence is worth a worse NLL."""
     gain = {measure: float(leader[measure][0] - challenger[measure][0]) for measure in leader}
     error = {measure: float(np.std((leader[measure] - challenger[measure])[1:])) + 1e-9 for measure in leader}
     if gain["ece"] < -2 * error["ece"] and gain["top_label_brier"] < 2 * error["top_label_brier"]:
         return False
     if "nll" in gain and gain["nll"] < -max(error["nll"], _AFFORDABLE_NLL):
-        return False
+        is_surer = all(gain[measure] > 2 * error[measure] for measure in ("ece", "top_label_brier"))
+        return is_surer and unrepaired is not None and bool(challenger["nll"][0] < unrepaired["nll"][0])
     # ECE is far noisier than the two proper scores, and holding rows out does not charge it for overfitting.
     return any(gain[measure] > (2 if measure == "ece" else 1) * error[measure] for measure in gain)

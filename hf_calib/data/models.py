@@ -15,10 +15,25 @@ Task = Literal["seq2seq", "causal", "masked", "other"]
 
 def without_wrappers(model: nn.Module) -> Any:
     """The model inside DDP, DataParallel and `torch.compile`. PEFT stays, since it changes what the model computes."""
+    if not hasattr(model, "module") and not hasattr(model, "_orig_mod"):
+        return model  # Accelerate would import DeepSpeed to find that out, which takes seconds and prints.
     return extract_model_from_parallel(model, keep_torch_compile=False)
 
 
+def device_of(model: nn.Module) -> torch.device:
+    """Where its inputs go. Offloaded weights are on no device between calls, and Accelerate moves their inputs."""
+    return next((parameter.device for parameter in model.parameters() if not parameter.is_meta), torch.device("cpu"))
+
+
+def is_partitioned(model: nn.Module) -> bool:
+    """By DeepSpeed's ZeRO-3."""
+    return any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
 def is_sharded(model: nn.Module) -> bool:
+    """By FSDP2 or ZeRO-3, so that a forward pass needs every rank."""
+    if is_partitioned(model):
+        return True
     if not torch.distributed.is_available():
         return False
     from torch.distributed.fsdp import FSDPModule

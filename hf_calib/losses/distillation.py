@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from hf_calib.losses.head import LinearHead, TiledHead, product_dtype
-from hf_calib.losses.linear import Sweep, locate
 from hf_calib.losses.smoothing import exp_without_underflow
+from hf_calib.losses.sweep import Sweep, locate
 
 
 class Teaching(NamedTuple):

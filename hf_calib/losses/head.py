@@ -45,6 +45,8 @@ class TiledHead:
         self.sum_dtype = torch.promote_types(dtype, torch.float32)
         self.num_classes = len(head.weight)
         self.bias, self.offset = self._finite(head.bias), self._finite(head.offset)
+        budget = max(_SMALLEST_BUDGET_BYTES, self.weight.numel() * self.weight.element_size())
+        self.tile_bytes = int(_TILE_SHARE_OF_BUDGET * budget)
         on_cpu = head.weight.device.type == "cpu"
         width = _CPU_BLOCK_CLASSES if on_cpu else math.ceil(self.num_classes / _ACCELERATOR_BLOCKS / 128) * 128
         self.blocks = [slice(at, min(at + width, self.num_classes)) for at in range(0, self.num_classes, width)]
@@ -53,7 +55,8 @@ class TiledHead:
         # A finite stand-in for -inf has the same softmax, and gives 0 rather than NaN when multiplied by 0.
         if shift is None:
             return None
-        return shift.detach().to(self.weight.device, self.sum_dtype).masked_fill(ruled_out(shift), RULED_OUT)
+        shift = shift.detach().to(self.weight.device)
+        return shift.to(self.sum_dtype).masked_fill(ruled_out(shift), RULED_OUT)
 
     def possible_prior(self, prior: Tensor) -> Tensor:
         """The prior, spread over the classes that the head leaves possible."""
@@ -64,9 +67,8 @@ class TiledHead:
 
     def tiles(self, num_rows: int, copies: int = 1) -> list[slice]:
         """Runs of rows of equal size, such that `copies` of their logits stay within the memory budget."""
-        budget = max(_SMALLEST_BUDGET_BYTES, self.weight.numel() * self.weight.element_size())
         row_bytes = copies * self.num_classes * self.sum_dtype.itemsize
-        most = max(1, int(_TILE_SHARE_OF_BUDGET * budget / row_bytes))
+        most = max(1, self.tile_bytes // row_bytes)
         if self.weight.device.type == "cpu":
             most = min(most, _MOST_ROWS)
         size = max(1, math.ceil(num_rows / max(1, math.ceil(num_rows / most))))
@@ -92,11 +94,13 @@ class TiledHead:
         return logits
 
 
-def logit_tiles(hidden: Tensor, labels: Tensor, head: LinearHead) -> Iterator[tuple[Tensor, Tensor]]:
+def logit_tiles(
+    hidden: Tensor, labels: Tensor, head: LinearHead, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor]]:
     """Logits and labels for runs of rows, without gradients. Each tile overwrites the one before."""
-    tiled = TiledHead(head, product_dtype(hidden, head.weight))
-    tiles = tiled.tiles(len(hidden))
-    buffer = hidden.new_empty((tiles[0].stop if tiles else 0, tiled.num_classes), dtype=tiled.sum_dtype)
+    tiled = TiledHead(head, dtype)
+    tiles = tiled.tiles(len(hidden)) or [slice(0, 0)]
+    buffer = hidden.new_empty((tiles[0].stop, tiled.num_classes), dtype=tiled.sum_dtype)
     for tile in tiles:
         rows = hidden[tile].detach().to(tiled.dtype)
         for block in tiled.blocks:

@@ -11,7 +11,7 @@ from hf_calib.errors import InputError
 
 def as_prior(weights: Any, num_classes: int | None = None) -> Tensor:
     """Check non-negative weights, and scale them to sum to 1 in float64. A square matrix has a prior in each row."""
-    prior = torch.as_tensor(weights, dtype=torch.float64, device="cpu").detach()
+    prior = torch.as_tensor(weights.cpu() if isinstance(weights, Tensor) else weights, dtype=torch.float64).detach()
     if (prior.ndim != 1 and prior.shape != prior.shape[:1] * 2) or not prior.ndim:
         raise InputError(
             f"The prior has shape {tuple(prior.shape)}. Give one weight for each class, or a square matrix."
@@ -45,7 +45,7 @@ def prior_like(prior: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
     dtype = torch.promote_types(like.dtype, torch.float32)
     if prior is None:
         return torch.full((num_classes,), 1 / num_classes, dtype=dtype, device=like.device)
-    return prior.to(like.device, dtype)
+    return prior.to(dtype).to(like.device)  # In this order, since Apple's devices take no float64.
 
 
 def _over_other_classes(weights: Tensor) -> Tensor:

@@ -38,17 +38,20 @@ def exp_without_underflow(below_peak: Tensor, out: Tensor | None = None) -> Tens
 
 def prior_mean(values: Tensor, logits: Tensor, prior: Tensor) -> Tensor:
     """Each row's mean of `values` under the prior, spread over the classes that `logits` leave possible."""
-    if not ruled_out(logits.detach().amin(-1)).any():
+    # On an accelerator, waiting to hear that there are none would cost more than the masks do.
+    if logits.device.type == "cpu" and not ruled_out(logits.detach().amin(-1)).any():
         return (values * prior).sum(-1)
     impossible = ruled_out(logits)
     weights = prior.masked_fill(impossible, 0)
     return (values.masked_fill(impossible, 0) * weights).sum(-1) / weights.sum(-1).clamp_min(1e-30)
 
 
-def smoothed_loss_sums(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor | None) -> LossSums:
-    """`prior` is None or comes from `as_prior`."""
+def smoothed_loss_sums(
+    logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor | None, count: int | None = None
+) -> LossSums:
+    """`prior` is None or comes from `as_prior`. `count` is as in `real_rows`."""
     num_classes = logits.shape[-1]
-    logits, labels = real_rows(logits, labels, num_classes)
+    logits, labels = real_rows(logits, labels, num_classes, count)
     log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
     nll = -log_probs.gather(1, labels[:, None]).sum()
     if smoothing == 0:

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from hf_calib.losses.accelerated import KernelSweep, can_use_kernel
+from hf_calib.losses.head import LinearHead, TiledHead, logit_tiles
 from hf_calib.losses.priors import for_labels, prior_like
 from hf_calib.losses.smoothing import exp_without_underflow, prior_mean
 
@@ -60,6 +62,34 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
     brier = exponentials.square_().sum(-1) / total.square() - 2 * (-nll).exp() + 1
     loss = nll if under_prior is None else (1 - smoothing) * nll + smoothing * (log_total - under_prior)
     return Scores(labels, predicted, 1 / total, nll, brier.clamp_min(0), entropy, loss)
+
+
+class Scorer(NamedTuple):
+    """`score` with its settings. Unlike any other function of the logits, the kernel can compute it."""
+
+    smoothing: float = 0.0
+    prior: Tensor | None = None
+
+    def __call__(self, logits: Tensor, labels: Tensor) -> Scores:
+        return score(logits, labels, self.smoothing, self.prior)
+
+
+class HeadInput(NamedTuple):
+    """All that the logits of a batch's real targets follow from. `dtype` is that of the products."""
+
+    rows: Tensor
+    labels: Tensor
+    head: LinearHead
+    dtype: torch.dtype
+
+    def measured(self, of_logits: Callable[[Tensor, Tensor], Columns]) -> Columns:
+        """What `of_logits` says of each row, a tile at a time."""
+        rows, labels, head, dtype = self
+        if isinstance(of_logits, Scorer) and can_use_kernel(head, dtype):
+            prior = prior_like(of_logits.prior, len(head.weight), rows.new_empty(0, dtype=dtype))
+            sweep = KernelSweep(rows, TiledHead(head, dtype), of_logits.smoothing, prior, [False] * 4)
+            return cast(Columns, Scores(label=labels, **sweep.row_figures(labels)._asdict()))
+        return concatenated([of_logits(*tile) for tile in logit_tiles(rows, labels, head, dtype)])
 
 
 class Derivatives(NamedTuple):

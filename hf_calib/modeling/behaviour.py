@@ -10,6 +10,8 @@ from torch import Tensor
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
 
+LABEL_NAMES = ("labels", "shift_labels")
+
 
 @dataclass(frozen=True)
 class Alignment:
@@ -44,13 +46,17 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class HeadRecipe:
-    """Where the output layer is, and what the model does to its output: `cap·tanh(scale·z/cap) + offset`."""
+    """Where the output layer is, and what the model does to its output: `cap·tanh(scale·z/cap) + offset`.
+
+    With `needs_every_row`, the model cannot go on with made-up logits for only one row of the batch.
+    """
 
     name: str
     scale: float = 1.0
     cap: float | None = None
     fixed_offset: Tensor | None = None
     trained_offset_name: str | None = None
+    needs_every_row: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,11 +92,11 @@ def own_loss_and_logits(outputs: Any) -> tuple[Tensor | None, Tensor | None]:
 
 
 def has_labels(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and any(batch.get(name) is not None for name in ("labels", "shift_labels"))
+    return isinstance(batch, Mapping) and any(batch.get(name) is not None for name in LABEL_NAMES)
 
 
 def without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in batch.items() if name not in ("labels", "shift_labels")}
+    return {name: value for name, value in batch.items() if name not in LABEL_NAMES}
 
 
 def predicts_tokens(model: Any, behaviour: Behaviour) -> bool:

@@ -1,7 +1,7 @@
 """Run a computation in place of a model's output layer, for one forward pass.
 
 It runs inside the layer's own `forward`, which is the only place where FSDP2 and autocast are sure to have the weight
-whole and the precision set. The model goes on with a stand-in of one position a row.
+whole and the precision set. The model goes on with a stand-in of one position.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,16 +17,22 @@ from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
 
 
+def is_dispatched(module: nn.Module) -> bool:
+    """Whether Accelerate moves this module's inputs or weights for each call, as under a device map."""
+    return "_hf_hook" in vars(module)
+
+
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    earlier = vars(module).get("forward")
-    vars(module)["forward"] = forward
+    name = "_old_forward" if is_dispatched(module) else "forward"  # Inside Accelerate's hook.
+    earlier = vars(module).get(name)
+    vars(module)[name] = forward
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[name]
         if earlier is not None:
-            vars(module)["forward"] = earlier
+            vars(module)[name] = earlier
 
 
 def depend_on(tensor: Tensor) -> Tensor:
@@ -34,8 +40,8 @@ def depend_on(tensor: Tensor) -> Tensor:
     return tensor.flatten()[:0].sum().float()
 
 
-def stand_in(hidden: Tensor, values: Tensor) -> Tensor:
-    return values.to(hidden.device).expand(len(hidden), 1, -1).clone()
+def stand_in(hidden: Tensor, values: Tensor, for_every_row: bool) -> Tensor:
+    return values.to(hidden.device).expand(len(hidden) if for_every_row else 1, 1, -1).clone()
 
 
 def telltale_logits(num_classes: int) -> Tensor:
@@ -44,16 +50,16 @@ def telltale_logits(num_classes: int) -> Tensor:
     return torch.logspace(-1, 3, num_classes) * signs
 
 
-def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float) -> bool:
+def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float) -> Tensor:
     """Whether `head`'s scale, cap and offset turn the `given` logits into those that the model `returned`."""
     if returned.shape[1:] != (1, len(head.weight)):
-        return False
+        return torch.tensor(False)
     expected = head.scale * given[: len(head.weight)].to(returned.device)
     expected = expected if head.cap is None else head.cap * (expected / head.cap).tanh()
     if head.offset is not None:
         expected = expected + head.offset.detach().to(returned.device)
     close = torch.isclose(returned.float(), expected, rtol=tolerance, atol=tolerance)
-    return bool((close | (ruled_out(returned) & ruled_out(expected))).all())
+    return (close | (ruled_out(returned) & ruled_out(expected))).all()
 
 
 class HeadCapture:
@@ -61,17 +67,24 @@ class HeadCapture:
         self._model, self._recipe, self._num_classes = model, recipe, num_classes
         self._layer = cast(nn.Linear, model.get_submodule(recipe.name))
         self._telltale_logits = telltale_logits(self._layer.out_features)
+        self._fixed_offset = recipe.fixed_offset
+        self.is_faithful = torch.tensor(True)
         self._compute: Any = None
         self._results: list[tuple[Any, LinearHead]] = []
         # One function for all steps: torch.compile would trace the model again for each new one.
         self._forward = torch.compiler.disable(self._in_place_of_the_head)
 
     def run(
-        self, model: nn.Module, inputs: Mapping[str, Any], compute: Callable[[Tensor, LinearHead], Any]
+        self,
+        model: nn.Module,
+        inputs: Mapping[str, Any],
+        compute: Callable[[Tensor, LinearHead], Any],
+        checks_later: bool = False,
     ) -> tuple[Any, Any]:
         """The model's outputs, and the tuple that `compute` returned, whose first tensor alone may need gradients.
 
         The tuple is None if a compiled graph went past the layer. The outputs then hold the real logits.
+        With `checks_later`, the caller answers for `check`, and the host does not wait for the device here.
         """
         self._compute = compute
         try:
@@ -82,12 +95,21 @@ class HeadCapture:
         if not results:
             return outputs, None
         (result, head), logits = results[0], own_loss_and_logits(outputs)[1]
-        if len(results) > 1 or logits is None or not follows(head, self._telltale_logits, logits.detach(), 0.02):
+        if len(results) > 1 or logits is None:
+            self.is_faithful = torch.tensor(False)
+        else:
+            self.is_faithful = follows(head, self._telltale_logits, logits.detach(), 0.02) & self.is_faithful
+        if not checks_later or self.is_faithful.device.type == "cpu":
+            self.check()
+        return outputs, result
+
+    def check(self) -> None:
+        is_faithful, self.is_faithful = bool(self.is_faithful), torch.tensor(True)
+        if not is_faithful:
             raise RuntimeError(
                 "The model no longer treats its logits as it did when it was probed, so the fused loss would be wrong. "
                 "Build a new trainer after changing the model, or set fused_loss=False."
             )
-        return outputs, result
 
     def _in_place_of_the_head(self, hidden: Tensor) -> Tensor:
         weight: Tensor
@@ -95,11 +117,13 @@ class HeadCapture:
         recipe, weight, bias = self._recipe, self._layer.weight, self._layer.bias
         if len(weight) > self._num_classes:
             weight, bias = weight[: self._num_classes], None if bias is None else bias[: self._num_classes]
-        offset = recipe.fixed_offset
+        # Kept on the device, since a copy to it makes the host wait too.
+        self._telltale_logits = self._telltale_logits.to(hidden.device)
+        offset = self._fixed_offset = None if self._fixed_offset is None else self._fixed_offset.to(hidden.device)
         if recipe.trained_offset_name:
             offset = reduce(getattr, recipe.trained_offset_name.split("."), self._model).flatten()  # type: ignore
         head = LinearHead(weight, bias, offset, recipe.scale, recipe.cap)
         result = self._compute(hidden, head)
         # FSDP2 frees the offset's memory when the layer returns.
         self._results.append((result, head._replace(offset=None if offset is None else offset.detach().clone())))
-        return stand_in(hidden, self._telltale_logits) + depend_on(result[0])
+        return stand_in(hidden, self._telltale_logits, recipe.needs_every_row) + depend_on(result[0])

@@ -68,7 +68,7 @@ def logits_of(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
         logits = own_loss_and_logits(model(**inputs))[1]
     if logits is None:
         raise InputError(f"{type(model).__name__} returns no logits, so there is nothing to calibrate.")
-    return logits.double().cpu()
+    return logits.cpu().double()
 
 
 def mismatch(logits: Tensor, expected: Tensor) -> float:

@@ -1,7 +1,7 @@
 """Find a model's output layer, and measure what the model does to that layer's output."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hf_calib.losses.head import LinearHead, product_dtype
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
-from hf_calib.modeling.capture import follows, forward_replaced, stand_in, telltale_logits
+from hf_calib.modeling.capture import follows, forward_replaced, is_dispatched, stand_in, telltale_logits
 from hf_calib.modeling.trials import trial
 
 _BEYOND_ANY_CAP = 1e8
@@ -50,7 +50,8 @@ def find_head(logits: Tensor, calls: list[LayerCall]) -> LayerCall:
     if not wide:
         raise CannotFuse("its logits do not come from a linear layer")
     head = wide[-1]
-    if type(head.layer).forward is not nn.Linear.forward or "forward" in vars(head.layer):
+    is_patched = "forward" in vars(head.layer) and not is_dispatched(head.layer)
+    if type(head.layer).forward is not nn.Linear.forward or is_patched:
         raise CannotFuse(f"its output layer {head.name} is not a plain nn.Linear")
     if sum(call.layer is head.layer for call in calls) > 1:
         raise CannotFuse(f"it calls its output layer {head.name} more than once")
@@ -66,9 +67,18 @@ def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_c
     """
     if len(head.output_shape) != 3:
         raise CannotFuse("it does not predict a sequence of tokens")
+    # One row keeps the memory apart from the batch's size. A batch of one cannot show that the model accepts it.
+    if head.output_shape[0] > 1:
+        with suppress(Exception):
+            return _fitted(model, inputs, head, num_classes, needs_every_row=False)
+    return _fitted(model, inputs, head, num_classes, needs_every_row=True)
 
+
+def _fitted(
+    model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_classes: int, needs_every_row: bool
+) -> HeadRecipe:
     def respond(values: Tensor) -> Tensor:
-        with forward_replaced(head.layer, lambda hidden: stand_in(hidden, values)):
+        with forward_replaced(head.layer, lambda hidden: stand_in(hidden, values, needs_every_row)):
             logits = own_loss_and_logits(model(**inputs))[1]
         if logits is None or logits.shape[1:] != (1, num_classes):
             raise CannotFuse(f"more than {head.name} goes into its logits, as with an adapter on the output layer")
@@ -91,7 +101,7 @@ def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_c
     if not follows(fitted, telltale_logits(width), returned, max(1e-5, 4 * torch.finfo(returned.dtype).eps)):
         raise CannotFuse(f"it alters the output of {head.name} by more than a scale, a soft cap and a bias")
     fixed_offset = offset if offset.any() and not trained_offset_name else None
-    return HeadRecipe(head.name, scale, cap, fixed_offset, trained_offset_name)
+    return HeadRecipe(head.name, scale, cap, fixed_offset, trained_offset_name, needs_every_row)
 
 
 def _trained_offset(model: nn.Module, logits: Tensor, injected: Tensor) -> str | None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_calib.data.models import device_of
 from hf_calib.data.source import seeded
 from hf_calib.losses.smoothing import ruled_out
 
@@ -42,7 +43,7 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
     ]
     config = getattr(model, "config", None)
     problem_type = getattr(config, "problem_type", None)
-    device = next(model.parameters()).device
+    device = device_of(model)
     accelerators = [] if device.type == "cpu" else [device]
     with ExitStack() as stack:
         stack.enter_context(seeded(0))
@@ -63,7 +64,9 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
                 setattr(module, name, buffer)
 
 
-def _loss_and_sketches(model: nn.Module, compute_loss: Callable[[], Tensor]) -> tuple[float, dict[str, Tensor]]:
+def _loss_and_sketches(
+    model: nn.Module, compute_loss: Callable[[], Tensor], with_gradients: bool
+) -> tuple[float, dict[str, Tensor]]:
     """The loss, and each parameter's gradient times a fixed vector. A gradient is freed as soon as it is complete."""
     sketches: dict[str, Tensor] = {}
 
@@ -79,12 +82,12 @@ def _loss_and_sketches(model: nn.Module, compute_loss: Callable[[], Tensor]) -> 
 
     with ExitStack() as stack, trial(model, gradients=True):
         for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
+            if parameter.requires_grad and with_gradients:
                 stack.callback(setattr, parameter, "grad", parameter.grad)
                 parameter.grad = None
                 stack.callback(parameter.register_post_accumulate_grad_hook(partial(sketch, name)).remove)
         loss = compute_loss()
-        if loss.requires_grad:
+        if loss.requires_grad and with_gradients:
             loss.backward()
     return loss.item(), sketches
 
@@ -93,14 +96,19 @@ class Reference:
     """A loss and its gradients, and how far rounding alone may move them. `dtype` is that of the head's product."""
 
     def __init__(
-        self, model: nn.Module, compute_loss: Callable[[], Tensor], dtype: torch.dtype, logits: Tensor
+        self,
+        model: nn.Module,
+        compute_loss: Callable[[], Tensor],
+        dtype: torch.dtype,
+        logits: Tensor,
+        with_gradients: bool,
     ) -> None:
-        self._model = model
-        self._loss, self._sketches = _loss_and_sketches(model, compute_loss)
+        self._measure = partial(_loss_and_sketches, model, with_gradients=with_gradients)
+        self._loss, self._sketches = self._measure(compute_loss)
         self._rounding: dict[str, float] = {}
         if dtype.itemsize < 4:
             # In 16 bits it depends on the model. A multiple of the same loss rounds otherwise, and shows how much.
-            again = _loss_and_sketches(model, lambda: 0.7 * compute_loss())[1]
+            again = self._measure(lambda: 0.7 * compute_loss())[1]
             self._rounding = {name: float((again[name] / 0.7 - each).norm()) for name, each in self._sketches.items()}
             self._tolerance = 0.1
         elif logits.device.type != "cpu":
@@ -112,7 +120,7 @@ class Reference:
 
     def first_difference(self, compute_loss: Callable[[], Tensor]) -> str | None:
         """Name the loss or the parameter on which another way to compute it differs."""
-        loss, sketches = _loss_and_sketches(self._model, compute_loss)
+        loss, sketches = self._measure(compute_loss)
         if not abs(self._loss - loss) <= self._tolerance / 10 * max(1, abs(self._loss)):
             return "the loss"
         # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding noise.

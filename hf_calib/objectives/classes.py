@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_calib.losses import classes
-from hf_calib.losses.checks import IGNORE_INDEX, check_soft_labels
+from hf_calib.losses.checks import IGNORE_INDEX, are_distributions, check_soft_labels, real_places
 from hf_calib.losses.priors import prior_like
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits
 from hf_calib.modeling.trials import overridden
@@ -42,30 +42,40 @@ class ClassObjective(TokenObjective):
             check_soft_labels(batch["labels"], self.behaviour.num_classes)
         return super().count_targets(batch)
 
-    def _distributions(self, batch: Mapping[str, Any]) -> Tensor:
+    def _distributions(self, batch: Mapping[str, Any], real: Tensor) -> Tensor:
         """`[real targets, classes]`."""
-        targets = self.targets(batch)
-        real = targets != IGNORE_INDEX
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
             return batch["labels"][real].float()
-        return F.one_hot(targets[real].long(), self.behaviour.num_classes).float()
+        return F.one_hot(self.targets(batch).flatten()[real].long(), self.behaviour.num_classes).float()
 
-    def total_weight(self, batch: Mapping[str, Any]) -> float:
-        if self.class_weights is None:
-            return super().total_weight(batch)
-        return float((self._distributions(batch).cpu().double() @ self.class_weights).sum())
+    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+        count, weight, faults = super().tally(batch)
+        labels, targets = batch.get("labels", batch.get("shift_labels")), self.targets(batch).long()
+        if labels.is_floating_point():
+            if labels.shape[1:] != (self.behaviour.num_classes,):
+                check_soft_labels(labels, self.behaviour.num_classes)
+            faults = faults + ~are_distributions(labels)
+        if self.class_weights is not None:
+            self.class_weights = self.class_weights.to(count.dtype).to(count.device)
+            if labels.is_floating_point():
+                weights = labels.to(count.dtype) @ self.class_weights
+            else:
+                weights = self.class_weights[targets.clamp(0, self.behaviour.num_classes - 1)]
+            weight = weights.masked_fill(targets == IGNORE_INDEX, 0).sum()
+        return torch.stack([count, weight, faults])
 
     def terms(
         self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
     ) -> tuple[Terms, Any]:
-        args, targets, labels = self.args, self.targets(batch), self._distributions(batch)
-        real, generator = targets != IGNORE_INDEX, np.random.default_rng(step.seed)
+        args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
+        real = real_places(targets, self.count_targets(batch) if step.count is None else step.count)
+        labels = self._distributions(batch, real)
         # Without a seed this is no training step, and the input stays clean.
         seen = dict(batch)
         if args.mixup_alpha and step.seed and len(labels):
             partners, shares = mixup_draw(len(labels), args.mixup_alpha, generator)
             images = batch["pixel_values"].clone()
-            images[real.flatten()] = mixed(images[real.flatten()], partners, shares)
+            images[real] = mixed(images[real], partners, shares)
             seen["pixel_values"], labels = images, mixed(labels, partners, shares)
         both = seen
         if perturbs := bool(args.macs and args.consistency_weight and step.seed):
@@ -88,14 +98,20 @@ class ClassObjective(TokenObjective):
         all_logits: Any = own_loss_and_logits(outputs)[1]
 
         def at_real(values: Tensor) -> Tensor:
-            return at_targets(values, targets)[real.to(values.device)].to(
-                labels.device, torch.promote_types(values.dtype, torch.float32)
+            return (
+                at_targets(values, targets)
+                .flatten(0, -2)[real.to(values.device)]
+                .to(labels.device, torch.promote_types(values.dtype, torch.float32))
             )
 
         logits = at_real(all_logits[: len(targets)])
         log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
         smoothed = classes.smoothed_targets(labels, step.smoothing, prior_like(self.prior, logits.shape[-1], logits))
-        weights = None if self.class_weights is None else (self.class_weights / step.mean_weight).to(logits)
+        weights = (
+            None
+            if self.class_weights is None
+            else (self.class_weights / step.mean_weight).to(logits.dtype).to(logits.device)
+        )
         weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, weights, args.focal_gamma))}
         if self.teacher is not None and self.distill_weight:
             weighted["label_loss"] = (1 - self.distill_weight, weighted["label_loss"][1])
@@ -116,7 +132,7 @@ class ClassObjective(TokenObjective):
         parts = {"nll": classes.label_loss(log_probs.detach(), labels).sum()}
         if len(weighted) > 1:
             parts |= {name: values.sum() for name, (_, values) in weighted.items()}
-        return self._with_auxiliary_loss(Terms(loss, parts, real.sum()), outputs, both), outputs
+        return self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, both), outputs
 
 
 @contextmanager

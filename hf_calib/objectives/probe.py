@@ -24,7 +24,9 @@ class NotCrossEntropy(Exception):
     """The model's own loss is of another kind. The message says how."""
 
 
-def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> Behaviour:
+def probe(
+    model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "", compares_gradients: bool = True
+) -> Behaviour:
     """The cheapest way to reproduce the model's own loss and gradients. With `why_unfused`, fusing is not tried."""
     batch = _with_plain_labels(model, batch)
     batch, logits, calls, needs_labels = _first_pass(model, batch)
@@ -54,7 +56,7 @@ def probe(model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "") -> 
 
     weights: dict[str, float] = {}
     own_loss = (lambda: _own_loss(model(**batch), weights)) if has_own_loss else partial(loss_under, plain)
-    reference = Reference(model, own_loss, head.dtype if head else logits.dtype, logits)
+    reference = Reference(model, own_loss, head.dtype if head else logits.dtype, logits, compares_gradients)
     plain = replace(plain, auxiliary_weights=weights)
     if head and not why_unfused:
         try:

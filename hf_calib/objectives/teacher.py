@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_calib.data.labels import match_classes
-from hf_calib.data.models import forward_arguments, with_decoder_inputs, without_wrappers
+from hf_calib.data.models import device_of, forward_arguments, with_decoder_inputs, without_wrappers
 from hf_calib.errors import InputError
 from hf_calib.losses.head import LinearHead
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits, without_labels
@@ -26,13 +26,13 @@ class Teacher:
         self.model = without_wrappers(model).requires_grad_(False).eval()
         if getattr(model, "hf_device_map", None) is None:
             self.model.to(args.device)
-        self._device = next(self.model.parameters()).device
+        self._device = device_of(self.model)
         self._precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
         self._arguments = forward_arguments(self.model)
         self._processor, self._student_processor = processor or self._own_processor(), student_processor
         self._formats = self._pixel_formats() if "pixel_values" in self._arguments else None
         self._class_order: list[int] | None = None
-        self._capture: HeadCapture | None = None
+        self.capture: HeadCapture | None = None
 
     def _own_processor(self) -> Any:
         from transformers import AutoImageProcessor, AutoTokenizer
@@ -94,8 +94,8 @@ class Teacher:
                 "The teacher predicts other tokens than the student, or at other positions. "
                 "Choose one of the same kind."
             )
-        self._capture = HeadCapture(self.model, behaviour.head, behaviour.num_classes) if behaviour.head else None
-        return self._capture is not None
+        self.capture = HeadCapture(self.model, behaviour.head, behaviour.num_classes) if behaviour.head else None
+        return self.capture is not None
 
     def inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if (
@@ -131,11 +131,13 @@ class Teacher:
         return logits.float() if self._class_order is None else logits.float()[..., self._class_order]
 
     @torch.no_grad()
-    def hidden_and_head(self, batch: Mapping[str, Any], targets: Tensor) -> tuple[Tensor, LinearHead]:
-        assert self._capture is not None
+    def hidden_and_head(
+        self, batch: Mapping[str, Any], targets: Tensor, checks_later: bool
+    ) -> tuple[Tensor, LinearHead]:
+        assert self.capture is not None
         with self._autocast():
-            return self._capture.run(
-                self.model, self.inputs(batch), lambda hidden, head: (at_targets(hidden, targets), head)
+            return self.capture.run(
+                self.model, self.inputs(batch), lambda hidden, head: (at_targets(hidden, targets), head), checks_later
             )[1]
 
 

@@ -6,19 +6,28 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_calib.data.models import with_decoder_inputs
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX, check_labels, real_rows
+from hf_calib.losses.checks import IGNORE_INDEX, check_labels, outside_vocabulary, real_rows
 from hf_calib.losses.classes import distillation
 from hf_calib.losses.distillation import DistillingSweep, Teaching
-from hf_calib.losses.head import LinearHead, logit_tiles
-from hf_calib.losses.linear import Sweep, swept_sums
+from hf_calib.losses.head import LinearHead, product_dtype
+from hf_calib.losses.linear import swept_sums
 from hf_calib.losses.smoothing import smoothed_loss_sums
-from hf_calib.metrics.scores import Columns, concatenated
-from hf_calib.modeling.behaviour import Behaviour, at_targets, has_labels, own_loss_and_logits, without_labels
+from hf_calib.metrics.scores import Columns, HeadInput
+from hf_calib.modeling.behaviour import (
+    LABEL_NAMES,
+    Behaviour,
+    at_targets,
+    has_labels,
+    own_loss_and_logits,
+    without_labels,
+)
 from hf_calib.modeling.capture import HeadCapture, depend_on
+from hf_calib.objectives.memo import Memo
 from hf_calib.objectives.teacher import Teacher
 
 logger = logging.getLogger(__name__)
@@ -33,11 +42,16 @@ class Terms(NamedTuple):
 
 
 class Step(NamedTuple):
-    """What changes from batch to batch. Only a training step has a `seed`, for its mixing and noise."""
+    """What changes from batch to batch. Only a training step has a `seed`, for its mixing and noise.
+
+    `count` is the number of the batch's real targets, if they were counted and checked. Nothing is then read back
+    from the device, and a failure shows as a loss of NaN, which `TokenObjective.explain_nan` can explain.
+    """
 
     smoothing: float
     seed: tuple[int, ...] = ()
     mean_weight: float = 1.0
+    count: int | None = None
 
 
 class TokenObjective:
@@ -63,41 +77,44 @@ class TokenObjective:
 
     def count_targets(self, batch: Mapping[str, Any]) -> int:
         """Also refuses a label outside the vocabulary, before an embedding or a kernel meets it."""
-        if not has_labels(batch):
-            raise InputError(f"A batch has no labels, only {sorted(batch)}. Add them in the dataset or the collator.")
-        targets = self.targets(batch)
+        targets = self.targets(_labelled(batch))
         check_labels(targets, self.behaviour.num_classes)
         return int((targets != IGNORE_INDEX).sum())
 
-    def total_weight(self, batch: Mapping[str, Any]) -> float:
-        """What the label loss is divided by."""
-        return float((self.targets(batch) != IGNORE_INDEX).sum())
+    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+        """On the batch's device: its real targets, their total weight, and the faults that `count_targets` names."""
+        targets = self.targets(_labelled(batch))
+        count, faults = (targets != IGNORE_INDEX).sum(), outside_vocabulary(targets, self.behaviour.num_classes).sum()
+        return torch.stack([count, count, faults]).to(widest_float(targets.device))
 
     def terms(
         self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
     ) -> tuple[Terms, Any]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
         targets, num_classes = self.targets(batch), self.behaviour.num_classes
-        teacher, kind = self.teacher if self.distill_weight else None, Sweep
+        teacher, kind, count = self.teacher if self.distill_weight else None, None, step.count
         if teacher is not None and self._capture and not keep_logits:
-            hidden, head = teacher.hidden_and_head(batch, targets)
+            hidden, head = teacher.hidden_and_head(batch, targets, checks_later=count is not None)
             teaching = Teaching(
-                real_rows(hidden, targets, num_classes)[0], head, self.distill_weight, self.distill_temperature
+                real_rows(hidden, targets, num_classes, count)[0], head, self.distill_weight, self.distill_temperature
             )
-            kind = partial(DistillingSweep, teaching)  # type: ignore[assignment]
+            kind = partial(DistillingSweep, teaching)
 
         def fused(hidden: Tensor, head: LinearHead) -> tuple[Tensor, ...]:
-            return swept_sums(at_targets(hidden, targets), head, targets, step.smoothing, self.prior, kind)
+            return swept_sums(at_targets(hidden, targets), head, targets, step.smoothing, self.prior, kind, count)
 
-        outputs, sums = self._forward(model, batch, None if keep_logits else fused)
+        outputs, sums = self._forward(model, batch, None if keep_logits else fused, checks_later=count is not None)
         logits: Any = own_loss_and_logits(outputs)[1]
         if sums is not None:
-            sums = (sums[0] + depend_on(logits), *sums[1:])
+            loss = sums[0] + depend_on(logits).to(sums[0].device)
+            for capture in self._captures:
+                loss = loss + torch.where(capture.is_faithful, 0.0, torch.nan).to(loss.device)
+            sums = (loss, *sums[1:])
         else:
-            sums = smoothed_loss_sums(at_targets(logits, targets), targets, step.smoothing, self.prior)
+            sums = smoothed_loss_sums(at_targets(logits, targets), targets, step.smoothing, self.prior, count)
             if teacher is not None:
                 pair = (
-                    real_rows(at_targets(each, targets), targets, num_classes)[0]
+                    real_rows(at_targets(each, targets), targets, num_classes, count)[0]
                     for each in (logits, teacher.logits(batch))
                 )
                 distilled = distillation(next(pair), next(pair).to(logits.device), self.distill_temperature).sum()
@@ -107,13 +124,23 @@ class TokenObjective:
             Terms(sums[0], parts, (targets != IGNORE_INDEX).sum()), outputs, batch
         ), outputs
 
+    @property
+    def _captures(self) -> list[HeadCapture]:
+        return [capture for capture in (self._capture, self.teacher and self.teacher.capture) if capture]
+
+    def explain_nan(self) -> None:
+        """Raises if the cause lies with the fused loss."""
+        for capture in self._captures:
+            capture.check()
+
     def _with_auxiliary_loss(self, terms: Terms, outputs: Any, batch: Mapping[str, Any]) -> Terms:
         """The model's own extra loss is a mean, so it enters the sum once for each target."""
         own_loss, logits = own_loss_and_logits(outputs)
         if self.behaviour.needs_labels and own_loss is not None and logits is not None:
             own_targets = self.targets(self._inputs(batch))
-            nll = smoothed_loss_sums(at_targets(logits, own_targets), own_targets, 0.0, None).loss
-            mean = own_loss.mean() - nll / (own_targets != IGNORE_INDEX).sum()
+            own_logits = at_targets(logits, own_targets).flatten(0, -2)
+            nll = F.cross_entropy(own_logits.to(terms.loss.dtype), own_targets.flatten().long().to(logits.device))
+            mean = own_loss.mean() - nll
         elif self.behaviour.auxiliary_weights:
             mean = torch.stack(
                 [weight * outputs[name].mean() for name, weight in self.behaviour.auxiliary_weights.items()]
@@ -130,14 +157,24 @@ class TokenObjective:
         batch: Mapping[str, Any],
         of_logits: Callable[[Tensor, Tensor], Columns],
         keep_logits: bool = False,
+        memo: Memo | None = None,
     ) -> tuple[Columns, Any]:
-        """What `of_logits` says of each real target's logits and label, row by row, and the model's outputs."""
+        """What `of_logits` says of each real target's logits and label, row by row, and the model's outputs.
+
+        The model does not run, and the outputs are None, if `memo` has met this batch.
+        """
         targets, num_classes = self.targets(batch), self.behaviour.num_classes
+        key = memo.key(batch) if memo is not None and self.is_fused and not keep_logits else None
+        if memo is not None and (known := memo.get(key)) is not None:
+            with torch.autocast(known.rows.device.type, enabled=False):
+                return known.measured(of_logits), None
 
         def fused(hidden: Tensor, head: LinearHead) -> Columns:
             rows, labels = real_rows(at_targets(hidden, targets), targets, num_classes)
-            tiles = logit_tiles(rows, labels, head) if len(labels) else [(rows.new_empty(0, num_classes), labels)]
-            return concatenated([of_logits(*tile) for tile in tiles])
+            given = HeadInput(rows, labels, head, product_dtype(rows, head.weight))
+            if memo is not None:
+                memo.put(key, given)
+            return given.measured(of_logits)
 
         outputs, found = self._forward(model, batch, None if keep_logits else fused)
         if found is None:
@@ -152,16 +189,29 @@ class TokenObjective:
             return without_labels(inputs)
         if "labels" in inputs and inputs["labels"].is_floating_point():
             inputs["labels"] = self.targets(batch)
-        if (self.targets(batch) == IGNORE_INDEX).all():
-            # The model's own mean over no targets is NaN. Any labels will do, since the result is weighted by zero.
-            return {**without_labels(inputs), "labels": torch.zeros_like(inputs["labels"])}
-        return inputs
+        # The model's own mean over no targets is NaN. Any labels will do then, since the result is weighted by zero.
+        is_empty = (self.targets(batch) == IGNORE_INDEX).all()
+        return inputs | {
+            name: inputs[name].masked_fill(is_empty, 0) for name in LABEL_NAMES if inputs.get(name) is not None
+        }
 
-    def _forward(self, model: nn.Module, batch: Mapping[str, Any], fused: Any) -> tuple[Any, Any]:
+    def _forward(
+        self, model: nn.Module, batch: Mapping[str, Any], fused: Any, checks_later: bool = False
+    ) -> tuple[Any, Any]:
         if not self._capture or fused is None:
             return model(**self._inputs(batch)), None
-        outputs, result = self._capture.run(model, self._inputs(batch), fused)
+        outputs, result = self._capture.run(model, self._inputs(batch), fused, checks_later)
         if result is None:
             logger.warning("Using the unfused loss from here on: the model went past its output layer's forward.")
             self._capture = None
         return outputs, result
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def _labelled(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not has_labels(batch):
+        raise InputError(f"A batch has no labels, only {sorted(batch)}. Add them in the dataset or the collator.")
+    return batch

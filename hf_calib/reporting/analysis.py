@@ -138,7 +138,9 @@ def fitted_to(
     validation = _like(test, validation)
     fitted = fitting.fit_calibration(request, validation, reserved and _like(test, reserved), stored, threshold)
     if np.array_equal(validation.confidence, test.confidence):
-        fitted.notes.insert(0, "The validation data is the test data, so the repaired figures are too hopeful.")
+        fitted.notes.insert(
+            0, "The repair is measured on the rows that it was fitted on, so its figures are too hopeful."
+        )
     if (
         validation.probs is not None
         and not fitted.calibration.folded

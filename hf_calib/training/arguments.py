@@ -121,7 +121,18 @@ def completed(args: TrainingArguments | None) -> CalibArguments:
         if _lower_is_better(args.metric_for_best_model):
             args.greater_is_better = False
     check_arguments(args)
+    if args.use_liger_kernel:
+        args.liger_kernel_config = _without_liger_loss(args.liger_kernel_config or {})
     return args
+
+
+def _without_liger_loss(config: dict[str, bool]) -> dict[str, bool]:
+    """Liger's other kernels combine with our loss."""
+    losses = ("fused_linear_cross_entropy", "cross_entropy")
+    for name in losses:
+        if config.get(name):
+            raise InputError(f"liger_kernel_config asks for {name}, but this trainer has a loss of its own. Drop that.")
+    return config | dict.fromkeys(losses, False)
 
 
 def check_arguments(args: CalibArguments) -> None:

@@ -2,9 +2,8 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +16,13 @@ from hf_calib.data.models import is_seq2seq, without_wrappers
 from hf_calib.data.source import Source
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.calibration import Reliability
-from hf_calib.metrics.scores import Scores, score
+from hf_calib.metrics.scores import Scorer, Scores
 from hf_calib.modeling.behaviour import has_labels
 from hf_calib.modeling.generation import at_stock_width, generate, padding_token
 from hf_calib.modeling.trials import observing, overridden
+from hf_calib.objectives.memo import Memo
 from hf_calib.objectives.tokens import TokenObjective
-from hf_calib.training import ranks
+from hf_calib.training import ranks, sharding
 from hf_calib.training.evaluation import Evaluation, stock_predictions
 
 
@@ -59,12 +59,21 @@ class Evaluator:
         self._scoring: Scoring | None = None
         self.current: Evaluation | None = None
         self.own_keys: set[str] = set()
+        self._memo: Memo | None = None
         self.forget()
 
     def forget(self) -> None:
         self.results: dict[str, float] = {}
         self.reliability: Reliability | None = None
         self._reliability_step = 0
+        self._memo = self._memo and Memo()
+
+    @contextmanager
+    def reusing_passes(self) -> Iterator[None]:
+        """In here, nothing may change the weights without calling `forget`."""
+        is_new = self._memo is None and sharding.weights_stay_in_place(self._trainer)
+        with overridden(self, _memo=Memo()) if is_new else nullcontext():
+            yield
 
     def keep_from_training(self, history: list[dict[str, Any]], step: int) -> None:
         """What was measured during training describes the final weights only if it was at their step."""
@@ -180,7 +189,7 @@ class Evaluator:
         if objective is not None:
             keep_logits = wants_logits and predictions is None
             with trainer._kernels(model):
-                scores, outputs = objective.measure(model, batch, partial(self._score, objective.prior), keep_logits)
+                scores, outputs = objective.measure(model, batch, self._scorer(objective), keep_logits, self._memo)
             if self.current is not None:
                 self.current.add(scores, batch, loss, is_ours)
             loss = scores.loss.sum() / max(1, len(scores.loss)) if loss is None else loss
@@ -193,28 +202,31 @@ class Evaluator:
             labels = None if labels is None else at_stock_width(labels, trainer.model, IGNORE_INDEX)
         return (loss, None, None) if predictions is None else (loss, predictions, labels)
 
-    def _score(self, prior: Tensor | None, logits: Tensor, labels: Tensor) -> Scores:
-        if self._scoring is not None and self._scoring.repair.method != "none":
-            logits = self._scoring.repair.apply_to_tensor(logits.float())
-        return score(logits, labels, self._trainer.args.label_smoothing_factor, prior)
+    def _scorer(self, objective: TokenObjective) -> Callable[[Tensor, Tensor], Scores]:
+        scorer = Scorer(self._trainer.args.label_smoothing_factor, objective.prior)
+        repair = Repair() if self._scoring is None else self._scoring.repair
+        if repair.method == "none":
+            return scorer
+        return lambda logits, labels: scorer(repair.apply_to_tensor(logits.float()), labels)
 
     def over_targets(
         self, rows: DataLoader | Source, objective: TokenObjective, of_logits: Callable[[Tensor, Tensor], Any]
     ) -> Iterator[tuple[list[int], list[Tensor]]]:
         """For each batch of this rank: the targets in each row, and what `of_logits` says of them, on the CPU."""
         trainer = self._trainer
-        model, evaluation = trainer._model_for_inference(), Evaluation(trainer, rows, objective)
-        ranks.share_batch_statistics(model)
-        for batch in map(trainer._on_device, evaluation):
-            with observing(model), trainer._kernels(model):
-                columns, _ = objective.measure(model, batch, of_logits)
-            per_row = evaluation.real_targets(objective.targets(batch))
-            yield per_row, [column[: sum(per_row)].cpu() for column in columns]
+        with trainer._ready_for_inference():
+            model, evaluation = trainer.model, Evaluation(trainer, rows, objective)
+            ranks.share_batch_statistics(model)
+            for batch in map(trainer._on_device, evaluation):
+                with observing(model), trainer._kernels(model):
+                    columns, _ = objective.measure(model, batch, of_logits, memo=self._memo)
+                per_row = evaluation.real_targets(objective.targets(batch))
+                yield per_row, [column[: sum(per_row)].cpu() for column in columns]
 
     def confidence_and_accuracy(self, rows: Source, objective: TokenObjective) -> tuple[float, float, int]:
         """And the number of targets, over all ranks."""
         sums = torch.zeros(3, dtype=torch.float64)
-        for _, columns in self.over_targets(rows, objective, score):
+        for _, columns in self.over_targets(rows, objective, Scorer()):
             scores = Scores(*columns)
             sums += sums.new_tensor(
                 [scores.confidence.double().sum(), (scores.predicted == scores.label).sum(), len(scores.label)]

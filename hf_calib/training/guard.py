@@ -3,7 +3,7 @@
 import logging
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from transformers import TrainerCallback
 from hf_calib.errors import TrainingError
 from hf_calib.storage.checkpoints import whole_checkpoints
 from hf_calib.training import ranks
+from hf_calib.training.sharding import own_part
 
 logger = logging.getLogger(__name__)
 
@@ -31,28 +32,44 @@ class Stopped(SystemExit):
 
 
 class Guard(TrainerCallback):
-    def __init__(self, folder: Path, scales_loss: bool) -> None:
+    """`explain_nan` may raise a better error than ours."""
+
+    def __init__(self, folder: Path, scales_loss: bool, explain_nan: Callable[[], None] = lambda: None) -> None:
         self._folder, self._tolerated = folder, _MOST_SKIPPED_STEPS if scales_loss else 0
-        self._loss: Tensor | float = 0.0
+        self._explain_nan = explain_nan
+        self._loss: Tensor | None = None
+        self._last_finite: Tensor | float = 0.0
         self._bad_steps = 0
         self._signal: int | None = None
         self._is_stopping = False
 
     def note_loss(self, loss: Tensor) -> None:
-        self._loss = self._loss + loss.detach()
+        self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def loggable(self, loss: Tensor) -> Tensor:
+        """The latest finite loss. Unlike the stock filter, this does not wait for the device."""
+        self._last_finite = torch.where(loss.isfinite(), loss, self._last_finite)
+        return self._last_finite
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        is_finite, self._loss = bool(torch.as_tensor(self._loss).isfinite().all()), 0.0
-        is_bad, self._is_stopping = ranks.any_rank(not is_finite, self._signal is not None, device=args.device)
+        loss, self._loss = torch.zeros((), device=args.device) if self._loss is None else self._loss, None
+        is_nan = ~loss.isfinite().all().to(args.device)
+        flags = torch.stack([is_nan, torch.full_like(is_nan, self._signal is not None)]).int()
+        is_bad, self._is_stopping = ranks.summed(flags).bool().tolist()
         self._bad_steps = self._bad_steps + 1 if is_bad else 0
+        if is_bad:
+            with ranks.failing_together():
+                self._explain_nan()
         if self._bad_steps > self._tolerated:
             raise self._failure(f"The loss of step {state.global_step + 1} is NaN or infinite")
 
     def check_weights(self, model: nn.Module, step: int, device: torch.device) -> None:
         """A gradient can be NaN though its loss is not."""
-        trained = [parameter.detach() for parameter in model.parameters() if parameter.requires_grad]
-        is_nan = any(bool((part.to_local() if hasattr(part, "to_local") else part).isnan().any()) for part in trained)
-        if ranks.any_rank(is_nan, device=device)[0]:
+        faults = torch.zeros(1, dtype=torch.int32, device=device)
+        for parameter in model.parameters():
+            if parameter.requires_grad and not parameter.is_meta:
+                faults += own_part(parameter).isnan().any().to(device)
+        if ranks.summed(faults).item():
             raise self._failure(f"The weights are NaN after step {step}")
 
     def _failure(self, what: str) -> TrainingError:

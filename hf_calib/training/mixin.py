@@ -34,9 +34,9 @@ from hf_calib.objectives.teacher import Teacher
 from hf_calib.objectives.tokens import TokenObjective
 from hf_calib.reporting.card import Card
 from hf_calib.reporting.plots import reliability_diagram
-from hf_calib.storage.checkpoints import STATE_NAME, step_of
+from hf_calib.storage.checkpoints import STATE_NAME, checkpoint_to_resume, step_of
 from hf_calib.storage.folder import RESULTS_NAME, RunFolder
-from hf_calib.training import calibrating, counting, preflight, ranks, resuming
+from hf_calib.training import calibrating, counting, machines, preflight, ranks, resuming, sharding
 from hf_calib.training.arguments import completed, objective_settings, show_messages
 from hf_calib.training.checkpointer import Checkpointer
 from hf_calib.training.evaluation import Evaluation, ScoredRows
@@ -93,7 +93,8 @@ class CalibMixin(Upstream):
         super().__init__(*args, **kwargs)
         show_messages(completed(self.args))
         preflight.check_combination(self, prior, teacher)
-        ranks.check_arrangement(self)
+        sharding.check_arrangement(self)
+        machines.choose_writers(self.args)
         self._accept_sharding_by_hand()
         self._choose_collator(was_given=any(value is self.data_collator for value in given))
         self.label_names: list[str]
@@ -234,13 +235,18 @@ class CalibMixin(Upstream):
             with ranks.failing_together():
                 if args.should_save and args.save_strategy != "no" and trial is None:
                     stack.enter_context(RunFolder(args.output_dir).locked())
-            self._checkpointer = Checkpointer(args, resume)
+            # Machines with disks of their own may differ in their last whole checkpoint.
+            resume = resume and ranks.from_main(lambda: checkpoint_to_resume(resume, args.output_dir))
+            with ranks.failing_together():
+                self._checkpointer = Checkpointer(args, resume)
             self._checkpointer.check_classes(self.model)
             self._planner.start_training(
                 self._checkpointer.carried_prior(self._objective_settings(), self._planner.given_prior)
             )
             self._stepper = Stepper(args, self._checkpointer.identity.steering)
-            self._guard = Guard(Path(args.output_dir), scales_loss=self.accelerator.scaler is not None or args.fp16)
+            scales_loss = self.accelerator.scaler is not None or args.fp16
+            self._guard = Guard(Path(args.output_dir), scales_loss, self._planner.explain_nan)
+            stack.enter_context(overridden(args, logging_nan_inf_filter=args.logging_nan_inf_filter))
             self.add_callback(self._guard)
             stack.callback(self.remove_callback, self._guard)
             stack.callback(self._remove_head)
@@ -288,6 +294,8 @@ class CalibMixin(Upstream):
         mark_as_trained(model, self.record)
         self._evaluator.forget()
         self._is_training = True
+        if objective is not None and not self._loss_is_custom:
+            self.args.logging_nan_inf_filter = False  # The guard does its work, without waiting for the device.
         return super().set_initial_training_values(args, dataloader)
 
     def _install_head(self, source: Source) -> None:
@@ -314,8 +322,7 @@ class CalibMixin(Upstream):
         if self._objective is None or self.compute_loss_func is not None:
             batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         else:
-            batches, targets = self._stepper.next_update(epoch_iterator, num_batches, self._objective)
-            count = torch.tensor(targets, device=device)
+            batches, count = self._stepper.next_update(epoch_iterator, num_batches, self._objective)
             if batches and self._is_training and self._stepper.steers_at(self.state.global_step):
                 measure = partial(self._evaluator.confidence_and_accuracy, objective=self._objective)
                 self._stepper.steer(self._validation_sources(), self._objective, self.state, measure)
@@ -336,7 +343,7 @@ class CalibMixin(Upstream):
         # Other losses than ours are NaN on a batch without targets, and harmless.
         if self._own_loss_was_used or not (isinstance(labels, Tensor) and (labels == IGNORE_INDEX).all()):
             self._guard.note_loss(loss)
-        return loss
+        return loss if self._loss_is_custom or self._objective is None else self._guard.loggable(loss)
 
     def _note_foreign_loss(self) -> None:
         if dropped := preflight.parts_in_use(self.args, self.teacher):
@@ -408,12 +415,13 @@ class CalibMixin(Upstream):
             with overridden(self, gather_function=evaluation.gather, compute_metrics=ordered):
                 return stock_loop(evaluation, *rest)
 
-        ranks.share_batch_statistics(self.model)
-        if objective is None and not evaluator.generates:
-            self.gather_function = self.accelerator.gather_for_metrics
-            output = stock_loop(dataloader, *rest)
-        else:
-            output = evaluator.loop(dataloader, objective, loss_only, metric_key_prefix, through_stock_loop)
+        with self._ready_for_inference():
+            ranks.share_batch_statistics(self.model)
+            if objective is None and not evaluator.generates:
+                self.gather_function = self.accelerator.gather_for_metrics
+                output = stock_loop(dataloader, *rest)
+            else:
+                output = evaluator.loop(dataloader, objective, loss_only, metric_key_prefix, through_stock_loop)
         if not self._is_training:
             evaluator.remember(output.metrics)
         return output
@@ -471,6 +479,10 @@ class CalibMixin(Upstream):
             output = self.predict(dataset, metric_key_prefix=metric_key_prefix)
             return ScoredRows(output.metrics, output.predictions if self._evaluator.generates else None, scoring.rows)
 
+    def _reusing_passes(self) -> AbstractContextManager[None]:
+        """While the weights stay as they are, a second pass over the same rows repeats only the output layer."""
+        return self._evaluator.reusing_passes()
+
     # Repairing.
 
     def fit_temperature(self, eval_dataset: Any = None) -> float:
@@ -523,7 +535,9 @@ class CalibMixin(Upstream):
             raise InputError("A temperature needs a softmax over single labels, which this model does not have.")
         over_targets = partial(self._evaluator.over_targets, loader, objective)
         is_classifier = objective.behaviour.one_label_per_row
-        self.update_record(calibration=calibrating.fitted(over_targets, is_classifier, method, self.record.calibration))
+        with self._reusing_passes():
+            calibration = calibrating.fitted(over_targets, is_classifier, method, self.record.calibration)
+        self.update_record(calibration=calibration)
 
     def fold_calibration(self, dataset: Any = None) -> None:
         """Write the recorded repair into the weights in memory, with any adapter. It is checked on `dataset`."""

@@ -1,26 +1,23 @@
 """What a trainer will do with a model: a function of the model, the arguments and the data."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
-from accelerate.utils import send_to_device
-from torch import Tensor, nn
+from torch import Tensor
 
-from hf_calib.data.models import is_sharded
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import check_labels
 from hf_calib.losses.priors import as_prior, unigram_prior
 from hf_calib.modeling.behaviour import Behaviour, predicts_tokens
 from hf_calib.objectives.classes import ClassObjective
-from hf_calib.objectives.probe import NotCrossEntropy, probe
+from hf_calib.objectives.probe import probe
 from hf_calib.objectives.teacher import Teacher
 from hf_calib.objectives.tokens import TokenObjective
-from hf_calib.training import ranks
 from hf_calib.training.arguments import COUNTED_PRIORS, COUNTING_SETTINGS, class_terms_in_use, smooths
+from hf_calib.training.sharding import full_shape
 from hf_calib.vision.pixels import PixelFormat
 
 logger = logging.getLogger(__name__)
@@ -33,6 +30,7 @@ class Ingredients:
     Attributes:
         model: Without wrappers.
         why_unfused: What rules the fused loss out, whatever the model is like; empty if nothing does.
+        probe: From a batch and a reason not to fuse, to the model's behaviour or why its loss is no cross-entropy.
         count_targets: Counts each class among the training targets. It is called only if a count is needed.
         never_predicted: The tokens, of so many, that get no share of a counted prior.
     """
@@ -43,6 +41,7 @@ class Ingredients:
     given_prior: Tensor | None
     teacher: Teacher | None
     why_unfused: str
+    probe: Callable[[Any, str], Behaviour | str]
     count_targets: Callable[[Behaviour], Tensor]
     never_predicted: Callable[[int], list[int]]
 
@@ -60,7 +59,7 @@ class Ingredients:
             for name, value in config.items()
             if isinstance(value, bool | int | float | str) and not name.endswith(incidental)
         }
-        shapes = [(parameter.shape, parameter.requires_grad) for parameter in self.model.parameters()]
+        shapes = [(full_shape(parameter), parameter.requires_grad) for parameter in self.model.parameters()]
         return self.model, shapes, settings, self.args.fused_loss, class_terms_in_use(self.args)
 
     def settings_key(self) -> tuple[Any, ...]:
@@ -113,7 +112,7 @@ def _behaviour(given: Ingredients, batch: Any) -> Behaviour | None:
     args, model, teacher = given.args, given.model, given.teacher
     dense = class_terms_in_use(args) + ["a prior for each class"] * given.has_prior_for_each_class
     why_unfused = f"{dense[0]} needs the logits" if dense else given.why_unfused
-    behaviour = _probed(model, batch, "fused_loss is False" if args.fused_loss is False else why_unfused)
+    behaviour = given.probe(batch, "fused_loss is False" if args.fused_loss is False else why_unfused)
     name = type(model).__name__
     if isinstance(behaviour, str):
         others = {
@@ -139,25 +138,6 @@ def _behaviour(given: Ingredients, batch: Any) -> Behaviour | None:
     elif not behaviour.one_label_per_row:
         logger.info(f"Using the unfused loss for {name}: {behaviour.why_unfused}.")
     return behaviour
-
-
-def _probed(model: nn.Module, batch: Mapping[str, Any], why_unfused: str) -> Behaviour | str:
-    """The model's behaviour, or why its loss is no cross-entropy."""
-
-    def run() -> Behaviour | str:
-        try:
-            return probe(model, send_to_device(dict(batch), next(model.parameters()).device), why_unfused)
-        except NotCrossEntropy as reason:
-            return str(reason)
-        except IndexError:
-            # Labels reach an embedding as the input or as the decoder's input, where a bad one fails obscurely.
-            config = model.config.get_text_config(decoder=True)  # type: ignore[union-attr, operator]
-            check_labels(batch["labels"], config.vocab_size)
-            check_labels(batch["input_ids"], config.vocab_size)
-            raise
-
-    # Before FSDP shards a model, only the first rank may hold its weights. Afterwards, a pass needs all ranks.
-    return run() if is_sharded(model) else ranks.from_main(run)
 
 
 def _with_teacher(given: Ingredients, teacher: Teacher, behaviour: Behaviour, batch: Any) -> Behaviour:

@@ -11,8 +11,9 @@ from hf_calib.errors import InputError
 from hf_calib.losses.priors import as_prior
 from hf_calib.modeling.behaviour import Behaviour
 from hf_calib.objectives.tokens import TokenObjective
-from hf_calib.training import counting, ranks
+from hf_calib.training import counting, sharding
 from hf_calib.training.plan import Ingredients, Plan, make_plan
+from hf_calib.training.probing import probed
 
 
 class Planner:
@@ -37,6 +38,10 @@ class Planner:
         """The data may have changed, so it is counted again, unless a checkpoint brings its prior along."""
         self._is_stale, self._carried_prior = True, carried_prior
 
+    def explain_nan(self) -> None:
+        if self.objective is not None:
+            self.objective.explain_nan()
+
     def forget(self) -> None:
         self._plan = None
 
@@ -44,7 +49,7 @@ class Planner:
         """Returns whether the plan is new."""
         trainer = self._trainer
         why_unfused = (
-            "compute_loss_func needs the logits" if trainer.compute_loss_func else ranks.check_arrangement(trainer)
+            "compute_loss_func needs the logits" if trainer.compute_loss_func else sharding.why_unfused(trainer)
         )
         given = Ingredients(
             model=without_wrappers(trainer.model),
@@ -53,6 +58,7 @@ class Planner:
             given_prior=self.given_prior,
             teacher=trainer.teacher,
             why_unfused=why_unfused,
+            probe=partial(probed, trainer),
             count_targets=self._count_targets,
             never_predicted=partial(counting.never_predicted, trainer),
         )

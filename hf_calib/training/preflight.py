@@ -71,6 +71,13 @@ def check_training(trainer: Any) -> None:
             "PEFT saves only the output of this prompt encoder, so the best model cannot be loaded back into it. "
             "Turn load_best_model_at_end off, and load that checkpoint with PeftModel.from_pretrained afterwards."
         )
+    deepspeed = trainer.accelerator.state.deepspeed_plugin
+    gathers = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
+    if deepspeed is not None and deepspeed.zero_stage == 3 and not deepspeed.hf_ds_config.is_true(gathers):
+        raise InputError(
+            "Under this ZeRO-3 configuration no model that from_pretrained can load would be saved. Set "
+            f"zero3_save_16bit_model in Accelerate's configuration, or {gathers} in DeepSpeed's."
+        )
     is_split = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(model) or args.n_gpu > 1
     if args.head_temperature and (is_split or hasattr(model, "peft_config")):
         raise InputError(

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 from accelerate.utils import extract_model_from_parallel
-from torch import nn
+from torch import Tensor, nn
 
 from hf_calib.errors import InputError, StorageError, TrainingError
 
@@ -50,13 +49,11 @@ def from_main(compute: Callable[[], T]) -> T:
     return from_all(result)[0]
 
 
-def any_rank(*flags: bool, device: torch.device) -> list[bool]:
-    """For each flag, whether any rank has it set."""
-    if not is_distributed():
-        return list(flags)
-    counts = torch.tensor(flags, dtype=torch.int32, device=device)
-    dist.all_reduce(counts)
-    return counts.bool().tolist()
+def summed(values: Tensor) -> Tensor:
+    """Over all ranks, in place."""
+    if is_distributed():
+        dist.all_reduce(values)
+    return values
 
 
 def check_launch(args: Any) -> None:
@@ -66,30 +63,6 @@ def check_launch(args: Any) -> None:
             f"{launched} processes were launched, but they did not connect: each would train a separate copy and "
             f"overwrite the others in {args.output_dir}. Without GPUs, add --use_cpu (use_cpu=True in the arguments)."
         )
-
-
-def check_arrangement(trainer: Any) -> str:
-    """Refuse arrangements that split a batch or a layer over devices. Return why fusing is off, if it is."""
-    state = trainer.accelerator.state
-    deepspeed, fsdp = getattr(state, "deepspeed_plugin", None), getattr(state, "fsdp_plugin", None)
-    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
-    refused = {
-        "Tensor parallelism": trainer.get_tp_size() > 1,
-        "Context parallelism": trainer.get_cp_size() > 1,
-        "Sequence parallelism": trainer.get_sp_size() > 1,
-        "Pipeline parallelism": (getattr(split, "pp_size", None) or 1) > 1,
-        "Expert parallelism": (getattr(split, "ep_size", None) or 1) > 1,
-        "DeepSpeed ZeRO-3": deepspeed is not None and deepspeed.zero_stage == 3,
-    }
-    for name, in_use in refused.items():
-        if in_use:
-            raise InputError(f"{name} is not supported by CalibTrainer. Use DDP or FSDP2.")
-    untested = {
-        "DeepSpeed": deepspeed is not None,
-        "FSDP1": fsdp is not None and fsdp.fsdp_version != 2,
-        "DataParallel": trainer.args.n_gpu > 1,
-    }
-    return next((f"fusing is untested under {name}" for name, in_use in untested.items() if in_use), "")
 
 
 def share_batch_statistics(model: nn.Module) -> None:

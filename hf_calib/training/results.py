@@ -206,12 +206,13 @@ def report_on(trainer: Any, rows: dict[str, Any], is_classifier: bool, request: 
     with ranks.failing_together():
         if trainer.args.process_index == 0:
             results.files.remove([RESULTS_NAME, *(name for name in USUAL_NAMES["result"] if name != STATE_NAME)])
-    if "validation" in rows:
-        results.repair(trainer, rows["validation"])
-    trainer.save_model(_internal_call=True)
-    if trainer.state.global_step:
-        trainer.save_state()
-    results.measure(trainer, Classification() if is_classifier else Translation() if translates else Task(), splits)
+    with trainer._reusing_passes():
+        if "validation" in rows:
+            results.repair(trainer, rows["validation"])
+        trainer.save_model(_internal_call=True)
+        if trainer.state.global_step:
+            trainer.save_state()
+        results.measure(trainer, Classification() if is_classifier else Translation() if translates else Task(), splits)
     results.finish(trainer)
     return results.results
 

@@ -1,11 +1,13 @@
 """Every use of the stock trainer's private members. `tests/training/test_upstream.py` fails when one of them moves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from transformers import Trainer
 
@@ -15,7 +17,7 @@ from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.modeling.trials import overridden
 from hf_calib.storage.checkpoints import PREFIX
-from hf_calib.training import ranks
+from hf_calib.training import ranks, sharding
 
 # Whichever trainer the mixin is put on supplies these members.
 _StockTrainer = Trainer if TYPE_CHECKING else object
@@ -92,7 +94,8 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
 
     @property
     def _is_sharded_by_hand(self) -> bool:
-        return is_sharded(self.model) and not (self.is_fsdp_enabled or self.is_distributed_loading_by_transformers)
+        is_managed = self.is_fsdp_enabled or self.accelerator.state.deepspeed_plugin is not None
+        return is_sharded(self.model) and not (is_managed or self.is_distributed_loading_by_transformers)
 
     def _accept_sharding_by_hand(self) -> None:
         """Keep Accelerate from wrapping a model in DDP when `fully_shard` has been applied to it already."""
@@ -120,11 +123,37 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
     def _load_weights(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
         raise NotImplementedError
 
-    def _model_for_inference(self) -> Any:
-        """The model on its device and under autocast, as the stock evaluation loop would have it."""
-        return (
-            self.model if self.accelerator._models else self.accelerator.prepare_model(self.model, evaluation_mode=True)
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        with self._fit_for_fsdp():
+            return super()._prepare_for_training(*args, **kwargs)
+
+    def _fit_for_fsdp(self) -> AbstractContextManager[None]:
+        plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
+        return sharding.each_weight_in_one_unit(
+            self.model, plugin, getattr(self.model, "_no_split_modules", None) or ()
         )
+
+    @contextmanager
+    def _ready_for_inference(self) -> Iterator[None]:
+        """The model on its device and under autocast, and still free to be sharded for training later.
+
+        Before training, the stock loop would start DeepSpeed for inference, which fails, or rules training out.
+        """
+        accelerator = self.accelerator
+        if self.is_deepspeed_enabled and self.deepspeed is None:
+            with (
+                overridden(self, is_deepspeed_enabled=False),
+                overridden(accelerator, _models=[self.model]),
+                sharding.without_engine(self.model, self.args.device),
+            ):
+                yield
+            return
+        if not accelerator._models and self.is_fsdp_enabled:
+            with self._fit_for_fsdp():
+                self.model = self.model_wrapped = accelerator.prepare(self.model)
+        elif not accelerator._models:
+            accelerator.prepare_model(self.model, evaluation_mode=True)
+        yield
 
     def _on_device(self, batch: Any) -> dict[str, Any]:
         return dict(self._prepare_inputs(batch))
@@ -145,3 +174,17 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
 def has_injected_adapter(model: Any) -> bool:
     """From Transformers' own `add_adapter`, which leaves the model's class as it was."""
     return bool(vars(model).get("_hf_peft_config_loaded"))
+
+
+def version_of(tensor: Tensor) -> object:
+    """It changes whenever the tensor is changed in place. Where PyTorch keeps no count, it is never the same."""
+    return object() if tensor.is_inference() else tensor._version
+
+
+def use_one_gpu(args: Any) -> None:
+    """In place of `DataParallel`."""
+    args._n_gpu = 1
+
+
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)

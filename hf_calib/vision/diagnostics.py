@@ -30,7 +30,7 @@ def margin_and_sensitivity(
             margin = margins(classifier(images).float()).gather(1, labels[:, None])[:, 0]
             gradient = form.in_model_units(torch.autograd.grad(margin.sum(), images)[0])
         found.append(torch.stack([margin.detach(), gradient.flatten(1).norm(dim=1)], dim=1))
-    margin, sensitivity = torch.cat(found).double().mean(0)
+    margin, sensitivity = torch.cat(found).cpu().double().mean(0)
     return {
         "margin": float(margin),
         "sensitivity": float(sensitivity),

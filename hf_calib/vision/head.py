@@ -59,18 +59,19 @@ class SharedBatchNorm(nn.BatchNorm1d):
         mean, variance = self.running_mean, self.running_var
         if self.training:
             # Sums of squares lose too many digits in float32, but Apple's GPUs have nothing wider.
-            rows = features.to(torch.float32 if features.is_mps else torch.float64) * self.rows_count
+            rows = features.to(torch.float32 if features.device.type == "mps" else torch.float64) * self.rows_count
             sums = torch.stack(
                 [torch.full_like(rows[0], len(rows) * self.rows_count), rows.sum(0), rows.square().sum(0)]
             )
             count, total, squares = _SumOverRanks.apply(sums) if dist.is_available() and dist.is_initialized() else sums
-            if count[0] > 1:
-                mean = total / count
-                variance = (squares / count - mean.square()).clamp_min(0)
-                self.running_mean.lerp_(mean.detach().to(self.running_mean.dtype), self.momentum)
-                self.running_var.lerp_(
-                    (variance * count / (count - 1)).detach().to(self.running_var.dtype), self.momentum
-                )
+            # Chosen on the device, so that the host need not wait to learn the number of rows.
+            is_batch, count = count > 1, count.clamp_min(2)
+            old_mean, old_variance = mean.to(rows.dtype, copy=True), variance.to(rows.dtype, copy=True)
+            mean = torch.where(is_batch, total / count, old_mean)
+            variance = torch.where(is_batch, (squares / count - mean.square()).clamp_min(0), old_variance)
+            unbiased = torch.where(is_batch, variance * count / (count - 1), old_variance)
+            self.running_mean.lerp_(mean.detach().to(self.running_mean.dtype), self.momentum)
+            self.running_var.lerp_(unbiased.detach().to(self.running_var.dtype), self.momentum)
         return (features - mean.float()) * (variance.float() + self.eps).rsqrt() * self.weight + self.bias
 
 

@@ -29,6 +29,7 @@ from hf_calib.data.opening import read_parquet
 from hf_calib.errors import InputError
 from hf_calib.metrics.summary import MOST_CLASSES
 from hf_calib.reporting.analysis import Analysis
+from hf_calib.training import sharding
 from hf_calib.training.tasks import Classification, Split, hard_label_metrics, logits_of, macro_f1
 from hf_calib.workflow.models import loading
 from hf_calib.workflow.options import RecipeOptions
@@ -182,8 +183,10 @@ def pretrained_classifier(
             name, dtype=options.dtype, ignore_mismatched_sizes=True, problem_type=None, **label_settings(names)
         )
     # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
-    for parameter in [module for module in model.modules() if isinstance(module, nn.Linear)][-1].parameters():
-        nn.init.zeros_(parameter) if parameter.ndim == 1 else nn.init.normal_(parameter, std=0.002)
+    head = [module for module in model.modules() if isinstance(module, nn.Linear)][-1]
+    with sharding.changeable(head):
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter) if parameter.ndim == 1 else nn.init.normal_(parameter, std=0.002)
     logger.info(f"{name} gets a new head for {len(names)} classes.")
     return model, names
 

@@ -17,11 +17,12 @@ from hf_calib.modeling.inference import record_folder
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.storage import checkpoints
 from hf_calib.storage.folder import RESULTS_NAME, USUAL_NAMES
-from hf_calib.training import preflight, ranks
+from hf_calib.training import machines, preflight, ranks
 from hf_calib.training.arguments import show_messages
 from hf_calib.training.guard import Stopped
 from hf_calib.training.results import PREFIXES, Results
 from hf_calib.training.tasks import Split, Task
+from hf_calib.training.upstream import use_one_gpu
 from hf_calib.workflow.options import RecipeOptions
 
 __all__ = ["PREFIXES", "RESULTS_NAME", "Run"]
@@ -52,13 +53,22 @@ class Run(Results):
     def __init__(self, options: RecipeOptions, args: Any) -> None:
         ranks.check_launch(args)
         show_messages(args)
+        if args.n_gpu > 1:
+            launch = shlex.join(["accelerate", "launch", "--multi_gpu", f"--num_processes={args.n_gpu}"])
+            logger.warning(
+                f"{args.n_gpu} GPUs are visible, and this run uses one. To use them all:\n  {launch} {_own_command()}"
+            )
+            use_one_gpu(args)
         datasets.disable_progress_bars()
         set_seed(args.seed)
         super().__init__(args, options)
         self.options = options
         self._source = Path(options.model_name_or_path).resolve() if options.model_name_or_path else None
         self._is_in_place = self._source is not None and self._source.is_relative_to(self.folder.resolve())
-        self._checkpoint = ranks.from_main(self._open_folder)
+        machines.choose_writers(args)
+        with ranks.failing_together():
+            checkpoint = self._open_folder() if args.should_save else None
+        self._checkpoint = ranks.from_all(checkpoint)[0]
 
     def _open_folder(self) -> Path | None:
         """The checkpoint to resume from, if any."""
@@ -113,18 +123,21 @@ class Run(Results):
                 preflight.check_training(trainer)
             self.announce(f"Measuring on the {shown} data, before training")
             self.results |= task.before_training(trainer, splits[shown])
-        self._train_and_repair(trainer, how_to_run)
-        if self.options.fold_calibration:
-            self.fold(trainer, splits[shown].rows if shown else None, task, splits.get("test"))
-        return self.measure(trainer, task, splits)
+        self._train_and_save(trainer, how_to_run)
+        with trainer._reusing_passes():
+            self._repair_if_possible(trainer)
+            if self.options.fold_calibration:
+                self.fold(trainer, splits[shown].rows if shown else None, task, splits.get("test"))
+            return self.measure(trainer, task, splits)
 
     def train(self, trainer: Any) -> None:
         """Train, save and repair, for a script that measures by itself."""
-        self._train_and_repair(trainer, {})
+        self._train_and_save(trainer, {})
+        self._repair_if_possible(trainer)
         if self.options.fold_calibration:
             self.fold(trainer, None)
 
-    def _train_and_repair(self, trainer: Any, how_to_run: dict[str, Any]) -> None:
+    def _train_and_save(self, trainer: Any, how_to_run: dict[str, Any]) -> None:
         """An earlier run goes only once the new one's input has passed."""
         if self.options.fold_calibration:
             preflight.check_can_fold(trainer)
@@ -134,7 +147,12 @@ class Run(Results):
             try:
                 self.results |= trainer.train(self._checkpoint and str(self._checkpoint)).metrics
             except Stopped:
-                logger.warning(f"To resume the recipe, run:\n  {self._resuming_command()}")
+                launcher = "accelerate launch" if self.args.world_size > 1 else shlex.quote(sys.orig_argv[0])
+                command = _own_command("overwrite_output_dir", "resume_from_checkpoint")
+                logger.warning(
+                    f"To resume the recipe, run:\n  {launcher} {command} --overwrite_output_dir=false "
+                    "--resume_from_checkpoint"
+                )
                 raise
         else:
             trainer.update_record(**vars(self._earlier_record(trainer)))
@@ -152,6 +170,8 @@ class Run(Results):
         if self.args.do_train:
             with ranks.failing_together():
                 trainer.save_state()
+
+    def _repair_if_possible(self, trainer: Any) -> None:
         if self.args.do_eval and trainer.eval_dataset is not None:
             self.repair(trainer)
 
@@ -176,21 +196,19 @@ class Run(Results):
                     if checkpoint.resolve() not in inputs:
                         checkpoints.remove(checkpoint)
 
-    def _resuming_command(self) -> str:
-        """This command again. A token is not repeated, since the line may end up in a log."""
-        words, skips_value = [], False
-        for word in sys.orig_argv[1:]:
-            is_dropped = word.replace("-", "_").startswith(
-                ("__overwrite_output_dir", "__resume_from_checkpoint", "__hub_token")
-            )
-            if not is_dropped and not (skips_value and not word.startswith("-")):
-                words.append(word)
-            skips_value = is_dropped and "=" not in word
-        launcher = ["accelerate", "launch"] if self.args.world_size > 1 else [sys.orig_argv[0]]
-        words = [word for word in words if word != "-u" or self.args.world_size == 1]
-        return shlex.join([*launcher, *words, "--overwrite_output_dir=false", "--resume_from_checkpoint"])
-
     def finish(self, trainer: Any, before: Mapping[str, Any] | None = None, analysis: Any = None, **card: Any) -> None:
         data = {"dataset_tags": self.options.dataset_name, "dataset_args": self.options.dataset_config_name}
         base = getattr(getattr(trainer.model, "config", None), "_name_or_path", None) if self.args.do_train else None
         super().finish(trainer, before, analysis, **{"finetuned_from": base} | card | data)
+
+
+def _own_command(*without_flags: str) -> str:
+    """What followed `python` on this command line. A token is not repeated, since the line may end up in a log."""
+    words, skips_value = [], False
+    dropped = tuple(f"__{flag}" for flag in (*without_flags, "hub_token"))
+    for word in sys.orig_argv[1:]:
+        is_dropped = word == "-u" or word.replace("-", "_").startswith(dropped)
+        if not is_dropped and not (skips_value and not word.startswith("-")):
+            words.append(word)
+        skips_value = is_dropped and word.startswith("--") and "=" not in word
+    return shlex.join(words)

@@ -17,6 +17,7 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.leakage import repeated_rows, row_key
 from hf_calib.training.arguments import COUNTED_PRIORS
 from hf_calib.workflow.options import RecipeOptions
+from hf_calib.workflow.sharing import made_once
 
 logger = logging.getLogger(__name__)
 
@@ -40,13 +41,22 @@ def read_splits(
     options: RecipeOptions, layouts: Sequence[Layout], read_file: Callable[[Path], Dataset], keeps_others: bool = False
 ) -> Splits:
     """The text columns of each split that was given, without blank rows."""
-    if options.dataset_name:
+
+    def read() -> Splits:
+        if not options.dataset_name:
+            return {name: without_blank_rows(read_file(path), path) for name, path in given_files(options).items()}
         where = {name: (f"{options.dataset_name} ({name})", rows) for name, rows in hub_splits(options).items()}
         return {
             name: without_blank_rows(select_columns(rows, layouts, label, keeps_others), label)
             for name, (label, rows) in where.items()
         }
-    return {name: without_blank_rows(read_file(path), path) for name, path in given_files(options).items()}
+
+    return made_once(read)
+
+
+def tokenised(splits: Splits, tokenise: Callable[[Dataset, str], Dataset]) -> Splits:
+    """`tokenise` gets each split's rows and its name."""
+    return made_once(lambda: {name: tokenise(rows, name) for name, rows in splits.items()})
 
 
 def given_files(options: RecipeOptions) -> dict[str, Path]:

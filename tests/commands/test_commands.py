@@ -38,7 +38,7 @@ def test_reference_temperature(run, real_data):
     path = real_data / "logits" / "cifar10_vgg_probs.npz"
     found = run("report", path, "--validation", path)
     assert (found["temperature"], found["calibrated"]["nll"]["value"]) == pytest.approx((1.6863, 0.20057), abs=5e-5)
-    assert "validation data is the test data" in found["notes"][0]
+    assert "measured on the rows that it was fitted on" in found["notes"][0]
 
 
 def test_repairs_are_chosen_on_validation_data_and_scored_on_test_data(run, tmp_path):

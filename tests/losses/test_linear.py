@@ -84,7 +84,7 @@ def test_scale_cap_and_offset(small_tiles, cap, device):
     head = LinearHead(weight, bias, offset, 0.7, cap)
     logits = 0.7 * exact_logits(hidden, weight, bias)
     logits = (logits if cap is None else cap * (logits / cap).tanh()) + offset
-    tiles = torch.cat([tile.clone() for tile, _ in logit_tiles(hidden, labels, head)])
+    tiles = torch.cat([tile.clone() for tile, _ in logit_tiles(hidden, labels, head, hidden.dtype)])
     torch.testing.assert_close(tiles, logits.float())
     sums, count = fused_loss_sums(hidden, head, labels, 0.2, prior), (labels != -100).sum()
     assert (sums.nll / count).item() == pytest.approx(dense_loss(logits, labels, 0).item(), rel=1e-5)

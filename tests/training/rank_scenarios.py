@@ -2,8 +2,10 @@
 
 import os
 import sys
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import datasets
 import torch
@@ -12,6 +14,7 @@ from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCa
 
 from hf_calib import CalibArguments, CalibTrainer
 from hf_calib.training.ranks import from_all
+from hf_calib.workflow.sharing import made_once
 from tests import tiny
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
@@ -179,7 +182,37 @@ def mixing_differs(folder):
     return not torch.equal(first, second) and [first, second]
 
 
+def collectives_of_an_update(folder):
+    """One for the counts, and one for whether to stop. DDP's own do not pass through Python."""
+    calls, marks = [], []
+
+    class Mark(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            marks.append(len(calls))
+
+    settings = {"max_steps": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
+    trainer = tiny.trainer(folder, tiny.model("t5"), tiny.rows("t5", 24), callbacks=[Mark()], **settings)
+    with ExitStack() as stack:
+        for name in ("all_reduce", "all_gather_object", "all_gather", "all_gather_into_tensor", "broadcast", "barrier"):
+            noting = partial(lambda name, real, *args, **kwargs: calls.append(name) or real(*args, **kwargs), name)
+            stack.enter_context(
+                patch.object(torch.distributed, name, partial(noting, getattr(torch.distributed, name)))
+            )
+        trainer.train()
+    return calls[marks[0] : marks[1]] == ["all_reduce"] * 2 * (RANKS > 1)
+
+
+def data_is_made_once(folder):
+    """By the first rank, and no rank holds it in memory."""
+    made = []
+    splits = made_once(lambda: made.append(RANK) or {"train": datasets.Dataset.from_dict({"text": ["a", "b"]})})
+    is_mapped = isinstance(splits["train"].data, datasets.table.MemoryMappedTable)
+    return splits["train"]["text"][:] == ["a", "b"] and made == [0] * (RANK == 0) and is_mapped == (RANKS > 1)
+
+
 SCENARIOS = {
+    "collectives": collectives_of_an_update,
+    "one copy of the data": data_is_made_once,
     "normalised head": normalised_head,
     "mixup": mixing_differs,
     "seq2seq": partial(epoch, family="t5"),

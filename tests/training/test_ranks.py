@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_calib.training.ranks import check_arrangement
+from hf_calib.training.sharding import check_arrangement, why_unfused
 from tests import tiny
 from tests.launching import ROOT, on_two_ranks
 from tests.training import rank_scenarios
@@ -31,8 +31,7 @@ def test_two_ranks_equal_one_process(two_ranks, tmp_path, name):
     ("plugins", "gpus", "name"),
     [
         ({"fsdp_plugin": SimpleNamespace(fsdp_version=1)}, 1, "FSDP1"),
-        ({"deepspeed_plugin": SimpleNamespace(zero_stage=2)}, 1, "DeepSpeed"),
-        ({}, 2, "DataParallel"),
+        ({}, 2, "accelerate launch"),
     ],
 )
 def test_untested_arrangements_are_not_fused(tmp_path, plugins, gpus, name):
@@ -42,7 +41,7 @@ def test_untested_arrangements_are_not_fused(tmp_path, plugins, gpus, name):
         gpus,
     )
     trainer.get_tp_size = trainer.get_cp_size = trainer.get_sp_size = lambda: 1
-    assert name in check_arrangement(trainer)
+    assert name in why_unfused(trainer)
 
 
 @pytest.mark.parametrize(("size", "name"), [("tp", "Tensor"), ("cp", "Context"), ("sp", "Sequence")])
