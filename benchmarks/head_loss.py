@@ -3,7 +3,8 @@
     python benchmarks/head_loss.py [--rounds 7]
     python benchmarks/head_loss.py --plot docs/memory.png
 
-TRL joins in where it is installed, and so do Liger and Cut Cross-Entropy on a GPU.
+TRL joins in where it is installed, and so do Liger and Cut Cross-Entropy on a GPU. Without one, the GPU's shape is
+counted and not timed.
 """
 
 import argparse
@@ -13,6 +14,7 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from counting import counts_table
 from measuring import DEVICE, MIB, hardware, median_seconds, peak_extra_mib
 from torch import Tensor
 from transformers.trainer_pt_utils import LabelSmoother
@@ -64,9 +66,9 @@ def contenders(tokens: int, width: int, classes: int, padding: float, dtype: tor
         with suppress(ImportError):
             from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
 
-            losses["Liger"] = partial(
-                LigerFusedLinearCrossEntropyLoss(label_smoothing=SMOOTHING), weight, hidden, labels
-            )
+            for name, sums in (("Liger", None), ("Liger, summing in float32 as we do", torch.float32)):
+                liger = LigerFusedLinearCrossEntropyLoss(label_smoothing=SMOOTHING, accum_dtype=sums)
+                losses[name] = partial(liger, weight, hidden, labels)
         with suppress(ImportError):
             from cut_cross_entropy import linear_cross_entropy
 
@@ -83,16 +85,28 @@ def contenders(tokens: int, width: int, classes: int, padding: float, dtype: tor
     return runs | {"three bare products, real targets": bare_products}
 
 
+def fits(name: str, run: Callable) -> bool:
+    try:
+        run()
+    except torch.OutOfMemoryError:
+        print(f"{name} does not fit the device's memory.")
+        return False
+    return True
+
+
 def compare(rounds: int) -> None:
     for shape in SHAPES + [GPU_SHAPE] * (DEVICE == "cuda"):
-        runs = contenders(*shape)
-        seconds = median_seconds(runs, rounds)
+        runs = {name: run for name, run in contenders(*shape).items() if fits(name, run)}
+        seconds = median_seconds(runs, rounds, warm_up=False)
         print("\n{:,} tokens × {}, vocabulary {:,}, {:.0%} padding, {}".format(*shape))
         rows = [
             [name, f"{time:.3f}", f"{time / seconds[OURS]:.2f}", f"{peak_extra_mib(runs[name]):,.0f}"]
             for name, time in seconds.items()
         ]
         print(text_table([["", "seconds", "× ours", "peak extra MiB"], *rows]), flush=True)
+    tokens, width, classes, _, dtype = GPU_SHAPE
+    print(f"\nCounted, not timed: {tokens:,} tokens × {width}, vocabulary {classes:,}, {dtype}")
+    print(counts_table(tokens, width, classes, dtype, SMOOTHING))
 
 
 def memory_against_tokens(picture: str) -> None:

@@ -68,7 +68,7 @@ class ClassObjective(TokenObjective):
         self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
     ) -> tuple[Terms, Any]:
         args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
-        real = real_places(targets, self.count_targets(batch) if step.count is None else step.count)
+        real = real_places(targets, self.count_targets(batch) if step.targets is None else step.targets)
         labels = self._distributions(batch, real)
         # Without a seed this is no training step, and the input stays clean.
         seen = dict(batch)

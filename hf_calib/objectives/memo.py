@@ -25,7 +25,7 @@ class Memo:
         for name, value in sorted(batch.items()):
             if isinstance(value, torch.Tensor):
                 digest.update(f"{name} {value.shape} {value.dtype}".encode())
-                digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy())
+                digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
             elif isinstance(value, int | float | None):
                 digest.update(f"{name} {value}".encode())
             else:

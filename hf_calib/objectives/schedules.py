@@ -6,8 +6,8 @@ from typing import Any
 
 _MOST_SMOOTHING = 0.3
 _FEWEST_PROBES, _MOST_PROBES = 4, 100
-# The tokens that probes may read, for each token of training. A forward pass costs about a third of a training step.
-_PROBING_SHARE = 0.09
+# The tokens that probes may read, for each token of training. A probe costs up to 60% as much for each token.
+_PROBING_SHARE = 0.075
 # A slice of this many targets has its correction halved, since its gap is mostly noise.
 _NOISY_TARGETS = 200
 

@@ -44,14 +44,14 @@ class Terms(NamedTuple):
 class Step(NamedTuple):
     """What changes from batch to batch. Only a training step has a `seed`, for its mixing and noise.
 
-    `count` is the number of the batch's real targets, if they were counted and checked. Nothing is then read back
+    `targets` is the number of the batch's real targets, if they were counted and checked. Nothing is then read back
     from the device, and a failure shows as a loss of NaN, which `TokenObjective.explain_nan` can explain.
     """
 
     smoothing: float
     seed: tuple[int, ...] = ()
     mean_weight: float = 1.0
-    count: int | None = None
+    targets: int | None = None
 
 
 class TokenObjective:
@@ -92,7 +92,7 @@ class TokenObjective:
     ) -> tuple[Terms, Any]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
         targets, num_classes = self.targets(batch), self.behaviour.num_classes
-        teacher, kind, count = self.teacher if self.distill_weight else None, None, step.count
+        teacher, kind, count = self.teacher if self.distill_weight else None, None, step.targets
         if teacher is not None and self._capture and not keep_logits:
             hidden, head = teacher.hidden_and_head(batch, targets, checks_later=count is not None)
             teaching = Teaching(

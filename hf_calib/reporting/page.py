@@ -88,7 +88,8 @@ def sentence_section(sentences: Sentences) -> Section:
 
 
 def _decision_sections(analysis: Analysis) -> list[Section]:
-    predictions, abstention, sections = analysis.predictions, analysis.abstention, []
+    predictions, abstention = analysis.predictions, analysis.abstention
+    sections: list[Section] = []
     if analysis.slices:
         order = "accuracy" if analysis.sliced_by == "class" else "ECE"
         explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."

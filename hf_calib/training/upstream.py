@@ -1,5 +1,6 @@
 """Every use of the stock trainer's private members. `tests/training/test_upstream.py` fails when one of them moves."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -35,6 +36,7 @@ def source_of(loader: DataLoader) -> Source:
 class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
     """Gives the private hooks and members that `CalibMixin` needs names of its own. It keeps no state."""
 
+    model: Any
     model_wrapped: Any
 
     def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> DataLoader:
@@ -148,11 +150,14 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             ):
                 yield
             return
-        if not accelerator._models and self.is_fsdp_enabled:
-            with self._fit_for_fsdp():
-                self.model = self.model_wrapped = accelerator.prepare(self.model)
-        elif not accelerator._models:
-            accelerator.prepare_model(self.model, evaluation_mode=True)
+        if not accelerator._models:
+            start = time.time()
+            if self.is_fsdp_enabled:
+                with self._fit_for_fsdp():
+                    self.model = self.model_wrapped = accelerator.prepare(self.model)
+            else:
+                accelerator.prepare_model(self.model, evaluation_mode=True)
+            self.model_preparation_time = round(time.time() - start, 4)  # The stock loop reports it.
         yield
 
     def _on_device(self, batch: Any) -> dict[str, Any]:

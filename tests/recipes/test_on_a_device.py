@@ -60,9 +60,8 @@ def test_with_two_gpus_visible_it_uses_one_and_names_the_command(data, tmp_path,
 
     monkeypatch.setattr(TrainingArguments, "__post_init__", with_two_gpus)
     monkeypatch.setattr("sys.orig_argv", ["python", "recipes/translate.py", "--hub_token", "secret", "--seed", "1"])
+    command = f"{RECIPES['t5'].format(data)} --model_name_or_path {data}/t5 {QUICK} --use_cpu --output_dir {tmp_path}"
     with caplog.at_level(logging.INFO, "hf_calib"):
-        main(
-            f"{RECIPES['t5'].format(data)} --model_name_or_path {data}/t5 {QUICK} --use_cpu --output_dir {tmp_path}".split()
-        )
+        main(command.split())
     assert "accelerate launch --multi_gpu --num_processes=2 recipes/translate.py --seed 1\n" in caplog.text
     assert "Using the fused loss" in caplog.text

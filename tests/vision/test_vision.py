@@ -67,11 +67,8 @@ def test_linearity():
     )
     dominance = each[:, labels != labels.roll(1)].mean(1) / entropy([SHARES, 1 - SHARES])
     assert figures["student_nonlinearity"] == pytest.approx(0, abs=1e-9)
-    assert (
-        figures["teacher_nonlinearity"]
-        == figures["linearity_gain"] + figures["student_nonlinearity"]
-        == pytest.approx(each.mean(), rel=1e-4)
-    )
+    assert figures["teacher_nonlinearity"] == pytest.approx(each.mean(), rel=1e-4)
+    assert figures["linearity_gain"] == pytest.approx(each.mean(), rel=1e-4)
     assert curves["dominance_ratio"] == pytest.approx(dominance, rel=1e-3)
     assert figures["peak_dominance_ratio"] == pytest.approx(dominance[8:11].mean(), rel=1e-4)
     assert figures["teacher_student_agreement"] == 1
