@@ -124,6 +124,7 @@ class HeadCapture:
             offset = reduce(getattr, recipe.trained_offset_name.split("."), self._model).flatten()  # type: ignore
         head = LinearHead(weight, bias, offset, recipe.scale, recipe.cap)
         result = self._compute(hidden, head)
-        # FSDP2 frees the offset's memory when the layer returns.
-        self._results.append((result, head._replace(offset=None if offset is None else offset.detach().clone())))
+        # When the layer returns, FSDP2 frees its parameters' memory, and ZeRO-3 empties them.
+        kept_offset = None if offset is None else offset.detach().clone()
+        self._results.append((result, head._replace(weight=torch.empty(len(weight), 0), offset=kept_offset)))
         return stand_in(hidden, self._telltale_logits, recipe.needs_every_row) + depend_on(result[0])

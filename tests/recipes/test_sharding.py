@@ -72,7 +72,8 @@ def test_two_sharded_ranks_equal_one_process(data, tmp_path, mode):
         (tmp_path / "zero.json").write_text(json.dumps(PARTITIONING))
         flags = ["--deepspeed", tmp_path / "zero.json"]
     done = on_two_ranks(sharded_runs.__file__, data, tmp_path, ",".join(families), *flags, launcher=launcher)
-    assert "Using the fused loss" in done.stderr and "unfused" not in done.stderr
+    choices = [line for line in done.stderr.splitlines() if "fused loss" in line]
+    assert choices and all("Using the fused loss" in line for line in choices), choices
     for family in families:
         alone = one_process(data, family)
         for run in (tmp_path / family, tmp_path / f"{family}-resumed"):
