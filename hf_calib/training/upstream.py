@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from transformers import Trainer
 
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
-from hf_calib.data.models import forward_arguments, is_sharded
+from hf_calib.data.models import base_model, forward_arguments, is_sharded
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.modeling.trials import overridden
@@ -92,7 +92,21 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             options = StateDictOptions(full_state_dict=True, cpu_offload=True)
             self._save(str(folder), get_model_state_dict(self.model, options=options))
         else:
-            super().save_model(str(folder), _internal_call=True)
+            with self._saving_on_each_machine():
+                super().save_model(str(folder), _internal_call=True)
+
+    @contextmanager
+    def _saving_on_each_machine(self) -> Iterator[None]:
+        """Despite `save_on_each_node`, `save_pretrained` would write weights on the first machine alone."""
+        if not self.args.save_on_each_node or is_sharded(self.model):
+            yield
+            return
+        members = vars(base_model(self.model))
+        members["should_save_on_this_rank"] = lambda is_main_process: is_main_process
+        try:
+            yield
+        finally:
+            del members["should_save_on_this_rank"]
 
     @property
     def _is_sharded_by_hand(self) -> bool:
