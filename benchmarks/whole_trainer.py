@@ -79,6 +79,7 @@ def training(rows: Dataset, rounds: int) -> None:
     arms = {
         "stock": partial(build, Seq2SeqTrainer),
         "stock, grouped by length": partial(build, Seq2SeqTrainer, train_sampling_strategy="group_by_length"),
+        "hf_calib, stock batches and kernels": partial(build, CalibTrainer, fast_cpu_kernels=False),
         f"hf_calib, {budget} tokens": partial(build, CalibTrainer, max_tokens_per_batch=budget),
     }
     figures: dict[str, list[tuple[float, float, float]]] = {name: [] for name in arms}
