@@ -245,10 +245,9 @@ class _Job:
             remarks.append(
                 f"{self.counts['accepted']:,} rows are accepted, at a confidence of {abstention.threshold:.6g} or more."
             )
-        if self.counts["skipped"]:
-            remarks.append(
-                f"{self.counts['skipped']:,} rows have no prediction. The column {self._added['reason']!r} says why."
-            )
+        if skipped := self.counts["skipped"]:
+            rows = "1 row has" if skipped == 1 else f"{skipped:,} rows have"
+            remarks.append(f"{rows} no prediction. The column {self._added['reason']!r} says why.")
         if self.runner.truncated:
             remarks.append(f"{self.runner.truncated:,} texts were longer than the model was trained on, and were cut.")
         return remarks + self.notes

@@ -71,11 +71,12 @@ def _learning(analysis: Analysis, story: Story) -> tuple[bool, str]:
 
 
 def _surely_off_by(bins: Reliability) -> np.ndarray:
-    """For each bin, the least that its gap can be, allowing for there being many bins."""
+    """For each bin, the least that its gap can be, allowing for there being many bins. A few rows prove nothing."""
     assert bins.low is not None and bins.high is not None
     low, high = wilson_bounds(np.nan_to_num(bins.accuracy), np.maximum(bins.counts, 1), _SURELY)
     low, high = np.fmin(low, bins.low), np.fmax(high, bins.high)
-    return np.nan_to_num(np.maximum(0, np.maximum(low - bins.confidence, bins.confidence - high)))
+    least = np.nan_to_num(np.maximum(0, np.maximum(low - bins.confidence, bins.confidence - high)))
+    return np.where(bins.counts >= _FEWEST_UNITS, least, 0)
 
 
 def _in_plain_words(analysis: Analysis, bins: Reliability) -> str:

@@ -13,7 +13,7 @@ from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.sentences import Sentences
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # Distinct under colour blindness.
-_MOST_POINTS = 1000
+_MOST_POINTS, _FEWEST_IN_A_BIN = 1000, 5
 # Narrow enough to be read on a phone.
 _SMALL, _MEDIUM = (3.8, 3.1), (4.6, 3.2)
 
@@ -41,7 +41,8 @@ def reliability_diagram(
     figure, axes = panels(2, len(versions), size, sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1))
     above, below = ("says too little", "says too much") if of_positive_class else ("underconfident", "overconfident")
     for (title, bins), (top, bottom), colour in zip(versions.items(), axes.T, COLOURS[first_colour:], strict=False):
-        filled = bins.counts > 0
+        # A bin of one or two rows would draw a spike that means nothing. Its bar still shows.
+        filled = bins.counts >= np.clip(bins.counts.sum() // 100, 1, _FEWEST_IN_A_BIN)
         said, happened = bins.confidence[filled], bins.accuracy[filled]
         top.plot([0, 1], [0, 1], "--", color="grey", linewidth=1)
         top.text(0.03, 0.96, above, color="grey", va="top")

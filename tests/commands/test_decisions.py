@@ -142,6 +142,13 @@ def test_a_rare_class_does_not_hide_behind_a_small_ece(say):
     assert "Where it says 70%, 20% of the rows are positive" in said
 
 
+def test_three_odd_rows_do_not_speak_for_a_calibrated_model(say, tmp_path):
+    rows = pd.DataFrame({"label": ["a"] * 9000 + ["b"] * 1000 + ["a"] * 3, "prediction": "a"})
+    rows.assign(confidence=[0.9] * 10_000 + [0.1] * 3).to_csv(tmp_path / "a.csv", index=False)
+    said = say("report", tmp_path / "a.csv")
+    assert "When it says 90%, it is right 90% of the time" in said and "cannot be trusted" not in said
+
+
 def test_a_model_that_did_not_learn_is_told_so_first(say, tmp_path):
     pd.DataFrame({"label": [0, 0, 0, 1] * 50, "probability": 0.25}).to_csv(tmp_path / "a.csv")
     assert say("report", tmp_path / "a.csv").startswith("Did it learn? No, it did not learn.")
