@@ -234,7 +234,8 @@ def merged(model: Any, inputs: Mapping[str, Any]) -> Any:
     if not hasattr(model, "peft_config"):
         return model
     check_can_merge(model)
-    expected, dtype = logits_of(model, inputs), next(model.parameters()).dtype
+    # The adapter's layers lie inside the base model, which, unlike the outer one, was not wrapped in autocast.
+    expected, dtype = logits_of(model.get_base_model(), inputs), next(model.parameters()).dtype
     model = model.merge_and_unload()
     forget_fold(model)
     if mismatch(logits_of(model, inputs), expected) > 10 * tolerance(dtype):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_calib.data.labels import match_classes
-from hf_calib.data.models import device_of, forward_arguments, with_decoder_inputs, without_wrappers
+from hf_calib.data.models import device_of, forward_arguments, is_partitioned, with_decoder_inputs, without_wrappers
 from hf_calib.errors import InputError
 from hf_calib.losses.head import LinearHead
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits, without_labels
@@ -23,6 +23,11 @@ class Teacher:
     """It is no submodule of the student, so it stays out of the optimiser, the checkpoints and the Hub."""
 
     def __init__(self, model: nn.Module, processor: Any, student_processor: Any, args: Any) -> None:
+        if is_partitioned(model):
+            raise InputError(
+                "ZeRO-3 partitioned the teacher as it was loaded, so it cannot run. Use ZeRO stage 2 or FSDP2, or load "
+                "the teacher before creating the training arguments."
+            )
         self.model = without_wrappers(model).requires_grad_(False).eval()
         if getattr(model, "hf_device_map", None) is None:
             self.model.to(args.device)

@@ -244,7 +244,7 @@ class CalibMixin(Upstream):
                 self._checkpointer.carried_prior(self._objective_settings(), self._planner.given_prior)
             )
             self._stepper = Stepper(args, self._checkpointer.identity.steering)
-            scales_loss = self.accelerator.scaler is not None or args.fp16
+            scales_loss = self.accelerator.scaler is not None or self.accelerator.mixed_precision == "fp16"
             self._guard = Guard(Path(args.output_dir), scales_loss, self._planner.explain_nan)
             stack.enter_context(overridden(args, logging_nan_inf_filter=args.logging_nan_inf_filter))
             self.add_callback(self._guard)
@@ -547,8 +547,11 @@ class CalibMixin(Upstream):
         preflight.check_can_fold(self)
         batch = source_of(self._validation_loader(dataset)).first_batch()
         inputs = without_labels(with_decoder_inputs(self.model, self._on_device(batch)))
+        had_adapter = hasattr(self.model, "peft_config")
         self.model = self.model_wrapped = folding.merged(without_wrappers(self.model), inputs)
         repair = folding.fold_best(self.model, [calibration.remaining_repair, *calibration.fallbacks], inputs)
+        if had_adapter:  # Autocast went with it.
+            self.accelerator.prepare_model(self.model, evaluation_mode=True)
         self._saver.update(replace(self.record, calibration=calibration.after_folding(repair)), weights_changed=True)
         self._evaluator.forget()
         self._planner.forget()  # It holds a copy of any bias that follows the head.

@@ -8,6 +8,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM, Seq2SeqTraine
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from hf_calib import CalibTrainer
+from hf_calib.errors import InputError
 from tests import tiny
 from tests.oracles import dense_loss, hard_label_metrics
 from tests.pretend_device import DEVICE, pretend_device
@@ -181,3 +182,25 @@ def test_ligers_loss_is_turned_off_and_its_other_kernels_are_left(tmp_path):
     assert config == {"rope": True, "fused_linear_cross_entropy": False, "cross_entropy": False}
     with pytest.raises(ValueError, match="asks for cross_entropy"):
         tiny.trainer(tmp_path, tiny.model("llama"), **settings | {"liger_kernel_config": {"cross_entropy": True}})
+
+
+@pytest.mark.parametrize("with_lora", [False, True])
+def test_a_repair_folds_under_autocast(tmp_path, with_lora):
+    from peft import LoraConfig, get_peft_model
+
+    model, rows = tiny.model("llama", initializer_range=0.3), tiny.rows("llama", 24)
+    if with_lora:
+        model = get_peft_model(model, LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
+    logits, targets = tiny.logits_and_targets(model, rows)
+    trainer = tiny.trainer(tmp_path, model, rows, rows, bf16=True)
+    expected = hard_label_metrics(logits.detach() / trainer.fit_temperature(), targets)["nll"]
+    trainer.calibrate(method="temperature", fold=True)
+    assert trainer.evaluate()["eval_nll"] == pytest.approx(expected, rel=2e-3)
+    assert not hasattr(trainer.model, "peft_config")
+
+
+def test_a_partitioned_teacher_is_refused(tmp_path):
+    teacher = tiny.model("llama")
+    next(teacher.parameters()).ds_id = 0  # As DeepSpeed marks it.
+    with pytest.raises(InputError, match="ZeRO stage 2"):
+        tiny.trainer(tmp_path, tiny.model("llama"), tiny.rows("llama"), teacher=teacher).train()
