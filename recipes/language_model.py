@@ -51,7 +51,11 @@ def defaults(options: Options) -> dict[str, Any]:
         "output_dir": "runs/language_model",
         "label_smoothing_factor": 0.1,
         "smoothing_prior": "unigram" if options.from_scratch else "uniform",
-        "when_steered": {"smoothing_schedule": "auto", "label_smoothing_factor": 0.05, "smoothing_prior": "unigram"},
+        "when_steered": {
+            "smoothing_schedule": "auto",
+            "label_smoothing_factor": 0.1 if options.from_scratch else 0.05,
+            "smoothing_prior": "unigram",
+        },
         "max_tokens_per_batch": 2048 if options.has_data else 256,
         "per_device_eval_batch_size": 8,
         "learning_rate": 1e-3 if options.from_scratch else 5e-4 if options.use_lora else 5e-5,

@@ -10,6 +10,8 @@ _FEWEST_PROBES, _MOST_PROBES = 4, 100
 _PROBING_SHARE = 0.075
 # A slice of this many targets has its correction halved, since its gap is mostly noise.
 _NOISY_TARGETS = 200
+# A model that is still learning is underconfident whatever it will end as, and loses perplexity if ε falls for that.
+_SHARE_OF_PROBES_WITH_A_FLOOR = 0.75
 
 
 def smoothing_at(args: Any, step: int, max_steps: int) -> float:
@@ -32,7 +34,7 @@ class Steering:
     """Raises ε while the model is overconfident on a slice of the validation data, and lowers it while it is under.
 
     A smoothed model's confidence is about `1 − ε` times the unsmoothed one's, which gives the size of a correction.
-    The method is this project's own.
+    Only late in the run may ε fall below its start. The method is this project's own.
 
     Attributes:
         rows: How many validation rows the slice has.
@@ -63,5 +65,7 @@ class Steering:
         gain = min(max(4 / len(self.probe_steps), 0.25), 0.8) * targets / (targets + _NOISY_TARGETS)
         smoothing = self.history[-1][1]
         smoothing += gain * (1 - smoothing) * (confidence - accuracy) / confidence
+        is_early = self.probe_steps.index(step) + 1 <= _SHARE_OF_PROBES_WITH_A_FLOOR * len(self.probe_steps)
+        floor = self.history[0][1] if is_early else 0.0
         # Rounded, so that the order in which ranks add their sums cannot show.
-        return replace(self, history=[*self.history, [step, round(min(max(smoothing, 0.0), _MOST_SMOOTHING), 4)]])
+        return replace(self, history=[*self.history, [step, round(min(max(smoothing, floor), _MOST_SMOOTHING), 4)]])

@@ -21,6 +21,13 @@ def test_it_settles_where_confidence_meets_accuracy(accuracy, expected):
     assert steering.smoothing_at(1000) == pytest.approx(expected, abs=1e-3)
 
 
+def test_early_underconfidence_does_not_lower_it():
+    steering = Steering.planned(0.1, rows=100, slice_tokens=1, training_tokens=1e6, max_steps=1010)
+    for step in steering.probe_steps:
+        steering = steering.corrected(step, 0.2, 0.3, 3000)
+    assert [steering.smoothing_at(step) for step in (10, 750, 770)] == [0.1, 0.1, 0]
+
+
 @pytest.mark.parametrize("family", ["t5", "gpt2"])
 def test_an_overfitting_model_gets_more_smoothing_and_resumes_exactly(tmp_path, family):
     def build(name):
