@@ -136,6 +136,7 @@ def test_distillation_robustness_and_the_teacher_alone(photos, capsys):
     assert found["families_seen_in_training"] == ["noise", "blur"]
 
 
+@pytest.mark.slow
 def test_images_on_two_ranks(photos):
     from hf_calib.recipes import distill
 

@@ -132,6 +132,7 @@ def test_bad_input_ends_with_one_message(corpus, text, message):
     assert not list(corpus.glob("out/*"))
 
 
+@pytest.mark.slow
 def test_two_ranks_and_the_hub(corpus, saved_model, hub):
     model = (
         f"--model_name_or_path {saved_model('t5')} --smoothing_prior unigram --max_tokens_per_batch 99 "
@@ -149,6 +150,7 @@ def test_two_ranks_and_the_hub(corpus, saved_model, hub):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="with GPUs the ranks do connect")
+@pytest.mark.slow
 def test_ranks_that_do_not_connect_are_stopped(corpus):
     done = on_two_ranks(translate.__file__, *flags(corpus, "--from_scratch --use_cpu false"), check=False)
     assert "separate copy" in done.stderr
