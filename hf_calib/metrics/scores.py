@@ -1,6 +1,7 @@
 """What a predicted distribution says about its label, one row for each target."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
@@ -64,7 +65,8 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
     return Scores(labels, predicted, 1 / total, nll, brier.clamp_min(0), entropy, loss)
 
 
-class Scorer(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Scorer:
     """`score` with its settings. Unlike any other function of the logits, the kernel can compute it."""
 
     smoothing: float = 0.0
