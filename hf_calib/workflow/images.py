@@ -17,6 +17,7 @@ from transformers import AutoImageProcessor, AutoModelForImageClassification, Vi
 
 from hf_calib.data import images
 from hf_calib.errors import InputError
+from hf_calib.training import ranks
 from hf_calib.training.arguments import option
 from hf_calib.vision import corruptions
 from hf_calib.vision.diagnostics import Classifier
@@ -24,6 +25,7 @@ from hf_calib.vision.pixels import PixelFormat
 from hf_calib.workflow import classes, splits
 from hf_calib.workflow.models import loading
 from hf_calib.workflow.run import Run
+from hf_calib.workflow.sharing import made_once
 
 logger = logging.getLogger(__name__)
 
@@ -75,6 +77,19 @@ def _digits() -> splits.Splits:
 
 def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
     """Each split's images, and the classes of all of them."""
+    declared = None
+
+    def read() -> splits.Splits:
+        nonlocal declared
+        labelled, declared = _labelled_splits(options)
+        return labelled
+
+    labelled = made_once(read)
+    return labelled, classes.class_names(labelled, ranks.from_main(lambda: declared), options)
+
+
+def _labelled_splits(options: ImageOptions) -> tuple[splits.Splits, list[str] | None]:
+    """And the classes in order, if the first split declares them."""
     found: dict[str, tuple[Dataset, list[str] | None]]
     if not options.has_data:
         found = {name: (rows, None) for name, rows in _digits().items()}
@@ -93,8 +108,7 @@ def read_image_splits(options: ImageOptions) -> tuple[splits.Splits, list[str]]:
             name: images.read_images(path, options.label_columns, options.image_column) for name, path in paths.items()
         }
     labelled = {name: splits.with_labels(rows, name) for name, (rows, _) in found.items()}
-    labelled = {name: rows for name, rows in labelled.items() if rows is not None}
-    return labelled, classes.class_names(labelled, next(iter(found.values()))[1], options)
+    return {name: rows for name, rows in labelled.items() if rows is not None}, next(iter(found.values()))[1]
 
 
 def _split_folders(folder: Path) -> dict[str, Path]:

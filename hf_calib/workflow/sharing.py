@@ -7,7 +7,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from datasets import Dataset, load_from_disk
+import pyarrow as pa
+from datasets import Dataset
 
 from hf_calib.training import ranks
 
@@ -22,9 +23,10 @@ def made_once(make: Callable[[], dict[str, Dataset]]) -> dict[str, Dataset]:
             folder = Path(tempfile.mkdtemp(prefix="hf_calib-"))
             atexit.register(shutil.rmtree, folder, ignore_errors=True)
             for name, rows in make().items():
-                # The format has no way to store a split without rows.
-                written[name] = str(folder / name) if len(rows) else rows
-                if len(rows):
-                    rows.save_to_disk(written[name])
+                written[name] = str(folder / f"{name}.arrow")
+                # `save_to_disk` would also copy in every image that a row names by its path.
+                table = rows.with_format("arrow")[:]
+                with pa.ipc.new_stream(written[name], table.schema) as stream:
+                    stream.write_table(table)
     written = ranks.from_all(written)[int(os.environ["RANK"]) - local_rank]
-    return {name: load_from_disk(rows) if isinstance(rows, str) else rows for name, rows in written.items()}
+    return {name: Dataset.from_file(path) for name, path in written.items()}

@@ -96,8 +96,8 @@ def test_adapting_to_other_class_frequencies_lowers_the_error(classify, tickets,
 
 def test_translations_and_their_confidence_are_those_of_the_run(corpus, tmp_path, say, run):
     files = f"--train_file {corpus}/train --validation_file {corpus}/train --test_file {corpus}/test"
-    sizes = "--from_scratch --hidden_size 32 --num_layers 1 --max_steps 60 --generation_max_length 12 --num_beams 2"
-    asked = "--repair temperature --max_error 0.9 --min_quality 20"
+    sizes = "--from_scratch --hidden_size 64 --num_layers 1 --max_steps 250 --generation_max_length 12 --num_beams 2"
+    asked = "--dropout 0 --repair temperature --max_error 0.9 --min_quality 20"
     say("translate", *f"{SMALL} {files} {sizes} {asked} --learning_rate 0.005 --output_dir {tmp_path}/run".split())
     say("predict", tmp_path / "run", corpus / "test.en", "--output", tmp_path / "out.jsonl")
     rows, stored = read(tmp_path / "out.jsonl"), pd.read_parquet(tmp_path / "run" / "test_predictions.parquet")

@@ -139,7 +139,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_old_files_or_the_new(tmp_path)
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("", ("auto", 0.05, "unigram")),
+        ("", ("auto", 0.1, "unigram")),
         ("--label_smoothing_factor 0.2", ("constant", 0.2, "unigram")),
         ("--smoothing_schedule constant", ("constant", 0.1, "unigram")),
         ("--smoothing_schedule linear --smoothing_start 0.2 --label_smoothing_factor 0", ("linear", 0, "unigram")),

@@ -27,7 +27,7 @@ def results_in(corpus):
 
 def test_from_scratch_it_learns_and_reports_the_saved_model(corpus, capsys):
     sizes = (
-        "--from_scratch --hidden_size 64 --num_layers 1 --dropout 0 --max_steps 250 --learning_rate 0.004 "
+        "--from_scratch --hidden_size 64 --num_layers 1 --dropout 0 --max_steps 500 --learning_rate 0.003 "
         "--max_tokens_per_batch 400"
     )
     cli.main(

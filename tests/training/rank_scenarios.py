@@ -205,9 +205,14 @@ def collectives_of_an_update(folder):
 def data_is_made_once(folder):
     """By the first rank, and no rank holds it in memory."""
     made = []
-    splits = made_once(lambda: made.append(RANK) or {"train": datasets.Dataset.from_dict({"text": ["a", "b"]})})
+    image = {"bytes": None, "path": "not-read.png"}
+    rows = datasets.Dataset.from_dict({"text": [*"abc"], "image": [image] * 3})
+    rows = rows.cast_column("image", datasets.Image(decode=False))
+    splits = made_once(lambda: made.append(RANK) or {"train": rows.select([2, 0]), "test": rows.select([])})
     is_mapped = isinstance(splits["train"].data, datasets.table.MemoryMappedTable)
-    return splits["train"]["text"][:] == ["a", "b"] and made == [0] * (RANK == 0) and is_mapped == (RANKS > 1)
+    is_same = splits["train"][:] == {"text": ["c", "a"], "image": [image] * 2} and not len(splits["test"])
+    has_features = splits["train"].features == rows.features and splits["test"].column_names == rows.column_names
+    return is_same and has_features and made == [0] * (RANK == 0) and is_mapped == (RANKS > 1)
 
 
 SCENARIOS = {
