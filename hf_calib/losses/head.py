@@ -36,6 +36,10 @@ def product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return dtype
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 class TiledHead:
     """Cuts the logits into tiles of rows, and each tile into blocks of classes that fit the processor's cache."""
 

@@ -4,8 +4,8 @@ It runs inside the layer's own `forward`, which is the only place where FSDP2 an
 whole and the precision set. The model goes on with a stand-in of one position.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any, cast
 
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from hf_calib.losses.head import LinearHead
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
+from hf_calib.modeling.trials import shadowed
 
 
 def is_dispatched(module: nn.Module) -> bool:
@@ -22,17 +23,9 @@ def is_dispatched(module: nn.Module) -> bool:
     return "_hf_hook" in vars(module)
 
 
-@contextmanager
-def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> AbstractContextManager[None]:
     name = "_old_forward" if is_dispatched(module) else "forward"  # Inside Accelerate's hook.
-    earlier = vars(module).get(name)
-    vars(module)[name] = forward
-    try:
-        yield
-    finally:
-        del vars(module)[name]
-        if earlier is not None:
-            vars(module)[name] = earlier
+    return shadowed(module, **{name: forward})
 
 
 def depend_on(tensor: Tensor) -> Tensor:

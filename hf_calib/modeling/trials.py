@@ -157,3 +157,17 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(owner, name, value)
+
+
+@contextmanager
+def shadowed(owner: Any, **methods: Any) -> Iterator[None]:
+    """For methods, where `overridden` would leave a bound one behind on the instance."""
+    members = vars(owner)
+    earlier = {name: members[name] for name in methods if name in members}
+    members.update(methods)
+    try:
+        yield
+    finally:
+        for name in methods:
+            del members[name]
+        members.update(earlier)

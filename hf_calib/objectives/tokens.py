@@ -14,7 +14,7 @@ from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX, check_labels, outside_vocabulary, real_rows
 from hf_calib.losses.classes import distillation
 from hf_calib.losses.distillation import DistillingSweep, Teaching
-from hf_calib.losses.head import LinearHead, product_dtype
+from hf_calib.losses.head import LinearHead, product_dtype, widest_float
 from hf_calib.losses.linear import swept_sums
 from hf_calib.losses.smoothing import smoothed_loss_sums
 from hf_calib.metrics.scores import Columns, HeadInput
@@ -205,10 +205,6 @@ class TokenObjective:
             logger.warning("Using the unfused loss from here on: the model went past its output layer's forward.")
             self._capture = None
         return outputs, result
-
-
-def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def _labelled(batch: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from hf_calib.data.models import is_partitioned, is_sharded
 from hf_calib.errors import InputError
-from hf_calib.modeling.trials import overridden
+from hf_calib.modeling.trials import overridden, shadowed
 
 
 def check_arrangement(trainer: Any) -> None:
@@ -104,11 +104,11 @@ def each_weight_in_one_unit(model: Any, plugin: Any, layer_classes: Iterable[str
     units = sorted({type(layer).__name__ for layer in layers} - with_ties)
     embeddings = getattr(model, "get_input_embeddings", lambda: None)()
     clashes = max(uses.values()) > 1 or any(module is embeddings for layer in layers for module in layer.modules())
-    hidden = dict.fromkeys(("get_input_embeddings", "get_output_embeddings") if clashes else (), lambda: None)
-    with overridden(plugin, transformer_cls_names_to_wrap=units) if clashes else nullcontext():
-        vars(model).update(hidden)
-        try:
-            yield
-        finally:
-            for name in hidden:
-                del vars(model)[name]
+    if not clashes:
+        yield
+        return
+    with (
+        overridden(plugin, transformer_cls_names_to_wrap=units),
+        shadowed(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None),
+    ):
+        yield

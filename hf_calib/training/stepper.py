@@ -11,9 +11,10 @@ from torch import Tensor
 
 from hf_calib.data.loading import FILLER
 from hf_calib.data.source import Source
+from hf_calib.losses.head import widest_float
 from hf_calib.modeling.behaviour import LABEL_NAMES
 from hf_calib.objectives.schedules import Steering, smoothing_at
-from hf_calib.objectives.tokens import Step, Terms, TokenObjective, widest_float
+from hf_calib.objectives.tokens import Step, Terms, TokenObjective
 from hf_calib.training import ranks
 from hf_calib.training.steering import plan_steering, slice_of, tokens_in
 from hf_calib.training.upstream import version_of

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,7 +16,7 @@ from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
 from hf_calib.data.models import base_model, forward_arguments, is_sharded
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
-from hf_calib.modeling.trials import overridden
+from hf_calib.modeling.trials import overridden, shadowed
 from hf_calib.storage.checkpoints import PREFIX
 from hf_calib.training import ranks, sharding
 
@@ -95,18 +95,11 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             with self._saving_on_each_machine():
                 super().save_model(str(folder), _internal_call=True)
 
-    @contextmanager
-    def _saving_on_each_machine(self) -> Iterator[None]:
+    def _saving_on_each_machine(self) -> AbstractContextManager[None]:
         """Despite `save_on_each_node`, `save_pretrained` would write weights on the first machine alone."""
         if not self.args.save_on_each_node or is_sharded(self.model):
-            yield
-            return
-        members = vars(base_model(self.model))
-        members["should_save_on_this_rank"] = lambda is_main_process: is_main_process
-        try:
-            yield
-        finally:
-            del members["should_save_on_this_rank"]
+            return nullcontext()
+        return shadowed(base_model(self.model), should_save_on_this_rank=lambda is_main_process: is_main_process)
 
     @property
     def _is_sharded_by_hand(self) -> bool:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_calib.errors import InputError
+from hf_calib.losses.head import widest_float
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,7 @@ class SharedBatchNorm(nn.BatchNorm1d):
         mean, variance = self.running_mean, self.running_var
         if self.training:
             # Sums of squares lose too many digits in float32, but Apple's GPUs have nothing wider.
-            rows = features.to(torch.float32 if features.device.type == "mps" else torch.float64) * self.rows_count
+            rows = features.to(widest_float(features.device)) * self.rows_count
             sums = torch.stack(
                 [torch.full_like(rows[0], len(rows) * self.rows_count), rows.sum(0), rows.square().sum(0)]
             )
