@@ -1,29 +1,38 @@
 PYTHON ?= python3
-BIN := .venv/bin
-READY := .venv/.installed
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
+RUNTIME := .venv/.runtime
+DEV := .venv/.dev
 
-.PHONY: demo test test-slow lint help
+.PHONY: demo test test-slow test-floors lint help
 
-demo: $(READY)
+demo: $(RUNTIME)
 	$(BIN)/python recipes/translate.py --output_dir runs/demo --overwrite_output_dir --fold_calibration
 
-test: $(READY)
+test: $(DEV)
 	$(BIN)/python -m pytest -q -n 2 --dist loadfile -m "not slow"
 
-test-slow: $(READY)
-	$(BIN)/python -m pip install --quiet -c .ci/constraints.txt -e '.[deepspeed]'
+test-slow: $(DEV)
+	$(INSTALL) -e '.[deepspeed]'
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
-lint: $(READY)
+test-floors: $(DEV)
+	bash .ci/test-floors
+
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-help: $(READY)
+help: $(DEV)
 	$(BIN)/python -c "from hf_calib.cli import recipe_helps; [path.write_text(text, 'utf-8') for path, text in recipe_helps().items()]"
 
-$(READY): pyproject.toml .ci/constraints.txt
+$(RUNTIME): pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c .ci/constraints.txt -e '.[dev]'
+	$(INSTALL) -e .
+	touch $@
+
+$(DEV): $(RUNTIME)
+	$(INSTALL) -e '.[dev]'
 	touch $@

@@ -34,7 +34,10 @@ def step_of(trainer: CalibTrainer, batch: dict[str, Any]) -> Callable[[], None]:
 
 
 def main(path: Path, rounds: int) -> None:
-    options, (found, names) = images.ImageOptions(train_file=str(path)), read_images(path, ["label"])
+    options, (found, names) = (
+        images.ImageOptions(train_file=str(path)),
+        read_images(path, [{"image": ["image"], "label": ["label"]}]),
+    )
     assert names is not None
     teacher, processor = images.small_vit(found, names, options, width=192)
     rows = ProcessedImages(found, classes.encoded_labels({"train": found}, names)["train"], processor, training=True)

@@ -118,7 +118,7 @@ def _add_predict(predict: argparse.ArgumentParser) -> None:
         "file", type=Path, metavar="FILE", help="a table, a text file with a row on each line, or a folder of files"
     )
     predict.add_argument(
-        "--output", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl or .parquet"
+        "--output", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx"
     )
     predict.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
     predict.add_argument(

@@ -23,13 +23,14 @@ from hf_calib.objectives.teacher import class_order
 from hf_calib.reporting.classifiers import diagnostics_table, linearity_section, side_by_side_section
 from hf_calib.reporting.page import render
 from hf_calib.reporting.tables import text_table
+from hf_calib.storage.folder import RESULTS_NAME
 from hf_calib.training.arguments import option
 from hf_calib.vision.diagnostics import linearity
 from hf_calib.workflow import classes, images, models, robustness, splits
 from hf_calib.workflow.class_priors import prior_from_files
 from hf_calib.workflow.options import parse
 from hf_calib.workflow.progress import show_progress
-from hf_calib.workflow.run import RESULTS_NAME, Run
+from hf_calib.workflow.run import Run
 
 
 @dataclass

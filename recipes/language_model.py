@@ -105,7 +105,7 @@ def read_rows(options: Options) -> tuple[splits.Splits, str]:
     return tables, forms.pop() if forms else "text"
 
 
-def build_model(options: Options, training_rows: Any, form: str) -> tuple[str, Any, Any]:
+def build_model(options: Options, training_rows: Any, form: str, checkpoint: Path | None) -> tuple[str, Any, Any]:
     name = options.model_name_or_path
     kind = options.task or (models.language_model_kind(name) if name else "causal")
     if kind == "masked" and (form != "text" or options.packing):
@@ -114,7 +114,9 @@ def build_model(options: Options, training_rows: Any, form: str) -> tuple[str, A
         raise InputError("--chat_template is for data with messages, or with instructions and outputs.")
     if options.from_scratch:
         columns = {"chat": ["chat"], "prompt": ["prompt", "completion"], "text": ["text"]}[form]
-        return kind, *models.from_scratch(kind, chain.from_iterable(training_rows[each] for each in columns), options)
+        return kind, *models.from_scratch(
+            kind, chain.from_iterable(training_rows[each] for each in columns), options, checkpoint
+        )
     usual = DEFAULT_CHAT_MODEL if form == "chat" else DEFAULT_MODELS[kind]
     return kind, *models.pretrained(name or usual, kind, options.dtype)
 
@@ -129,7 +131,7 @@ def main(argv: Sequence[str] | None) -> None:
         texts, *(("text", "a text", 5) if form == "text" else ("prompt", "a prompt", 0))
     )
 
-    kind, model, tokenizer = build_model(options, texts.get("train"), form)
+    kind, model, tokenizer = build_model(options, texts.get("train"), form, run.checkpoint)
     usual_size = CHAT_BLOCK if form == "chat" else TEXT_BLOCK
     default_size = usual_size if options.has_data else 64
     block_size = models.length_limit(model, tokenizer, "--block_size", options.block_size, default_size)

@@ -95,7 +95,7 @@ def main(argv: Sequence[str] | None) -> None:
 
     if options.from_scratch:
         model, tokenizer = models.from_scratch(
-            "seq2seq", chain(pairs["train"]["source"], pairs["train"]["target"]), options
+            "seq2seq", chain(pairs["train"]["source"], pairs["train"]["target"]), options, run.checkpoint
         )
     else:
         model, tokenizer = models.pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)

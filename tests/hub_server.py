@@ -15,6 +15,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files, self.blobs, self.commits, self.refuses_commits = {}, {}, [], False
+        self.is_private = None  # Until the repository is made.
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
 
@@ -46,6 +47,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer({"error": "Invalid credentials"}, 401)
         elif path == "/api/repos/create":
             asked = json.loads(body)
+            if hub.is_private is None:
+                hub.is_private = bool(asked.get("private")) or asked.get("visibility") == "private"
             self.answer({"url": f"{hub.url}/{asked.get('organization') or 'me'}/{asked['name']}"})
         elif "/preupload/" in path:
             names = [file["path"] for file in json.loads(body)["files"]]
@@ -63,7 +66,11 @@ class _Handler(BaseHTTPRequestHandler):
                 }
             )
         elif "/commit/" in path and not hub.refuses_commits:
-            files = [entry["value"] for entry in map(json.loads, body.splitlines()) if entry["key"] != "header"]
+            entries = list(map(json.loads, body.splitlines()))
+            files = [entry["value"] for entry in entries if entry["key"] in ("file", "lfsFile")]
+            for entry in entries:
+                if entry["key"] == "deletedFile":
+                    del hub.files[entry["value"]["path"]]
             hub.commits.append(
                 {
                     file["path"]: hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
@@ -83,7 +90,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.answer({}, 200 if self.headers.get("Authorization") == f"Bearer {TOKEN}" else 401)
         elif path.startswith("/api/models/") and "/tree/" not in path:
             siblings = [{"rfilename": name} for name in self.server.files]
-            self.answer({"id": path.split("/", 3)[3], "sha": COMMIT, "siblings": siblings})
+            self.answer(
+                {"id": path.split("/", 3)[3], "sha": COMMIT, "siblings": siblings, "private": self.server.is_private}
+            )
         elif path.endswith(("/tree/main", f"/tree/{COMMIT}")):
             self.answer(
                 [

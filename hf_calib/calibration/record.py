@@ -11,7 +11,8 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from hf_calib.calibration.abstention import Abstention
-from hf_calib.calibration.repairs import Repair, Temperature
+from hf_calib.calibration.migration import task_of_version_1
+from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.errors import InputError
@@ -109,6 +110,15 @@ class Record:
         """Whether version 0.2 or earlier began this run. It then goes on under the defaults of that version."""
         return self.format_version < 3 or bool(self.task.get("is_older_run"))
 
+    def desmoothing(self) -> Desmoothing:
+        """The repair that undoes the smoothing that the model was trained with."""
+        if self.smoothing and self.prior is None and self.objective.get("smoothing_prior", "uniform") != "uniform":
+            raise InputError(
+                "Desmoothing needs the prior, which stayed with the run when this model was pushed or exported. Use "
+                "the run's folder, or push it with include_prior=True."
+            )
+        return Desmoothing(self.smoothing or 0.0, self.prior)
+
     def write(self, folder: Path) -> None:
         """Into a folder that is being staged."""
         if self.prior is not None:
@@ -204,4 +214,5 @@ class Record:
         prior = safetensors.load((folder / PRIOR_NAME).read_bytes())["prior"].copy() if content["prior_file"] else None
         smoothing = content.get("smoothing", objective.get("label_smoothing_factor"))
         task, version = content.get("task", {}), content["format_version"]
+        task = task_of_version_1(folder) if version == 1 else task
         return cls(objective, prior, smoothing, temperatures["head_temperature"], calibration, task, version)

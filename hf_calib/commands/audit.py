@@ -18,7 +18,8 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.leakage import SUSPECT_SKILL, column_skill, repeated_rows, row_key
 from hf_calib.reporting.suspects import suspects_table, write_suspects
 from hf_calib.reporting.tables import bullets, text_table
-from hf_calib.storage.files import check_page, write_text
+from hf_calib.storage.files import write_text
+from hf_calib.storage.outputs import check_page
 
 _LABEL_NAMES = ("label", "labels", "category", "class", "target", "y")
 _SPLIT_ORDER = ("train", "val", "dev", "test")
@@ -35,7 +36,9 @@ def audit(flags: Namespace) -> None:
         raise InputError("--no_suspects contradicts the flags for finding wrong labels. Keep one or the other.")
     check_page(flags.html, paths.values())
     if flags.suspects:
-        check_output(flags.suspects, list(paths.values()), flags.overwrite, "--suspects")
+        check_output(
+            flags.suspects, [*paths.values(), *_local_files(flags.dataset_name)], flags.overwrite, "--suspects"
+        )
     splits = _read(paths, flags)
     first = next(iter(splits.values()))
     label = _label_column(first, flags.label_column, next(iter(splits)))
@@ -85,6 +88,10 @@ def audit(flags: Namespace) -> None:
     if skills:
         rows = [[name, "too little data" if skill is None else f"{skill:.2f}"] for name, skill in skills.items()]
         print("\n" + text_table([["column", "skill alone (0: chance, 1: perfect)"], *rows]))
+
+
+def _local_files(dataset_name: str | None) -> list[Path]:
+    return list(Path(dataset_name).rglob("*")) if dataset_name else []
 
 
 def _paths(flags: Namespace) -> dict[str, Path]:

@@ -80,7 +80,9 @@ def export(flags: Namespace) -> None:
         repair = folding.fold_best(model, repairs, inputs)
         calibration = before.after_folding(repair)
     task = {name: value for name, value in record.task.items() if name != "desmooth"} | {"exported": True}
-    exported = SavedRun(destination, replace(record, calibration=calibration, task=task), model, run.processor)
+    exported = SavedRun(
+        destination, replace(record, calibration=calibration, task=task, prior=None), model, run.processor
+    )
     # A temperature keeps what greedy decoding gives, and changes what a beam finds.
     config = getattr(model, "generation_config", None)
     has_beams = config is not None and ((config.num_beams or 1) > 1 or bool(config.do_sample))

@@ -33,7 +33,6 @@ from hf_calib.metrics.entities import has_entities, span_confidence, spans_of
 from hf_calib.modeling.running import Runner, stored_prefix
 from hf_calib.modeling.saved import SavedRun
 from hf_calib.reporting.tables import bullets
-from hf_calib.storage.folder import RunFolder
 
 _BATCHES_AT_ONCE = 16  # Sorted by length among themselves, which saves padding.
 _NEW_COLUMNS = {
@@ -55,8 +54,7 @@ def predict(flags: Namespace) -> None:
     if flags.batch_size < 1 or (flags.max_new_tokens is not None and flags.max_new_tokens < 1):
         raise InputError("--batch_size and --max_new_tokens must be at least 1.")
     folder, record = SavedRun.open(flags.run)
-    own_files = [folder / name for name in RunFolder(folder).files("model", "description", "result")]
-    check_output(flags.output, [flags.file, *own_files], flags.overwrite)
+    check_output(flags.output, [flags.file], flags.overwrite)
     disable_progress_bar()
     run, stored = SavedRun.load(folder, record), Stored.of(folder)
     if run.kind == "other" or run.processor is None:

@@ -36,7 +36,12 @@ def report(flags: Namespace) -> None:
     if flags.threshold is not None and (request.threshold_rule or not 0 <= flags.threshold <= 1):
         raise InputError("--threshold must lie in [0, 1], and cannot go with a rule for choosing one.")
     if flags.suspects:
-        check_output(flags.suspects, [path, *filter(None, [flags.validation])], flags.overwrite, "--suspects")
+        check_output(
+            flags.suspects,
+            [path, flags.validation, flags.labels, flags.validation_labels],
+            flags.overwrite,
+            "--suspects",
+        )
     test = read_predictions_or_sentences(path, form)
     if flags.suspects and (isinstance(test, Sentences) or suspects_in(test) is None):
         raise InputError("--suspects needs one class a row, and the probability of every class. Leave it out.")
@@ -59,7 +64,10 @@ def report(flags: Namespace) -> None:
         split = "test" if run_file(path, "test") else "validation" if path.is_dir() else ""
         story = Story.of(path, split, _repeated(flags, form, request))
         is_decision = flags.store or request.wants_guarantee or request.guaranteed or request.repair != "auto"
-        if stored.record and is_decision and not flags.no_store:
+        passes = all(gate.check(analysis.as_json())["passed"] for gate in required)
+        if stored.record and is_decision and not flags.no_store and not passes:
+            analysis.notes.append("Nothing was stored in the run, since a --require failed.")
+        elif stored.record and is_decision and not flags.no_store:
             _store(path, stored.record, analysis, story, flags)
         elif stored.record and _differs(stored.record.calibration, analysis.calibration):
             analysis.notes.append(
@@ -115,29 +123,22 @@ def _store(path: Path, record: Record, analysis: Analysis, story: Story, flags: 
         analysis.notes.append("Nothing was stored in the run, since --positive_label may have reordered its classes.")
         return
     before, now, folder = record.calibration, analysis.calibration, RunFolder(path)
+    had_promise = before.abstention is not None and before.abstention.threshold is not None
+    if (had_promise and (now.abstention is None or now.abstention.threshold is None)) or (before.sets and not now.sets):
+        analysis.notes.append("Nothing was stored: the run keeps its earlier guarantee, which export and predict use.")
+        return
     prefix = "test" if story.split == "test" else "eval"
     results = {name: value for name, value in story.results.items() if name not in ("abstention", "sets")}
     if now.repair is not None and now.repair != before.repair:
-        results = {name: value for name, value in results.items() if not name.startswith("test_repaired_")}
-        measured = {
-            name: analysis.repaired.metrics.get(name) for name in ("nll", "perplexity", "confidence", "ece", "brier")
-        }
-        results |= {f"test_repaired_{name}": each.value for name, each in measured.items() if each and prefix == "test"}
+        for name, estimate in analysis.repaired.metrics.items():
+            if f"test_repaired_{name}" in results:
+                results[f"test_repaired_{name}"] = estimate.value
         results["repair"] = now.repair.method
-    with folder.locked():
-        replace(record, calibration=now).save(path)
+    with folder.saving("model", "the calibration") as staging:
+        replace(record, calibration=now).write(staging)
         if story.results and not folder.is_foreign(RESULTS_NAME):
-            folder.write("description", RESULTS_NAME, json_text(results | analysis.results(prefix)))
-    dropped = [name for name in ("abstention", "sets") if getattr(before, name) and not getattr(now, name)]
-    analysis.notes.append(
-        f"This is now stored in {path / 'calibration.json'}, for export and predict. Its report.html and card are as "
-        "training left them."
-        + (
-            f" The stored {' and '.join(dropped)} rested on what has changed, and must be asked for again."
-            if dropped
-            else ""
-        )
-    )
+            (staging / RESULTS_NAME).write_text(json_text(results | analysis.results(prefix)), encoding="utf-8")
+    analysis.notes.append(f"This is now stored in {path / 'calibration.json'}, for export and predict.")
 
 
 def _of_sentences(

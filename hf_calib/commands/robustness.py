@@ -12,7 +12,8 @@ from hf_calib.errors import InputError
 from hf_calib.reporting.classifiers import robustness_sections, robustness_table
 from hf_calib.reporting.page import render
 from hf_calib.reporting.tables import text_table
-from hf_calib.storage.files import check_page, write_text
+from hf_calib.storage.files import write_text
+from hf_calib.storage.outputs import check_page
 from hf_calib.workflow import classes, images
 from hf_calib.workflow.robustness import families_seen, predictor, under_corruptions
 

@@ -12,7 +12,7 @@ from hf_calib.data.reading import PredictionFormat
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.analysis import fitted_to
-from hf_calib.storage.files import check_page
+from hf_calib.storage.outputs import check_page
 
 _MOST_BINS = 1000
 

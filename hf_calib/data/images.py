@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from hf_calib.data.columns import IMAGE_NAMES, Layout, names_for, require_columns
+from hf_calib.data.columns import Layout, require_columns
 from hf_calib.data.files import as_json_text, as_text, is_table, numbered, plain_columns, read_table, without_blank_rows
 from hf_calib.data.opening import read_parquet, require_file, suffix_of
 from hf_calib.data.reading import UTF_8, FileFormat
@@ -84,17 +84,9 @@ def labelled_images(images: Sequence[Stored], labels: Sequence[str], names: Sequ
 
 
 def read_images(
-    path: Path,
-    label_columns: list[str],
-    image_column: str | None = None,
-    layouts: Sequence[Layout] | None = None,
-    form: FileFormat = UTF_8,
+    path: Path, layouts: Sequence[Layout], form: FileFormat = UTF_8
 ) -> tuple[datasets.Dataset, list[str] | None]:
-    """A folder with a subfolder for each class, or a table; and the classes in order, if it declares them.
-
-    `layouts` takes the place of the two arguments before it.
-    """
-    layouts = layouts or [{"image": names_for(image_column, IMAGE_NAMES), "label": label_columns}]
+    """A folder with a subfolder for each class, or a table; and the classes in order, if it declares them."""
     found = [each for each in media_files(path) if len(each.parts) > 1] if path.is_dir() else []
     if path.is_dir() and not found:
         raise InputError(
@@ -111,7 +103,7 @@ def read_images(
             numbered(read_table(path, layouts, form, keeps_others=True)), path, may_be_blank="label"
         )
         return _named_images(rows, path.parent), None
-    return select_images(datasets.Dataset(read_parquet(path)), label_columns, path.name, image_column, layouts)
+    return select_images(datasets.Dataset(read_parquet(path)), layouts, path.name)
 
 
 def _named_images(rows: datasets.Dataset, folder: Path) -> datasets.Dataset:
@@ -123,13 +115,8 @@ def _named_images(rows: datasets.Dataset, folder: Path) -> datasets.Dataset:
 
 
 def select_images(
-    rows: datasets.Dataset,
-    label_columns: list[str],
-    where: str,
-    image_column: str | None = None,
-    layouts: Sequence[Layout] | None = None,
+    rows: datasets.Dataset, layouts: Sequence[Layout], where: str
 ) -> tuple[datasets.Dataset, list[str] | None]:
-    layouts = layouts or [{"image": names_for(image_column, IMAGE_NAMES), "label": label_columns}]
     chosen = require_columns(where, rows.column_names, layouts, lambda name: rows.data[name])
     selected = rows.select_columns(chosen["image"]).cast_column(chosen["image"], datasets.Image(decode=False))
     selected = selected if chosen["image"] == "image" else selected.rename_column(chosen["image"], "image")

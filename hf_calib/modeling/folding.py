@@ -236,6 +236,7 @@ def merged(model: Any, inputs: Mapping[str, Any]) -> Any:
     if not hasattr(model, "peft_config"):
         return model
     check_can_merge(model)
+    model.float()  # Half precision would round most of a small update away.
     # The adapter's layers lie inside the base model, which, unlike the outer one, was not wrapped in autocast.
     expected, dtype = logits_of(model.get_base_model(), inputs), next(model.parameters()).dtype
     model = model.merge_and_unload()
@@ -248,7 +249,19 @@ def merged(model: Any, inputs: Mapping[str, Any]) -> Any:
     return model
 
 
+def _is_quantized(model: nn.Module) -> bool:
+    """Packed weights are integers, or floats of one byte."""
+    is_packed = (not weight.is_floating_point() or weight.element_size() < 2 for weight in model.parameters())
+    return getattr(getattr(model, "config", None), "quantization_config", None) is not None or any(is_packed)
+
+
 def check_can_merge(model: Any) -> None:
+    if hasattr(model, "peft_config") and _is_quantized(model):
+        raise InputError(
+            "Merging the adapter into quantized weights would round the fine-tuning away. Save the run without "
+            "folding, and run `hf-calib export` on it. Its adapter_config.json must name a base model that is not "
+            "quantized, as base_model_name_or_path."
+        )
     if hasattr(model, "peft_config") and not hasattr(model, "merge_and_unload"):
         raise InputError(
             "This adapter cannot be merged into the weights, so no repair can be folded. "

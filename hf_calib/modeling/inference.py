@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from hf_calib.calibration.record import PRIOR_NAME, Record
-from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
+from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.data.models import base_model
 from hf_calib.errors import InputError
 from hf_calib.modeling.folding import folded_repair
@@ -106,7 +106,7 @@ def _stored_repair(record: Record, name: str, method: str) -> Repair:
             raise InputError(
                 f"{name} was measured but not trained with hf_calib, so its smoothing is unknown. Use Desmoother."
             )
-        return Desmoothing(record.smoothing, record.prior)
+        return record.desmoothing()
     if method == "auto" and calibration.repair is not None:
         return calibration.repair
     if calibration.temperature is None:

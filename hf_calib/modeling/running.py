@@ -15,8 +15,8 @@ from hf_calib.data.audio import AUDIO_NAMES, open_sound, sound_features, stored_
 from hf_calib.data.chat_tokens import ChatTokenizer
 from hf_calib.data.chats import Chat, chat_of
 from hf_calib.data.collator import CalibCollator
-from hf_calib.data.columns import TEXT_NAMES
-from hf_calib.data.images import IMAGE_NAMES, open_image, processed, stored_cell
+from hf_calib.data.columns import IMAGE_NAMES, TEXT_NAMES
+from hf_calib.data.images import open_image, processed, stored_cell
 from hf_calib.data.models import base_model, position_limit
 from hf_calib.data.questions import LETTERS, question_of
 from hf_calib.data.tagged import TOKEN_NAMES, Words, WordWindows, words_of

@@ -1,15 +1,18 @@
 """Files that are whole or absent, and never take the place of someone else's."""
 
+import glob
 import json
 import logging
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from hf_calib.errors import InputError, StorageError
+import psutil
+
+from hf_calib.errors import StorageError
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +32,7 @@ def written_whole(path: Path) -> Iterator[Path]:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path)
         yield partial
         flush(partial)
         partial.replace(path)
@@ -38,6 +42,14 @@ def written_whole(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def _remove_abandoned(path: Path) -> None:
+    """What a process that was killed had written of this file."""
+    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+        writer = partial.name.removeprefix(f".{path.name}.").removesuffix(".partial")
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            partial.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -52,23 +64,6 @@ def json_text(content: Any) -> str:
 def is_our_page(path: Path) -> bool:
     with path.open("rb") as file:
         return _PAGE_MARK in file.read(1000)
-
-
-def check_is_no_input(output: Path, inputs: Iterable[str | Path | None]) -> None:
-    for given in inputs:
-        if given and output.exists() and Path(given).exists() and output.samefile(given):
-            raise InputError(f"{output} is an input, and would be written over. Choose another place for the output.")
-
-
-def check_page(path: Path | None, inputs: Iterable[str | Path | None]) -> None:
-    """A page may replace an earlier page, and nothing else."""
-    if path is None:
-        return
-    check_is_no_input(path, inputs)
-    if path.suffix.lower() not in (".html", ".htm"):
-        raise InputError(f"--html names the page to write, so {path} should end in .html.")
-    if path.exists() and not (path.is_file() and is_our_page(path)):
-        raise InputError(f"{path} exists, and hf_calib did not write it. Move it, or give --html another name.")
 
 
 def set_aside(path: Path) -> None:

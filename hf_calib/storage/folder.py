@@ -41,6 +41,7 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
         ),
     ),
 }
+_USUAL_ROLES = {name: role for role, names in USUAL_NAMES.items() for name in names}
 _held: set[tuple[int, Path]] = set()
 
 
@@ -136,7 +137,7 @@ class RunFolder:
     def _publish(self, role: Role, replaces: Iterable[str]) -> None:
         flush(self.staging)
         staged = {
-            path.relative_to(self.staging).as_posix(): _entry(role, path)
+            path.relative_to(self.staging).as_posix(): _entry(_USUAL_ROLES.get(path.name, role), path)
             for path in self.staging.rglob("*")
             if path.is_file()
         }

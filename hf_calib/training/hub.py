@@ -11,13 +11,14 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
+from hf_calib.calibration.record import PRIOR_NAME, Record
 from hf_calib.errors import InputError, StorageError
 from hf_calib.storage.checkpoints import IDENTITY_NAME, STATE_NAME, Identity
 from hf_calib.storage.files import json_text
-from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, USUAL_NAMES, RunFolder
+from hf_calib.storage.folder import CARD_NAME, RECORD_NAME, SECOND_CARD_NAME, USUAL_NAMES, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,8 @@ _ONLY_FOR_RESUMING = (
     *("optimizer*", "scheduler*", "scaler*", "rng_state*", "*_fsdp*", "global_step*"),
     *("stream_position.json", "calibration/head.safetensors", STATE_NAME),
 )
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+_WHOLE_MODEL = ("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 _PATH_KEYS = ("name_or_path", "_path", "_file", "_dir", "best_model_checkpoint")
 
 
@@ -45,13 +48,19 @@ class Uploads:
         try:
             repository = self._api.create_repo(name, token=token, private=private, exist_ok=True).repo_id
             self._check_write_access(repository, token)
-            return repository
+            is_exposed = private and not self._api.model_info(repository, token=token).private
         except Exception as error:
             if _is_refusal(error):
                 raise InputError(f"The Hub refused the token for {name}. {remedy}") from None
             raise InputError(
                 f"Could not create {name} on the Hub ({_gist(error)}). Check hub_model_id and the connection."
             ) from error
+        if is_exposed:
+            raise InputError(
+                f"{repository} exists and is public, and a private upload was asked for. Nothing was uploaded. Make "
+                "it private in its settings on the Hub, or choose another hub_model_id."
+            )
+        return repository
 
     def _check_write_access(self, repository: str, token: str | None) -> None:
         # Any token may "create" a public repository that exists already. A mirror may lack this call.
@@ -71,7 +80,7 @@ class Uploads:
 
     def push_checkpoint(self, repository: str, checkpoint: Path, strategy: str, step: int) -> None:
         """In the background. A failure is only a warning, since the next push makes up for it."""
-        names = Identity.of(checkpoint).files
+        names = [name for name in Identity.of(checkpoint).files if name != PRIOR_NAME]
         of_model = [name for name in names if not any(fnmatch(name, pattern) for pattern in _ONLY_FOR_RESUMING)]
         uploads = [{name: checkpoint / name for name in of_model}]
         if strategy != "every_save":
@@ -87,12 +96,22 @@ class Uploads:
             job.add_done_callback(warn_of_failure)
             self._pending.append(job)
 
-    def push_run(self, repository: str, path: Path, message: str | None, blocking: bool = True, **options: Any) -> Any:
-        """The model and its description, by the run's own list."""
-        files = {name: path / name for name in RunFolder(path).files("model", "description")}
+    def push_run(
+        self,
+        repository: str,
+        path: Path,
+        message: str | None,
+        blocking: bool = True,
+        include_prior: bool = False,
+        **options: Any,
+    ) -> Any:
+        """The model and its description, by the run's own list. The prior goes only where it is asked for."""
+        own = RunFolder(path).files("model", "description")
+        include_prior = include_prior or bool(Record.load(path).task.get("desmooth"))
+        files = {name: path / name for name in own if include_prior or name != PRIOR_NAME}
         if SECOND_CARD_NAME in files:
             files[CARD_NAME] = files.pop(SECOND_CARD_NAME)
-        if left_out := [name for name in USUAL_NAMES["model"] if name not in files and (path / name).exists()]:
+        if left_out := [name for name in USUAL_NAMES["model"] if name not in own and (path / name).exists()]:
             logger.warning(
                 f"{', '.join(left_out)} in {path} stay local, since hf_calib did not write them. "
                 "To push a tokenizer or processor, give it to the trainer as processing_class."
@@ -102,9 +121,11 @@ class Uploads:
             return self._api.run_as_future(self._commit, repository, files, message, **options)
         try:
             return self._commit(repository, files, message, **options)
+        except InputError:
+            raise
         except Exception as error:
             retry = "To retry, push again"
-            if all(_without_local_paths(file) == file and file == path / name for name, file in files.items()):
+            if all(_for_upload(name, files) == file and file == path / name for name, file in files.items()):
                 included = " ".join(f"--include {shlex.quote(name)}" for name in files)
                 retry += f", or run: hf upload {repository} {shlex.quote(str(path))} . {included}"
             raise StorageError(
@@ -119,13 +140,43 @@ class Uploads:
         token: str | None = None,
         revision: str | None = None,
     ) -> Any:
+        place = {"token": token or self.token, "revision": revision or self.revision}
+        stale = self._stale_files(repository, files, place) if RECORD_NAME in files else []
+        operations = [CommitOperationAdd(name, _for_upload(name, files)) for name in files]
         return self._api.create_commit(
             repository,
-            [CommitOperationAdd(name, _without_local_paths(path)) for name, path in files.items()],
+            [*operations, *map(CommitOperationDelete, stale)],
             commit_message=message or "Upload the model",
-            token=token or self.token,
-            revision=revision or self.revision,
+            **place,
         )
+
+    def _stale_files(self, repository: str, files: Mapping[str, Path], place: dict[str, Any]) -> list[str]:
+        """What an earlier push left that would be loaded in place of the new weights, or that describes old ones."""
+        try:
+            present = self._api.list_repo_files(repository, **place)
+        except RevisionNotFoundError:
+            return []
+        adapter = json.loads(files[_ADAPTER[0]].read_bytes()) if _ADAPTER[0] in files else {}
+        of_weights = _ADAPTER if adapter.get("base_model_name_or_path") == repository else _ADAPTER + _WHOLE_MODEL
+        replaced = [name for name in present if name not in files]
+        weights = [name for name in replaced if any(fnmatch(name, pattern) for pattern in of_weights)]
+        if RECORD_NAME in present:
+            return weights + [name for name in replaced if name in (PRIOR_NAME, "reliability.png", "robustness.json")]
+        if weights:
+            raise InputError(
+                f"{repository} holds {weights[0]}, which hf_calib did not write, and which would be loaded in place "
+                "of this model. Delete it there, or choose another hub_model_id."
+            )
+        return []
+
+
+def _for_upload(name: str, files: Mapping[str, Path]) -> Path | bytes:
+    """A record must not point to a prior that stays local."""
+    path = files[name]
+    if path.name == RECORD_NAME and PRIOR_NAME not in files:
+        content = json.loads(path.read_bytes())
+        return json_text(content | {"prior_file": None}).encode() if content["prior_file"] else path
+    return _without_local_paths(path)
 
 
 def _without_local_paths(path: Path) -> Path | bytes:

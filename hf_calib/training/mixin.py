@@ -541,6 +541,8 @@ class CalibMixin(Upstream):
         """
         if method not in REPAIR_METHODS:
             raise InputError(f"method is {method!r}. Choose from {', '.join(REPAIR_METHODS)}.")
+        if fold and not self.record.calibration.folded:
+            preflight.check_can_fold(self)
         if self.record.calibration.folded:
             logger.info(f"The weights hold {self.record.calibration.repair} already, so nothing more is fitted.")
         else:
@@ -661,7 +663,7 @@ class CalibMixin(Upstream):
     def init_hf_repo(self, token: str | None = None, private: bool | None = None) -> None:
         args = self.args
         name, private = (
-            args.hub_model_id or Path(args.output_dir).absolute().name,
+            getattr(self, "hub_model_id", None) or args.hub_model_id or Path(args.output_dir).absolute().name,
             args.hub_private_repo if private is None else private,
         )
         self.hub_model_id = ranks.from_main(
@@ -689,11 +691,16 @@ class CalibMixin(Upstream):
         token: str | None = None,
         revision: str | None = None,
         private: bool | None = None,
+        include_prior: bool = False,
         **card: Any,
     ) -> Any:
-        """Save and upload the model, its processor, `calibration.json`, the prior and the model card."""
+        """Save and upload the model, its processor, `calibration.json` and the model card.
+
+        A unigram prior tells how often each token occurs in the training data, so the prior stays local. Desmoothing
+        needs it, and `include_prior` uploads it too.
+        """
         self.save_model(_internal_call=True)
-        if self.hub_model_id is None:
+        if self.hub_model_id is None or private:
             self.init_hf_repo(token, private)
         self.callback_handler.on_push_begin(self.args, self.state, self.control)
         self.create_model_card(**card)
@@ -701,5 +708,5 @@ class CalibMixin(Upstream):
             return None
         folder = Path(self.args.output_dir)
         return self._uploads.push_run(
-            self.hub_model_id, folder, commit_message, blocking, token=token, revision=revision
+            self.hub_model_id, folder, commit_message, blocking, include_prior, token=token, revision=revision
         )

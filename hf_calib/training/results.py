@@ -2,8 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -131,20 +130,6 @@ class Results:
             if self.args.process_index == 0:
                 self.files.write(role, name, text)
 
-    @contextmanager
-    def writing(self, what: str) -> Iterator[bool]:
-        """For a script that writes into the folder itself. Yields whether this is the rank that writes."""
-        is_writer = self.args.process_index == 0
-        with ranks.failing_together(), self.files.explaining_failure(what):
-            absent = {
-                role: [name for name in names if not (self.folder / name).exists()]
-                for role, names in USUAL_NAMES.items()
-            }
-            yield is_writer
-            for role, names in absent.items() if is_writer else ():
-                if written := [name for name in names if (self.folder / name).exists()]:
-                    self.files.claim(role, *written)
-
     @property
     def reported_split(self) -> tuple[str, str]:
         """The test split or, failing that, the validation split, with its prefix. Empty where neither was measured."""
@@ -182,10 +167,9 @@ class Results:
         self._analysis = analysis
         return analysis
 
-    def finish(self, trainer: Any, before: Mapping[str, Any] | None = None, analysis: Any = None, **card: Any) -> None:
+    def finish(self, trainer: Any, **card: Any) -> None:
         """Write the report, the model card and the results, print the summary, and push if asked to."""
         analysis = self._analysis or self.decide(trainer)
-        self.results |= before or {}
         record = trainer.record
         if record.calibration.folded and "test_nll" in self.results:
             self.results |= renamed(self.results, "test", "test_repaired")

@@ -247,7 +247,9 @@ def desmoother(trainer: Any) -> Desmoother:
     """For the smoothing that the model was trained with or, where no record says, that of the flags."""
     record = trainer.record
     smoothing, prior = (
-        (record.smoothing, record.prior) if record.objective else (trainer.args.label_smoothing_factor, trainer.prior)
+        (record.smoothing, record.desmoothing().prior)
+        if record.objective
+        else (trainer.args.label_smoothing_factor, trainer.prior)
     )
     if not smoothing:
         logger.warning(

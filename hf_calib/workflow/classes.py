@@ -30,7 +30,6 @@ from hf_calib.data.models import takes_several_labels
 from hf_calib.data.opening import read_parquet
 from hf_calib.errors import InputError
 from hf_calib.metrics.summary import MOST_CLASSES
-from hf_calib.reporting.analysis import Analysis
 from hf_calib.training import sharding
 from hf_calib.training.labels import SeveralLabels
 from hf_calib.training.tasks import Classification, Split, hard_label_metrics, logits_of, macro_f1
@@ -259,10 +258,3 @@ def train_and_measure(
     task = SeveralLabels() if takes_several_labels(trainer.model) else Classification()
     with trainer._reusing_counts(), heads.well_started(run, trainer, measured):
         run.train_and_measure(trainer, task, measured, **how_to_run)
-
-
-def measure(
-    run: Run, trainer: Any, rows: Mapping[str, Any], inputs: Mapping[str, list[str]], options: ClassifierOptions
-) -> Analysis | None:
-    """For a script that has called `run.train` itself."""
-    return run.measure(trainer, Classification(), {name: Split(rows[name], {"input": inputs[name]}) for name in rows})

@@ -9,9 +9,10 @@ from transformers import EvalPrediction
 from hf_calib.data import files, text
 from hf_calib.data.models import is_speech_model
 from hf_calib.metrics.texts import TEXT_KINDS
+from hf_calib.modeling.generation import decoded
 from hf_calib.training.tasks import Split, Translation
 from hf_calib.training.trainer import CalibTrainer
-from hf_calib.workflow import models, splits, tokens
+from hf_calib.workflow import models, splits
 from hf_calib.workflow.run import Run
 
 
@@ -57,14 +58,14 @@ def train_and_measure(
             rows[name],
             {"source": table["source"][:], "reference": table["target"][:]},
             files.other_columns(table),
-            tokens.source_lines(run, name, table),
+            _source_lines(run, name, table),
         )
         for name, table in pairs.items()
         if name != "train"
     }
 
     def scores(output: EvalPrediction) -> dict[str, Any]:
-        return task.scores(tokens.decoded(processor, output.predictions), measured["validation"])
+        return task.scores(decoded(processor, output.predictions), measured["validation"])
 
     trainer = CalibTrainer(
         model,
@@ -85,3 +86,9 @@ def train_and_measure(
         **how_to_run,
     )
     return trainer
+
+
+def _source_lines(run: Run, split: str, pairs: Dataset) -> list[int] | None:
+    """The line of each row in its aligned files, unless the split was cut out of another."""
+    is_whole_file = split == "test" or (run.options.validation_file and not run.options.wants_guarantee)
+    return pairs[files.LINE][:] if files.LINE in pairs.column_names and is_whole_file else None

@@ -51,9 +51,6 @@ class ImageOptions(classes.ClassifierOptions):
     main_flags = ("image_column", *classes.ClassifierOptions.main_flags, "crop", "flip", "corruptions")
     defaults_in_words: ClassVar[dict[str, str]] = {"learning_rate": "by the kind of model"}
 
-    train_dir: str | None = option(None, "A folder with a subfolder for each class; the same as --train_file.")
-    validation_dir: str | None = option(None, "The same as --validation_file.")
-    test_dir: str | None = option(None, "The same as --test_file.")
     image_column: str | None = option(None, "The column of images in a table; by default image or img.")
     architecture: str | None = option(
         None, "The small new model: resnet, unless one of the ViT's sizes is given.", choices=["resnet", "vit"]
@@ -77,8 +74,6 @@ class ImageOptions(classes.ClassifierOptions):
     max_diagnostic_samples: int = option(256, "Images for the margin, the sensitivity and the linearity.")
 
     def __post_init__(self) -> None:
-        for split in ("train", "validation", "test"):
-            setattr(self, f"{split}_file", getattr(self, f"{split}_file") or getattr(self, f"{split}_dir"))
         super().__post_init__()
         if self.architecture and self.model_name_or_path:
             raise InputError("--architecture is for a new model, and --model_name_or_path names another. Keep one.")
@@ -126,20 +121,14 @@ def _labelled_splits(options: ImageOptions) -> tuple[splits.Splits, list[str] | 
     if not options.has_data:
         found = {name: (rows, None) for name, rows in _digits().items()}
     elif options.dataset_name and not (folders := _split_folders(Path(options.dataset_name))):
-        found = {
-            name: images.select_images(rows, options.label_columns, name, layouts=layouts)
-            for name, rows in splits.hub_splits(options).items()
-        }
+        found = {name: images.select_images(rows, layouts, name) for name, rows in splits.hub_splits(options).items()}
     else:
         paths = folders if options.dataset_name else splits.given_files(options)
         for name, path in list(paths.items()):
             # A folder of splits, given as if it were one.
             inner = _split_folders(path)
             paths = inner | paths | {name: inner.get(name, path)} if inner.get("train", path) != path else paths
-        found = {
-            name: images.read_images(path, options.label_columns, layouts=layouts, form=options)
-            for name, path in paths.items()
-        }
+        found = {name: images.read_images(path, layouts, options) for name, path in paths.items()}
     return {name: numbered(rows) for name, (rows, _) in found.items()}, next(iter(found.values()))[1]
 
 

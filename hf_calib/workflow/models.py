@@ -121,11 +121,23 @@ def length_limit(model: Any, tokenizer: Any, flag: str, given: int | None, defau
     return given or min(default, limit or default)
 
 
-def from_scratch(kind: str, texts: Iterable[str], options: ScratchOptions) -> tuple[Any, Any]:
-    """A small Transformer with tied embeddings, and a byte-level BPE tokenizer learned from `texts`."""
-    learned = Tokenizer.from_str(ranks.from_main(lambda: _learn_tokenizer(texts, options.vocab_size, kind)))
+def from_scratch(
+    kind: str, texts: Iterable[str], options: ScratchOptions, checkpoint: Path | None = None
+) -> tuple[Any, Any]:
+    """A small Transformer with tied embeddings, and a byte-level BPE tokenizer learned from `texts`.
+
+    A `checkpoint` brings its own tokenizer, since one that is learned again may number the tokens otherwise.
+    """
+
+    def as_json() -> str:
+        if checkpoint is None:
+            return _learn_tokenizer(texts, options.vocab_size, kind)
+        return read_text(checkpoint / "tokenizer.json")
+
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=learned, model_max_length=_SCRATCH_POSITIONS, **_SPECIAL_TOKENS
+        tokenizer_object=Tokenizer.from_str(ranks.from_main(as_json)),
+        model_max_length=_SCRATCH_POSITIONS,
+        **_SPECIAL_TOKENS,
     )
     width, layers, heads, dropout = options.hidden_size, options.num_layers, 4, options.dropout
     shapes: dict[str, dict[str, Any]] = {

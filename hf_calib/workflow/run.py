@@ -22,13 +22,11 @@ from hf_calib.storage.folder import RESULTS_NAME, USUAL_NAMES
 from hf_calib.training import machines, preflight, ranks
 from hf_calib.training.arguments import show_messages
 from hf_calib.training.guard import Stopped
-from hf_calib.training.results import PREFIXES, Results
+from hf_calib.training.results import Results
 from hf_calib.training.tasks import Split, Task
 from hf_calib.training.upstream import use_one_gpu
 from hf_calib.workflow.options import RecipeOptions
 from hf_calib.workflow.progress import library_silenced, show_progress
-
-__all__ = ["PREFIXES", "RESULTS_NAME", "Run"]
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +72,7 @@ class Run(Results):
         machines.choose_writers(args)
         with ranks.failing_together():
             checkpoint = self._open_folder() if args.should_save else None
-        self._checkpoint = ranks.from_all(checkpoint)[0]
+        self.checkpoint = ranks.from_all(checkpoint)[0]
 
     def _open_folder(self) -> Path | None:
         """The checkpoint to resume from, if any."""
@@ -127,7 +125,7 @@ class Run(Results):
         shown = next((name for name in ("test", "validation") if name in splits), None)
         with trainer._reusing_counts():
             if shown and self.args.do_train and task.measures_before_training:
-                if not self._checkpoint:
+                if not self.checkpoint:
                     preflight.check_training(trainer)
                 self.announce(f"Measuring on the {shown} data, before training")
                 self.results |= task.before_training(trainer, splits[shown])
@@ -138,25 +136,17 @@ class Run(Results):
                     self.fold(trainer, splits[shown].rows if shown else None, task, splits.get("test"))
                 return self.measure(trainer, task, splits)
 
-    def train(self, trainer: Any) -> None:
-        """Train, save and repair, for a script that measures by itself."""
-        show_progress(trainer)
-        self._train_and_save(trainer, {})
-        self._repair_if_possible(trainer, Task(), None)
-        if self.options.fold_calibration:
-            self.fold(trainer, None)
-
     def _train_and_save(self, trainer: Any, how_to_run: dict[str, Any]) -> None:
         """An earlier run goes only once the new one's input has passed."""
         if self.options.fold_calibration:
             preflight.check_can_fold(trainer)
         if self.args.do_train:
-            self.announce(f"Resuming from {self._checkpoint}" if self._checkpoint else "Training")
+            self.announce(f"Resuming from {self.checkpoint}" if self.checkpoint else "Training")
             trainer.add_callback(_OnTrainBegin(self._remove_earlier_run))
             if self.options.early_stopping_patience:
                 trainer.add_callback(EarlyStoppingCallback(self.options.early_stopping_patience))
             try:
-                self.results |= trainer.train(self._checkpoint and str(self._checkpoint)).metrics
+                self.results |= trainer.train(self.checkpoint and str(self.checkpoint)).metrics
             except Stopped:
                 launcher = "accelerate launch" if self.args.world_size > 1 else shlex.quote(sys.orig_argv[0])
                 command = _own_command("overwrite_output_dir", "resume_from_checkpoint")
@@ -216,10 +206,10 @@ class Run(Results):
                     if checkpoint.resolve() not in inputs:
                         checkpoints.remove(checkpoint)
 
-    def finish(self, trainer: Any, before: Mapping[str, Any] | None = None, analysis: Any = None, **card: Any) -> None:
+    def finish(self, trainer: Any, **card: Any) -> None:
         data = {"dataset_tags": self.options.dataset_name, "dataset_args": self.options.dataset_config_name}
         base = getattr(getattr(trainer.model, "config", None), "_name_or_path", None) if self.args.do_train else None
-        super().finish(trainer, before, analysis, **{"finetuned_from": base} | card | data)
+        super().finish(trainer, **{"finetuned_from": base} | card | data)
 
 
 def _own_command(*without_flags: str) -> str:

@@ -15,7 +15,7 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.table import better
 from hf_calib.metrics.texts import TEXT_METRICS
 from hf_calib.storage import checkpoints
-from hf_calib.storage.files import write_text
+from hf_calib.storage.files import is_our_page, write_text
 from hf_calib.storage.folder import RESULTS_NAME
 from hf_calib.workflow.options import as_flags, parse
 from hf_calib.workflow.study_file import Arm, Flags, Study, folder_name
@@ -147,6 +147,9 @@ class Plan:
 
     def check(self) -> None:
         """Refuse bad flags, and finished runs that are not this study's, before the first run."""
+        page = self.folder / "results.html"
+        if any(self.folder.glob("results.*")) and not (page.is_file() and is_our_page(page)):
+            raise InputError(f"{self.folder} holds results that no study wrote. Choose another --output_dir.")
         study = self.study
         tries = [[self.job(arm, each, seed) for seed in study.seeds] for arm in study.arms for each in study.grid]
         recipes: dict[Path, dict[str, Any]] = {}

@@ -207,5 +207,5 @@ def test_training_images_get_the_processors_pixels(photos, family):
 
 
 def test_a_folder_of_splits_is_not_taken_for_classes(photos):
-    found, names = read_image_splits(ImageOptions(train_dir=str(photos)))
+    found, names = read_image_splits(ImageOptions(train_file=str(photos)))
     assert (names, len(found["test"])) == (list(COLOURS), 12)

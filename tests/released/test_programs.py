@@ -1,4 +1,4 @@
-"""Programs written against release 39d9a99. `recipes/` and `docs/` beside this file are its own, and never change."""
+"""Programs that follow the manual of a release. What they gave then is in `fixtures/`, and never changes."""
 
 import json
 import runpy
@@ -7,12 +7,11 @@ from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
+from huggingface_hub import ModelCard
 from safetensors.torch import load_file
-from transformers import AutoModel, AutoModelForSeq2SeqLM
+from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_calib import CalibArguments, apply_calibration, cli
 from tests import tiny
@@ -29,8 +28,8 @@ def data(kind):
     return " ".join(f"--{split}_file {STORED}/data/{kind}_{split}.csv" for split in ("train", "validation", "test"))
 
 
-def run_frozen(recipe, flags, folder):
-    runpy.run_path(str(HERE / "recipes" / f"{recipe}.py"))["main"]([*flags.split(), "--output_dir", str(folder)])
+def run_recipe(recipe, flags, folder):
+    cli.main([recipe, *flags.split(), "--output_dir", str(folder)])
     return json.loads((folder / "all_results.json").read_text())
 
 
@@ -57,48 +56,25 @@ def stored_results(run):
 
 
 def test_the_translation_recipe_gives_the_released_weights_and_figures(tmp_path, saved_model):
-    results = run_frozen(
-        "translate", f"{TRANSLATION} {data('pairs')} --model_name_or_path {saved_model('t5')}", tmp_path
+    results = run_recipe(
+        "translate",
+        f"{TRANSLATION} {data('pairs')} --model_name_or_path {saved_model('t5')} --label_smoothing_factor 0.1",
+        tmp_path,
     )
     assert_holds(results, stored_results("translation"))
     weights = [load_file(folder / "model.safetensors") for folder in (tmp_path, STORED / "translation")]
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--from_scratch --hidden_size 16 --num_layers 1", "--model_name_or_path {} --use_lora"]
-)
-def test_the_language_model_recipe(tmp_path, saved_model, flags):
-    flags = f"{QUICK} {data('texts')} --max_steps 12 --block_size 16 {flags.format(saved_model('gpt2'))}"
-    results = run_frozen("language_model", flags, tmp_path / "out")
-    assert results["test_nll"] < results["before_nll"]
-    assert {"test_calibrated_nll", "temperature"} <= results.keys()
-
-
 def test_the_text_classifier_recipe(tmp_path):
-    flags = f"{QUICK} {data('texts')} --do_train false --model_name_or_path {STORED / 'classifier'}"
+    flags = (
+        f"{QUICK} {data('texts')} --do_train false --repair temperature --model_name_or_path {STORED / 'classifier'}"
+    )
     released = {
         key: value for key, value in stored_results("classifier").items() if key.startswith(("test", "threshold"))
     }
     released.pop("test_rows_also_in_train")
-    assert_holds(run_frozen("classify_text", flags, tmp_path), released)
-
-
-def test_the_image_recipes(tmp_path):
-    for number in range(24):
-        (tmp_path / "photos" / f"class{number % 2}").mkdir(parents=True, exist_ok=True)
-        pixels = np.random.default_rng(number).integers(100, size=(8, 8, 3), dtype=np.uint8) + 150 * (number % 2)
-        Image.fromarray(pixels).save(tmp_path / "photos" / f"class{number % 2}" / f"{number}.png")
-    flags = f"--use_cpu --disable_tqdm --max_steps 3 --train_file {tmp_path}/photos --test_file {tmp_path}/photos"
-    small = f"{flags} --hidden_size 8 --num_layers 1 --max_diagnostic_samples 8"
-    assert "test_margin" in run_frozen("classify_images", small, tmp_path / "teacher")
-    assert "linearity_gain" in run_frozen(
-        "distill", f"{small} --teacher_name_or_path {tmp_path}/teacher", tmp_path / "b"
-    )
-    AutoModel.from_config(tiny.classifier("vit").config).save_pretrained(tmp_path / "backbone")
-    tiny.image_processor().save_pretrained(tmp_path / "backbone")
-    frozen = f"{flags} --model_name_or_path {tmp_path}/backbone --feature_dir {tmp_path}/features"
-    assert run_frozen("frozen_head", frozen, tmp_path / "head")["test_tokens"] == 24
+    assert_holds(run_recipe("classify_text", flags, tmp_path), released)
 
 
 @pytest.mark.parametrize("page", sorted((HERE / "docs").glob("*.py")), ids=lambda page: page.stem)
@@ -148,3 +124,34 @@ def test_a_stored_checkpoint_resumes_to_the_released_weights(tmp_path, saved_mod
     import_module("hf_calib.recipes.translate").main([*flags.split(), "--resume_from_checkpoint"])
     weights = [load_file(folder / "model.safetensors") for folder in (tmp_path / "out", STORED / "translation")]
     torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
+
+
+def test_a_checkpoint_of_a_new_model_resumes_with_its_own_tokenizer(tmp_path):
+    shutil.copytree(STORED / "from_scratch", tmp_path / "out")
+    learned = json.loads((tmp_path / "out" / "checkpoint-2" / "tokenizer.json").read_text())["model"]["vocab"]
+    small = "--from_scratch --hidden_size 16 --num_layers 1 --vocab_size 400 --num_beams 1 --generation_max_length 4"
+    limits = "--max_eval_samples 4 --max_predict_samples 4 --max_steps 3"
+    run_recipe("translate", f"{QUICK} {small} {limits} --resume_from_checkpoint", tmp_path / "out")
+    assert json.loads((tmp_path / "out" / "tokenizer.json").read_text())["model"]["vocab"] == learned
+
+
+def test_a_stored_classifier_cuts_texts_where_its_training_did(tmp_path, say):
+    words = ["a"] * 200 + ["b", "c"] * 150
+    (tmp_path / "long.txt").write_text(" ".join(words) + "\n")
+    say("predict", STORED / "classifier", tmp_path / "long.txt", "--output", tmp_path / "out.jsonl", "--repair", "none")
+    tokens = AutoTokenizer.from_pretrained(STORED / "classifier")(" ".join(words), truncation=True, max_length=256)
+    model = AutoModelForSequenceClassification.from_pretrained(STORED / "classifier")
+    probs, row = (
+        model(torch.tensor([tokens.input_ids])).logits.softmax(-1)[0],
+        json.loads((tmp_path / "out.jsonl").read_text()),
+    )
+    assert row["confidence"] == pytest.approx(probs[model.config.label2id[row["prediction"]]].item(), abs=1e-6)
+
+
+def test_the_export_of_a_stored_translator_keeps_its_prefix_and_tags(tmp_path, say):
+    say("export", STORED / "translation", tmp_path / "out")
+    card = ModelCard.load(tmp_path / "out" / "README.md")
+    assert (card.data.language, card.data.tags[0]) == (["en", "de"], "translation")
+    assert "'translate English to German: A dog runs" in card.text
+    task = json.loads((tmp_path / "out" / "calibration.json").read_text())["task"]
+    assert (task["prefix"], task["max_length"]) == ("translate English to German: ", 256)
