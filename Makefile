@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
-.PHONY: demo test test-slow test-floors lint help
+.PHONY: demo test test-slow test-floors lint
 
 demo: $(RUNTIME)
 	$(BIN)/python recipes/translate.py --output_dir runs/demo --overwrite_output_dir --fold_calibration
@@ -24,9 +24,7 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-help: $(DEV)
-	$(BIN)/python -c "from hf_calib.cli import recipe_helps; [path.write_text(text, 'utf-8') for path, text in recipe_helps().items()]"
+	! $(BIN)/radon cc --min D --show-complexity hf_calib recipes | grep .
 
 $(RUNTIME): pyproject.toml .ci/constraints.txt
 	$(PYTHON) -m venv .venv

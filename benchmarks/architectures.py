@@ -18,8 +18,8 @@ import transformers
 from torch import Tensor
 from transformers.models.auto import modeling_auto
 
-from hf_calib.objectives.probe import NotCrossEntropy, probe
-from hf_calib.objectives.tokens import Step, TokenObjective
+from hf_calib.trainer.objectives.probe import NotCrossEntropy, probe
+from hf_calib.trainer.objectives.tokens import Step, TokenObjective
 
 KINDS = {
     "causal": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,

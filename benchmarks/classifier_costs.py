@@ -13,8 +13,10 @@ import torch
 from measuring import hardware, median_seconds, now
 
 from hf_calib import CalibArguments, CalibTrainer, cumulative_spectral_gradient
-from hf_calib.data.images import ProcessedImages, read_images
-from hf_calib.workflow import classes, images
+from hf_calib.tasks.classes.data import encoded_labels
+from hf_calib.tasks.images.data import ProcessedImages, read_images
+from hf_calib.tasks.images.model import image_collator, small_vit
+from hf_calib.tasks.images.options import ImageOptions
 
 BATCH = 64
 
@@ -35,20 +37,20 @@ def step_of(trainer: CalibTrainer, batch: dict[str, Any]) -> Callable[[], None]:
 
 def main(path: Path, rounds: int) -> None:
     options, (found, names) = (
-        images.ImageOptions(train_file=str(path)),
+        ImageOptions(train_file=str(path)),
         read_images(path, [{"image": ["image"], "label": ["label"]}]),
     )
     assert names is not None
-    teacher, processor = images.small_vit(found, names, options, width=192)
-    rows = ProcessedImages(found, classes.encoded_labels({"train": found}, names)["train"], processor, training=True)
-    collate = images.collator(processor, options)
+    teacher, processor = small_vit(found, names, options, width=192)
+    rows = ProcessedImages(found, encoded_labels({"train": found}, names)["train"], processor, training=True)
+    collate = image_collator(processor, options)
 
     def load() -> dict[str, Any]:
         return collate(rows.__getitems__(torch.randint(len(rows), (BATCH,)).tolist()))
 
     def trainer(teacher: Any = None, **settings: Any) -> CalibTrainer:
         args = CalibArguments(tempfile.gettempdir(), max_steps=1, save_strategy="no", disable_tqdm=True, **settings)
-        model = images.small_vit(found, names, options)[0]
+        model = small_vit(found, names, options)[0]
         return CalibTrainer(
             model, args, collate, rows, None, processor, teacher=teacher, teacher_processing_class=processor
         )

@@ -14,9 +14,10 @@ from hf_calib.metrics.calibration import NUM_BINS, equal_mass_bins, equal_width_
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.decisions import ranking_estimates
 from hf_calib.metrics.intervals import Bootstrap
+from hf_calib.metrics.measures import bootstrap_for, top_label_bins
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise, top_label_bins
 from hf_calib.reporting.tables import text_table
+from hf_calib.tasks import task_of_predictions
 
 
 def draw(generator: np.random.Generator, rows: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -67,7 +68,7 @@ def coverage(rows: int, classes: int, temperature: float, trials: int, truth_row
         logits, labels = draw(np.random.default_rng(seed), rows, classes)
         found = Predictions.from_logits(temperature * logits, labels)
         bootstrap = bootstrap_for(found, seed)
-        figures = summarise(found, bootstrap)
+        figures = task_of_predictions(found).measures(found)(found, bootstrap).compute()
         calibrated = top_label_bins(Predictions.from_logits(logits, labels), bootstrap).ece()
         figures["ece, less a calibrated model's"] = difference(figures["ece"], calibrated, -1)
         for name, value in truth.items():

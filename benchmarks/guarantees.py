@@ -14,15 +14,16 @@ from pathlib import Path
 
 import numpy as np
 
-from hf_calib.calibration import fitting
 from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.repairs import Temperature, TopLabel
+from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs.top_label import TopLabel
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
-from hf_calib.data.prediction_files import read_predictions
 from hf_calib.errors import InputError
+from hf_calib.io.prediction_files import read_predictions
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.tables import text_table
+from hf_calib.run import fitting
 
 VALIDATION_ROWS, MAX_ERROR, COVERAGE, LEAST = 2000, 0.05, 0.95, 0.9
 

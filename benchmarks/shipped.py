@@ -20,9 +20,10 @@ import torch
 import transformers
 from sacrebleu import BLEU
 
-from hf_calib.metrics.bleu import translation_estimates
 from hf_calib.metrics.comparison import difference
-from hf_calib.metrics.intervals import Bootstrap
+from hf_calib.metrics.intervals import Bootstrap, Estimate
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.texts import TranslationMeasures
 from hf_calib.reporting.tables import text_table
 
 SMALL = "--from_scratch --vocab_size 2000 --hidden_size 96 --num_layers 2 --dropout 0 --max_tokens_per_batch 1024"
@@ -119,9 +120,12 @@ def bleu_line(results: dict[str, dict[str, Any]], references: list[str]) -> str:
         max((name for name in scores if name != "exported"), key=scores.__getitem__),
         Bootstrap(np.arange(len(references))),
     )
-    exported, rival = (
-        translation_estimates(bootstrap, translated[name], references, "de")["bleu"] for name in ("exported", best)
-    )
+
+    def bleu(name: str) -> Estimate:
+        rows, texts = np.zeros(len(references), int), {"prediction": translated[name], "reference": references}
+        return TranslationMeasures(Predictions(rows, rows, rows, texts=texts), bootstrap).compute(["bleu"])["bleu"]
+
+    exported, rival = bleu("exported"), bleu(best)
     paired = difference(exported, rival, 1)
     listed = ", ".join(f"{name} {score:.2f}" for name, score in scores.items())
     return f"BLEU: {listed}. Exported less {best}: {paired.difference:.2f} ({paired.low:.2f} to {paired.high:.2f})."

@@ -25,8 +25,8 @@ from transformers import (
 )
 
 from hf_calib import CalibArguments, CalibTrainer
-from hf_calib.data.files import read_aligned
 from hf_calib.data.text import tokenise_pairs
+from hf_calib.io.files import read_aligned
 from hf_calib.reporting.tables import text_table
 
 MODEL, ROWS_PER_BATCH, STEPS = "google-t5/t5-small", 32, 12

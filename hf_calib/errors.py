@@ -10,7 +10,23 @@ _programs: list[ExitStack] = []
 
 
 class InputError(ValueError):
-    """Bad data or settings. The message names the cause and the remedy."""
+    """Bad data or settings. The message names the cause and the remedy.
+
+    Example:
+        raise InputError("The file has no rows. Check --train_file.")
+    """
+
+
+class FlagError(InputError):
+    """A flag that is unknown, or whose value cannot be read."""
+
+
+class _BadFlags(SystemExit):
+    """The message, with status 2, which a script can tell from the 1 of bad input."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.code = 2
 
 
 class StorageError(OSError):
@@ -22,14 +38,22 @@ class TrainingError(RuntimeError):
 
 
 @contextmanager
-def messages_only() -> Iterator[None]:
-    """The frame of a program, which a fault ends with its message alone. It also serves as a decorator."""
+def entry_point() -> Iterator[None]:
+    """Around a program's `main`: a fault that the user can mend ends it with the message, and no traceback.
+
+    Example:
+        @entry_point()
+        def main(argv): ...
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows console has no ε.
     try:
         with ExitStack() as held:
             _programs.append(held)
             yield
+    except FlagError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise _BadFlags(str(error)) from None
     except (InputError, StorageError, TrainingError) as error:
         sys.exit(f"Error: {error}")
     except KeyboardInterrupt:
@@ -40,7 +64,7 @@ def messages_only() -> Iterator[None]:
 
 
 def hold_until_the_end(resource: AbstractContextManager[Any]) -> None:
-    """Enter `resource`, and leave it when the enclosing `messages_only` ends. Outside of one, only try it."""
+    """Enter `resource`, and leave it when the enclosing `entry_point` ends. Outside of one, only try it."""
     if _programs:
         _programs[-1].enter_context(resource)
     else:

@@ -10,20 +10,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from hf_calib import CalibTrainer
-from hf_calib.data.label_sets import LabelNames
-from hf_calib.errors import InputError, messages_only
-from hf_calib.reporting.classifiers import sensitivity_section
-from hf_calib.vision.diagnostics import margin_and_sensitivity
-from hf_calib.vision.pixels import PixelFormat
-from hf_calib.workflow import classes, images, robustness, splits
-from hf_calib.workflow.class_priors import prior_from_files
-from hf_calib.workflow.options import parse
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import (
+    ImageOptions,
+    InputError,
+    entry_point,
+    parse,
+)
 
 
 @dataclass
-class Options(images.ImageOptions):
+class Options(ImageOptions):
     """Train an image classifier. With no arguments: a small ResNet, on the digits."""
 
     example = "classify-images --train_file photos/train --model_name_or_path facebook/dinov2-small"
@@ -48,47 +45,42 @@ def defaults(options: Options) -> dict[str, Any]:
     }
 
 
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    tables, names = images.read_image_splits(options)
-    tables = splits.arrange(tables, options, args)
+    run = steps.Run(options, args)
+    tables, names = steps.read_image_splits(options)
+    tables = run.arrange(tables)
 
     if options.model_name_or_path:
-        model, processor, names = images.pretrained(options.model_name_or_path, names, options, args.do_train)
+        model, processor, names = steps.load_image_classifier(options.model_name_or_path, names, options, args.do_train)
     elif args.do_train:
-        model, processor = images.small_model(tables["train"], names, options)
+        model, processor = steps.small_image_model(tables["train"], names, options)
     else:
         raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
     if options.freeze_backbone:
-        classes.freeze_backbone(model)
+        steps.freeze_backbone(model)
     elif "learning_rate" not in options.given:
-        args.learning_rate = images.usual_rate(model, is_pretrained=bool(options.model_name_or_path))
-    prior = prior_from_files(options, args, names)
-    rows = images.processed_splits(run, tables, names, processor)
-    run.results |= splits.warn_of_overlap(tables, "image", "an image")
+        args.learning_rate = steps.usual_rate(model, is_pretrained=bool(options.model_name_or_path))
+    prior = steps.prior_from_files(options, args, names)
+    rows = steps.process_images(tables, names, processor, args)
+    run.count_overlap(tables, "image", "an image")
 
-    trainer = CalibTrainer(
+    trainer = steps.CalibTrainer(
         model,
         args,
-        images.collator(processor, options, args),
+        steps.image_collator(processor, options, args),
         rows.get("train"),
         rows.get("validation"),
         processor,
-        compute_metrics=classes.macro_f1,
+        compute_metrics=steps.macro_f1,
         prior=prior,
     )
-    classes.train_and_measure(run, trainer, rows, tables, "input")
-
-    split, prefix = run.reported_split
-    if split and not isinstance(names, LabelNames):
-        batches = images.batches(rows[split], options.max_diagnostic_samples, args)
-        figures = margin_and_sensitivity(images.classifier(model), batches, PixelFormat.of(processor))
-        run.results |= {f"{prefix}_{name}": value for name, value in figures.items()}
-        run.sections.append(sensitivity_section(figures))
-        robustness.add_to_run(run, trainer, {"model": robustness.predictor(model, processor)}, rows[split], options)
-    run.finish(trainer, dataset=None if options.has_data else images.DIGITS_NAME)
+    task, splits = steps.task_for(model), steps.labelled_splits(rows, tables, "input")
+    with steps.prepared_head(run, trainer, task, splits):
+        run.train_and_measure(trainer, task, splits)
+    steps.add_robustness(run, trainer, rows, options)
+    run.finish(dataset=None if options.has_data else steps.DIGITS_NAME)
 
 
 if __name__ == "__main__":

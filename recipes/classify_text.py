@@ -7,29 +7,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
-
-from hf_calib import CalibTrainer
-from hf_calib.data import files, text
-from hf_calib.data.columns import TEXT_NAMES, names_for
-from hf_calib.errors import messages_only
-from hf_calib.training.arguments import option
-from hf_calib.workflow import classes, models, splits
-from hf_calib.workflow.class_priors import prior_from_files
-from hf_calib.workflow.options import parse
-from hf_calib.workflow.run import Run
-from hf_calib.workflow.several_labels import with_any_label_sets
+from hf_calib import steps
+from hf_calib.flags import (
+    ClassifierOptions,
+    entry_point,
+    option,
+    parse,
+)
 
 DEFAULT_MODEL = "distilbert/distilbert-base-uncased"
 DEFAULT_LENGTH = 256
 
 
 @dataclass
-class Options(classes.ClassifierOptions):
+class Options(ClassifierOptions):
     """Train a text classifier. With no arguments: DistilBERT, on spotting questions in a small sample."""
 
     example = "classify-text --train_file train.csv --test_file test.csv --max_error 0.05"
@@ -51,78 +44,44 @@ def defaults(options: Options) -> dict[str, Any]:
     }
 
 
-def read_rows(options: Options) -> splits.Splits:
-    if not options.has_data:
-
-        def labelled(row: dict[str, str]) -> dict[str, str]:
-            # The last mark gives the label, and is then taken away.
-            return {"text": row["text"][:-1], "label": "question" if row["text"].endswith("?") else "other"}
-
-        return {name: rows.map(labelled) for name, rows in splits.bundled_sample([{"text": ["en"]}]).items()}
-    layouts = options.layouts({"text": names_for(options.text_column, TEXT_NAMES)})
-
-    def read(path: Path) -> Dataset:
-        return files.numbered(files.read_table(path, layouts, options, keeps_others=True))
-
-    return splits.read_splits(options, layouts, read, keeps_others=True, may_be_blank="label")
-
-
-def read_labelled(options: Options) -> tuple[splits.Splits, list[str]]:
-    """And the classes, or the labels of which a row may have several."""
-    tables, label_names = with_any_label_sets(read_rows(options), options)
-    if label_names is not None:
-        return tables, label_names
-    tables = {name: files.without_blank_rows(rows, f"The {name} data") for name, rows in tables.items()}
-    # A Hub dataset's test split often has no labels.
-    tables = {name: rows for name, rows in tables.items() if len(rows) or not options.dataset_name}
-    splits.check_not_empty(tables, options)
-    return tables, classes.class_names(tables, classes.declared_classes(options, options.label_columns), options)
-
-
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    tables, names = read_labelled(options)
-    arranged = splits.arrange(tables, options, args)
-    run.results |= splits.warn_of_overlap(arranged, "text", "a text")
+    run = steps.Run(options, args)
+    columns = [options.text_column] if options.text_column else steps.TEXT_NAMES
+    tables, names = steps.read_labelled_texts(options, columns)
+    tables = run.arrange(tables)
+    run.count_overlap(tables, "text", "a text")
 
     name = options.model_name_or_path or DEFAULT_MODEL
-    model, names = classes.pretrained_classifier(
-        AutoModelForSequenceClassification, name, names, options, args.do_train
-    )
-    with models.loading(name):
-        tokenizer = AutoTokenizer.from_pretrained(name)
+    model, names = steps.load_classifier("text", name, names, options, args.do_train)
+    tokenizer = steps.load_tokenizer(name)
     if tokenizer.pad_token is None:
         # A decoder classifies from its last token, which it finds by the padding.
         tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
     if options.freeze_backbone:
-        classes.freeze_backbone(model)
+        steps.freeze_backbone(model)
     teacher = None
     if options.teacher_name_or_path:
-        teacher = models.loaded(AutoModelForSequenceClassification, options.teacher_name_or_path, dtype=options.dtype)
-    limit = models.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
-    labels = classes.encoded_labels(arranged, names)
-    rows = splits.tokenised(
-        arranged,
-        lambda table, split: text.tokenise_texts(table, split, tokenizer, limit).add_column(
-            "labels", labels[split].tolist()
-        ),
-    )
+        teacher = steps.load_model("text", options.teacher_name_or_path, dtype=options.dtype)
+    limit = steps.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
+    rows = steps.tokenise_labelled(tables, names, tokenizer, limit)
 
-    trainer = CalibTrainer(
+    trainer = steps.CalibTrainer(
         model,
         args,
         train_dataset=rows.get("train"),
         eval_dataset=rows.get("validation"),
         processing_class=tokenizer,
-        compute_metrics=classes.macro_f1,
-        prior=prior_from_files(options, args, names),
+        compute_metrics=steps.macro_f1,
+        prior=steps.prior_from_files(options, args, names),
         teacher=teacher,
     )
-    columns = names_for(options.text_column, TEXT_NAMES)
-    classes.train_and_measure(run, trainer, rows, arranged, "text", input_columns=columns, max_length=limit)
-    run.finish(trainer, dataset=None if options.has_data else splits.SAMPLE_NAME)
+    task = steps.task_for(model, input_columns=list(columns), max_length=limit)
+    splits = steps.labelled_splits(rows, tables, "text")
+    with steps.prepared_head(run, trainer, task, splits):
+        run.train_and_measure(trainer, task, splits)
+    run.finish(dataset=None if options.has_data else steps.SAMPLE_NAME)
 
 
 if __name__ == "__main__":

@@ -5,26 +5,19 @@ python recipes/multiple_choice.py --model_name_or_path runs/chat --validation_fi
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
-from hf_calib import CalibTrainer
-from hf_calib.data import files, questions
-from hf_calib.data.columns import LastResort, Layout, names_for
-from hf_calib.data.questions import LETTERS, Question
-from hf_calib.errors import InputError, messages_only
-from hf_calib.modeling.choices import METHODS, Asking, ChoiceScorer
-from hf_calib.modeling.folding import forget_fold
-from hf_calib.training.arguments import option
-from hf_calib.training.choices import MultipleChoice
-from hf_calib.training.tasks import Split
-from hf_calib.workflow import models, splits
-from hf_calib.workflow.options import RecipeOptions, parse
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import (
+    InputError,
+    RecipeOptions,
+    entry_point,
+    option,
+    parse,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-SAMPLE_NAME = "the bundled sample of everyday questions (model-written)"
 
 
 @dataclass
@@ -36,14 +29,16 @@ class Options(RecipeOptions):
     method: str = option(
         "likelihood",
         "Score each choice by the likelihood of its text, by that over its length, or list all and score the letters.",
-        choices=METHODS,
+        choices=["likelihood", "likelihood_per_letter", "letter"],
     )
     as_chat: bool = option(False, "Put each question through the model's chat template.")
     question_column: str | None = option(None, "The column of questions; by default question.")
     choices_column: str | None = option(None, "The column that lists the choices; by default choices, or A, B, C….")
     answer_column: str | None = option(None, "The column of right answers; by default answer or label.")
     answer_format: str | None = option(
-        None, "How an answer names its choice, where the file leaves that open.", choices=list(questions.ANSWER_FORMATS)
+        None,
+        "How an answer names its choice, where the file leaves that open.",
+        choices=["key", "letter", "from_0", "from_1", "text"],
     )
 
     def check_against(self, args: Any) -> None:
@@ -57,57 +52,28 @@ def defaults(options: Options) -> dict[str, Any]:
     return {"output_dir": "runs/multiple_choice", "do_train": False, "per_device_eval_batch_size": 8}
 
 
-def read_questions(options: Options) -> splits.Splits:
-    shared = {
-        "question": names_for(options.question_column, questions.QUESTION_NAMES),
-        "answer": names_for(options.answer_column, questions.ANSWER_NAMES),
-    }
-    listed = shared | {"choices": names_for(options.choices_column, questions.CHOICES_NAMES)}
-    layouts: list[Layout] = [listed] if options.choices_column else [listed, LastResort(shared)]
-    read = partial(files.read_table, layouts=layouts, form=options, keeps_others=True)
-    if not options.has_data:
-        rows = questions.as_questions(read(splits.sample_file("questions.tsv", SAMPLE_NAME)), "The sample", None)
-        return {"validation": rows.shard(2, 0, contiguous=False), "test": rows.shard(2, 1, contiguous=False)}
-    tables = splits.read_splits(options, layouts, read, keeps_others=True)
-    return {
-        name: questions.as_questions(rows, f"the {name} data", options.answer_format) if len(rows) else rows
-        for name, rows in tables.items()
-        if name != "train" and (len(rows) or not options.dataset_name)
-    }
-
-
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    tables = splits.arrange(read_questions(options), options, args)
-    model, tokenizer = models.pretrained(options.model_name_or_path or DEFAULT_MODEL, "causal", options.dtype)
-    forget_fold(model)  # A repair of its tokens is now part of the model, whose choices get one of their own.
-    width = max(len(choices) for rows in tables.values() for choices in rows["choices"])
-    asking = Asking(options.method, width, options.as_chat)
-
-    scorer, measured = ChoiceScorer(model, tokenizer, asking), {}
-    for name, rows in tables.items():
-        asked = list(map(Question, rows["question"], rows["choices"]))
-        for number, question in enumerate(asked, 1):
-            try:
-                scorer.encoded(question)
-            except InputError as error:
-                raise InputError(f"The {name} data, question {number:,}: {error}.") from None
-        shown = [" ".join([text, *map("({}) {}".format, LETTERS, choices)]) for text, choices, _ in asked]
-        pairs = list(zip(asked, rows["label"], strict=True))
-        measured[name] = Split(pairs, {"input": shown}, files.other_columns(rows))
-
-    trainer = CalibTrainer(model, args, processing_class=tokenizer)
-    run.train_and_measure(
-        trainer,
-        MultipleChoice(asking),
-        measured,
-        choices=asdict(asking),
-        input_columns=names_for(options.question_column, questions.QUESTION_NAMES),
-        choices_columns=names_for(options.choices_column, questions.CHOICES_NAMES),
+    run = steps.Run(options, args)
+    question_columns = [options.question_column] if options.question_column else list(steps.QUESTION_NAMES)
+    tables = steps.read_questions(
+        options, options.question_column, options.choices_column, options.answer_column, options.answer_format
     )
-    run.finish(trainer, tasks="multiple-choice", dataset=None if options.has_data else SAMPLE_NAME)
+    tables = run.arrange(tables)
+
+    model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "causal", options.dtype)
+    steps.forget_fold(model)  # A repair of its tokens is now part of the model, whose choices get one of their own.
+    trainer = steps.CalibTrainer(model, args, processing_class=tokenizer)
+
+    width = max(len(choices) for rows in tables.values() for choices in rows["choices"])
+    task = steps.Choices(
+        input_columns=question_columns,
+        choices={"method": options.method, "width": width, "as_chat": options.as_chat},
+        choices_columns=[options.choices_column] if options.choices_column else list(steps.CHOICES_NAMES),
+    )
+    run.train_and_measure(trainer, task, task.splits_from(trainer, tables))
+    run.finish(tasks="multiple-choice", dataset=None if options.has_data else steps.QUESTIONS_NAME)
 
 
 if __name__ == "__main__":

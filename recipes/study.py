@@ -15,10 +15,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from hf_calib.errors import InputError, messages_only
+from hf_calib.errors import InputError, entry_point
 
 if TYPE_CHECKING:
-    from hf_calib.workflow.study_runs import Plan
+    from hf_calib.tools.study_runs import StudyPlan
 
 SHIPPED = Path(__file__).parent / "studies"
 
@@ -36,7 +36,7 @@ def parser() -> argparse.ArgumentParser:
     return flags
 
 
-def run_all(plan: "Plan", launcher: list[str]) -> None:
+def run_all(plan: "StudyPlan", launcher: list[str]) -> None:
     from hf_calib.reporting.tables import printable
 
     for job in plan.jobs():
@@ -52,13 +52,13 @@ def run_all(plan: "Plan", launcher: list[str]) -> None:
             print(f"after {time.monotonic() - start:.0f} s, {outcome}", flush=True)
 
 
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     flags = parser().parse_args(argv)
     # Only now, so that --help answers at once.
-    from hf_calib.workflow.study_file import read_overrides, read_study
-    from hf_calib.workflow.study_results import write_results
-    from hf_calib.workflow.study_runs import Plan
+    from hf_calib.tools.study_file import read_overrides, read_study
+    from hf_calib.tools.study_results import write_results
+    from hf_calib.tools.study_runs import StudyPlan
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(
@@ -70,7 +70,7 @@ def main(argv: Sequence[str] | None) -> None:
     path, shipped = Path(flags.study), SHIPPED / f"{flags.study}.yaml"
     path = shipped if shipped.is_file() and not path.is_file() else path
     folder = flags.output_dir or Path("runs", "studies", path.stem)
-    plan = Plan(read_study(path, flags.seeds), folder, flags.data_dir, read_overrides(flags.set))
+    plan = StudyPlan(read_study(path, flags.seeds), folder, flags.data_dir, read_overrides(flags.set))
     plan.check()
     if not flags.report_only:
         try:

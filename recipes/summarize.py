@@ -6,24 +6,21 @@ python recipes/summarize.py --train_file train.jsonl --test_file test.jsonl --ou
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from hf_calib.data import files
-from hf_calib.data.columns import names_for
-from hf_calib.errors import messages_only
-from hf_calib.training.arguments import option
-from hf_calib.training.tasks import Translation
-from hf_calib.workflow import generating, models, splits
-from hf_calib.workflow.options import TokenOptions, parse, smoothing_of_tokens
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import (
+    TokenOptions,
+    entry_point,
+    option,
+    parse,
+    smoothing_of_tokens,
+)
 
 DEFAULT_MODEL = "google-t5/t5-small"
 SOURCE_LENGTH, TARGET_LENGTH = 512, 128
-TEXT_NAMES = ("text", "document", "article", "dialogue", "source")
-SUMMARY_NAMES = ("summary", "highlights", "abstract", "target")
-ROLES = {"text": "source", "summary": "target"}
-SAMPLE_NAME = "the bundled sample of messages and their summaries (model-written)"
+TEXT_NAMES = ["text", "document", "article", "dialogue", "source"]
+SUMMARY_NAMES = ["summary", "highlights", "abstract", "target"]
 
 
 @dataclass
@@ -54,50 +51,43 @@ def defaults(options: Options) -> dict[str, Any]:
     }
 
 
-def read_pairs(options: Options) -> splits.Splits:
-    layouts = [
-        {
-            "text": names_for(options.text_column, TEXT_NAMES),
-            "summary": names_for(options.summary_column, SUMMARY_NAMES),
-        }
-    ]
-    read = partial(files.read_table, layouts=layouts, form=options, keeps_others=True)
-    if options.has_data:
-        tables = splits.read_splits(options, layouts, read, keeps_others=True)
-    else:
-        tables = splits.in_three(read(splits.sample_file("messages.tsv", SAMPLE_NAME)))
-    return {name: rows.rename_columns(ROLES) if len(rows) else rows for name, rows in tables.items()}
-
-
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    generating.check_can_score("summary")
-    run = Run(options, args)
-    pairs = splits.arrange(read_pairs(options), options, args)
-    run.results |= splits.warn_of_overlap(pairs, "source", "a text")
+    task = steps.Summary(desmooth=options.desmooth, generation_max_length=args.generation_max_length)
+    task.check_early(options)
+    run = steps.Run(options, args)
+    task.input_columns = [options.text_column] if options.text_column else TEXT_NAMES
+    summary_columns = [options.summary_column] if options.summary_column else SUMMARY_NAMES
+    pairs = run.arrange(steps.read_summaries(options, task.input_columns, summary_columns))
+    run.count_overlap(pairs, "source", "a text")
 
-    model, tokenizer = models.pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
+    model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
     usual_prefix = "summarize: " if model.config.model_type == "t5" else ""
-    prefix = usual_prefix if options.source_prefix is None else options.source_prefix
-    max_source = models.length_limit(model, tokenizer, "--max_source_length", options.max_source_length, SOURCE_LENGTH)
-    max_target = models.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, TARGET_LENGTH)
-    rows, forced = generating.tokenised_pairs(run, pairs, model, tokenizer, prefix, (max_source, max_target))
+    task.prefix = usual_prefix if options.source_prefix is None else options.source_prefix
+    task.max_length = steps.length_limit(
+        model, tokenizer, "--max_source_length", options.max_source_length, SOURCE_LENGTH
+    )
+    max_target = steps.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, TARGET_LENGTH)
+    task.forced_tokens = steps.forced_tokens(model, tokenizer, options)
+    rows = steps.tokenise_pairs_for(task, pairs, model, tokenizer, max_target)
     # A least length that the model brings from other data would keep it from writing summaries as short as these.
     shortest = {"min_length": 0} if args.do_train else {}
     model.generation_config.update(max_length=max_target, num_beams=args.generation_num_beams, **shortest)
+    if options.use_lora:
+        model = steps.with_lora(model, "seq2seq", options.lora_r, options.lora_target_modules)
 
-    task = Translation(desmooth=options.desmooth, kind="summary", forced_tokens=forced)
-    columns = names_for(options.text_column, TEXT_NAMES)
-    trainer = generating.train_and_measure(
-        run, model, tokenizer, task, pairs, rows, input_columns=columns, prefix=prefix, max_length=max_source
+    splits = steps.pair_splits(rows, pairs, options)
+    metrics = task.compute_metrics(tokenizer, splits.get("validation")) if args.predict_with_generate else None
+    trainer = steps.CalibTrainer(
+        model, args, None, rows.get("train"), rows.get("validation"), tokenizer, compute_metrics=metrics
     )
+    run.train_and_measure(trainer, task, splits)
     run.finish(
-        trainer,
         tasks="summarization",
         tags=["summarization"],
-        dataset=None if options.has_data else SAMPLE_NAME,
-        example_input=prefix + "The meeting has moved to Friday, since the room is taken on Monday.",
+        dataset=None if options.has_data else steps.MESSAGES_NAME,
+        example_input=f"{task.prefix}The meeting has moved to Friday, since the room is taken on Monday.",
     )
 
 

@@ -6,22 +6,18 @@ python recipes/transcribe.py --train_file clips/train --test_file clips/test --l
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from hf_calib.data import audio, languages
-from hf_calib.data.collator import PaddingCollator
-from hf_calib.data.columns import names_for
-from hf_calib.errors import messages_only
-from hf_calib.training.arguments import option
-from hf_calib.training.tasks import Translation
-from hf_calib.workflow import generating, models, splits
-from hf_calib.workflow.options import TokenOptions, parse, smoothing_of_tokens
-from hf_calib.workflow.run import Run
-from hf_calib.workflow.sharing import made_once
+from hf_calib import steps
+from hf_calib.flags import (
+    TokenOptions,
+    entry_point,
+    option,
+    parse,
+    smoothing_of_tokens,
+)
 
 DEFAULT_MODEL = "openai/whisper-tiny"
-SAMPLE_NAME = "the bundled sample of model-written sentences, read by a speech synthesiser"
 
 
 @dataclass
@@ -49,48 +45,41 @@ def defaults(options: Options) -> dict[str, Any]:
     }
 
 
-def read_recordings(options: Options) -> splits.Splits:
-    layout = {
-        "audio": names_for(options.audio_column, audio.AUDIO_NAMES),
-        "text": names_for(options.text_column, audio.TRANSCRIPT_NAMES),
-    }
-    if not options.has_data:
-        return splits.in_three(
-            audio.read_recordings(splits.sample_file("speech.parquet", SAMPLE_NAME), layout, options)
-        )
-    if options.dataset_name:
-        tables = splits.hub_splits(options)
-        return {name: audio.select_recordings(rows, layout, name, Path()) for name, rows in tables.items()}
-    return {name: audio.read_recordings(path, layout, options) for name, path in splits.given_files(options).items()}
-
-
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    generating.check_can_score("transcript")
-    run = Run(options, args)
-    pairs = splits.arrange(made_once(lambda: read_recordings(options)), options, args)
+    task = steps.Transcript(
+        input_columns=[options.audio_column] if options.audio_column else None,
+        target_language=steps.iso_code(options.language),
+        generation_max_length=args.generation_max_length,
+    )
+    task.check_early(options)
+    run = steps.Run(options, args)
+    pairs = run.arrange(steps.read_speech(options, options.audio_column, options.text_column))
 
-    name = options.model_name_or_path or DEFAULT_MODEL
-    model, processor = models.pretrained_whisper(name, options.language, options.dtype)
+    model, processor = steps.load_whisper(options.model_name_or_path or DEFAULT_MODEL, options.language, options.dtype)
     model.generation_config.update(num_beams=args.generation_num_beams)
     if "language" not in options.given:
         run.announce("The recordings are taken to be in English. For another language, give --language")
-    most_tokens = model.config.max_target_positions
-    rows = {split: audio.SpokenRows(table, processor, most_tokens) for split, table in pairs.items()}
-    run.results |= splits.warn_of_overlap(pairs, "audio", "a recording")
-
     # After the token that starts the decoder come those of the language, the task and "no timestamps".
-    forced = len(processor.tokenizer.prefix_tokens) - 1
-    task = Translation(languages.iso_code(options.language), kind="transcript", forced_tokens=forced)
-    collator = PaddingCollator(processor.tokenizer.pad_token_id)
-    columns = names_for(options.audio_column, audio.AUDIO_NAMES)
-    trainer = generating.train_and_measure(run, model, processor, task, pairs, rows, collator, input_columns=columns)
+    task.forced_tokens = len(processor.tokenizer.prefix_tokens) - 1
+    most_tokens = model.config.max_target_positions
+    rows = {split: steps.SpokenRows(table, processor, most_tokens) for split, table in pairs.items()}
+    run.count_overlap(pairs, "audio", "a recording")
+    if options.use_lora:
+        model = steps.with_lora(model, "speech", options.lora_r, options.lora_target_modules)
+
+    splits = steps.pair_splits(rows, pairs, options)
+    metrics = task.compute_metrics(processor, splits.get("validation")) if args.predict_with_generate else None
+    collator = steps.PaddingCollator(processor.tokenizer.pad_token_id)
+    trainer = steps.CalibTrainer(
+        model, args, collator, rows.get("train"), rows.get("validation"), processor, compute_metrics=metrics
+    )
+    run.train_and_measure(trainer, task, splits)
     run.finish(
-        trainer,
         tags=["automatic-speech-recognition"],
-        language=languages.valid_codes(options.language),
-        dataset=None if options.has_data else SAMPLE_NAME,
+        language=steps.valid_codes(options.language),
+        dataset=None if options.has_data else steps.SPEECH_SAMPLE_NAME,
     )
 
 

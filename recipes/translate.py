@@ -8,19 +8,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
-
-from hf_calib.data import files, languages
-from hf_calib.data.columns import names_for
-from hf_calib.errors import InputError, messages_only
-from hf_calib.training.arguments import option
-from hf_calib.training.tasks import Translation
-from hf_calib.workflow import generating, models, splits
-from hf_calib.workflow.options import ScratchOptions, parse, smoothing_of_tokens
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import (
+    ScratchOptions,
+    entry_point,
+    option,
+    parse,
+    smoothing_of_tokens,
+)
 
 DEFAULT_MODEL = "google-t5/t5-small"
 DEFAULT_LENGTH = 256
@@ -55,72 +52,52 @@ def defaults(options: Options) -> dict[str, Any]:
     }
 
 
-def read_pairs(options: Options) -> splits.Splits:
-    if options.source_lang == options.target_lang:
-        raise InputError(f"--source_lang and --target_lang are both {options.source_lang!r}. Give each side its own.")
-    by_language = {
-        "source": languages.spellings(options.source_lang),
-        "target": languages.spellings(options.target_lang),
-    }
-    if not options.has_data:
-        return splits.bundled_sample([by_language])
-    usual = [
-        ([options.source_lang], [options.target_lang]),
-        (by_language["source"], by_language["target"]),
-        (["source", "src"], ["target", "tgt"]),
-    ]
-    layouts = [
-        {"source": names_for(options.source_column, source), "target": names_for(options.target_column, target)}
-        for source, target in usual
-    ]
-
-    def read(path: Path) -> Dataset:
-        unpacked = path.with_name(path.name.removesuffix(".gz"))
-        if unpacked.suffix[1:] in chain(*by_language.values()) and path.is_file():
-            return files.read_aligned(unpacked.with_suffix(""), by_language, options)
-        if files.is_table(path) or path.is_file():
-            return files.read_table(path, layouts, options, keeps_others=True)
-        return files.read_aligned(path, by_language, options)
-
-    return splits.read_splits(options, layouts, read, keeps_others=True)
-
-
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    pairs = splits.arrange(read_pairs(options), options, args)
-    run.results |= splits.warn_of_overlap(pairs, "source", "a source sentence")
-    source, target = languages.iso_code(options.source_lang), languages.iso_code(options.target_lang)
+    run = steps.Run(options, args)
+    source, target = options.source_lang, options.target_lang
+    pairs = run.arrange(steps.read_translations(options, source, target, options.source_column, options.target_column))
+    run.count_overlap(pairs, "source", "a source sentence")
 
     if options.from_scratch:
-        model, tokenizer = models.from_scratch(
-            "seq2seq", chain(pairs["train"]["source"], pairs["train"]["target"]), options, run.checkpoint
-        )
+        texts = chain(pairs["train"]["source"], pairs["train"]["target"])
+        model, tokenizer = steps.build_from_scratch("seq2seq", texts, options, run.checkpoint)
     else:
-        model, tokenizer = models.pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
-    languages.set_languages(tokenizer, model, options.source_lang, options.target_lang, options.source_prefix)
-    prefix = languages.source_prefix(model.config, options.source_lang, options.target_lang, options.source_prefix)
-    max_source = models.length_limit(model, tokenizer, "--max_source_length", options.max_source_length, DEFAULT_LENGTH)
-    max_target = models.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, DEFAULT_LENGTH)
-    rows, forced = generating.tokenised_pairs(run, pairs, model, tokenizer, prefix, (max_source, max_target))
-    # Saved with the model, so that `generate` does not stop at 20 tokens later either.
-    room = models.length_limit(model, tokenizer, "", None, max(max_target, DEFAULT_LENGTH))
-    model.generation_config.update(max_length=room, num_beams=args.generation_num_beams)
-
-    # A new model's translations are noise, and slow to generate since they never end.
-    task = Translation(target, not options.from_scratch, options.desmooth, forced_tokens=forced)
-    columns = names_for(options.source_column, [*languages.spellings(options.source_lang), "source", "src"])
-    trainer = generating.train_and_measure(
-        run, model, tokenizer, task, pairs, rows, input_columns=columns, prefix=prefix, max_length=max_source
+        model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
+    steps.set_languages(tokenizer, model, source, target, options.source_prefix)
+    max_source = steps.length_limit(model, tokenizer, "--max_source_length", options.max_source_length, DEFAULT_LENGTH)
+    max_target = steps.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, DEFAULT_LENGTH)
+    task = steps.Translation(
+        input_columns=steps.source_columns(source, options.source_column),
+        max_length=max_source,
+        prefix=steps.source_prefix(model.config, source, target, options.source_prefix),
+        target_language=steps.iso_code(target),
+        desmooth=options.desmooth,
+        forced_tokens=steps.forced_tokens(model, tokenizer, options),
+        generation_max_length=args.generation_max_length,
+        generates_before_training=not options.from_scratch,
     )
+    rows = steps.tokenise_pairs_for(task, pairs, model, tokenizer, max_target)
+    # Saved with the model, so that `generate` does not stop at 20 tokens later either.
+    room = steps.length_limit(model, tokenizer, "", None, max(max_target, DEFAULT_LENGTH))
+    model.generation_config.update(max_length=room, num_beams=args.generation_num_beams)
+    if options.use_lora:
+        model = steps.with_lora(model, "seq2seq", options.lora_r, options.lora_target_modules)
+
+    splits = steps.pair_splits(rows, pairs, options)
+    metrics = task.compute_metrics(tokenizer, splits.get("validation")) if args.predict_with_generate else None
+    trainer = steps.CalibTrainer(
+        model, args, None, rows.get("train"), rows.get("validation"), tokenizer, compute_metrics=metrics
+    )
+    run.train_and_measure(trainer, task, splits)
+    example = "A dog runs through the park." if steps.iso_code(source) == "en" else "Berlin"
     run.finish(
-        trainer,
         tasks="translation",
         tags=["translation"],
-        language=languages.valid_codes(options.source_lang, options.target_lang),
-        dataset=None if options.has_data else splits.SAMPLE_NAME,
-        example_input=prefix + ("A dog runs through the park." if source == "en" else "Berlin"),
+        language=steps.valid_codes(source, target),
+        dataset=None if options.has_data else steps.SAMPLE_NAME,
+        example_input=f"{task.prefix}{example}",
     )
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 
 import hf_calib
+from hf_calib import flags, steps
 from tests import tiny
 
 ROOT = Path(__file__).parents[1]
@@ -70,3 +71,15 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch, tickets, saved_model,
     for name in ("translated.csv", "routed.csv"):
         assert {"prediction", "confidence", "accepted"} <= {*pd.read_csv(name)}
     assert "Which classes could it be?" in Path("after.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize("module", [hf_calib, flags, steps], ids=lambda module: module.__name__)
+def test_public_names_have_an_example(module):
+    public = {name: each for name in module.__all__ if callable(each := getattr(module, name))}
+    assert [name for name, each in public.items() if "Example:" not in (each.__doc__ or "")] == []
+
+
+def test_recipes_use_public_names_alone():
+    scripts = [path for path in (ROOT / "recipes").rglob("*.py") if path.name != "study.py"]
+    used = {name for path in scripts for name in re.findall(r"(?m)^\s*from (hf_calib\S*)", path.read_text("utf-8"))}
+    assert used == {"hf_calib", "hf_calib.flags", "hf_calib.recipes"}

@@ -5,21 +5,25 @@ import sys
 import pytest
 
 from hf_calib import cli
-from hf_calib.workflow import models
+from hf_calib.cli.commands import RECIPES
+from hf_calib.run.models import load_pretrained
 from tests import tiny
 
 
-def test_the_kept_help_is_current_and_fits_a_screen():
-    for path, text in cli.recipe_helps().items():
-        assert path.read_text("utf-8") == text, "Run: make help"
-        assert len(text.splitlines()) <= 55
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipes_help_fits_a_screen(recipe, capsys):
+    with pytest.raises(SystemExit):
+        cli.main([recipe, "--help"])
+    assert 10 < len(capsys.readouterr().out.splitlines()) <= 55
 
 
 def test_no_help_loads_torch():
     script = """
 import contextlib, sys
 from hf_calib import cli
-for name in (*cli._RECIPES, *cli._COMMANDS):
+from hf_calib.cli.commands import RECIPES
+from hf_calib.cli.commands import _COMMANDS, RECIPES
+for name in (*RECIPES, *_COMMANDS):
     with contextlib.suppress(SystemExit):
         cli.main([name, "--help"])
 assert not {"torch", "scipy", "datasets"} & sys.modules.keys()
@@ -54,5 +58,5 @@ def test_a_piped_run_prints_a_plan_and_plain_lines(tickets, tmp_path):
 def test_weights_that_start_at_random_are_named(tmp_path, caplog):
     for part in (tiny.model("llama").base_model, tiny.tokenizer()):
         part.save_pretrained(tmp_path)
-    models.pretrained(str(tmp_path), "causal", "float32")
+    load_pretrained(str(tmp_path), "causal", "float32")
     assert "such as lm_head.weight, so they start at random" in caplog.text

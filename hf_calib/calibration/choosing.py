@@ -6,29 +6,36 @@ out too, unless the squared error says otherwise. A classifier may give back som
 for a top confidence that is clearly better by both other measures.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from scipy.interpolate import BarycentricInterpolator
 
-from hf_calib.calibration.repairs import ByLabel, Platt, Repair, Temperature, TopLabel, Vector
+from hf_calib.calibration.repairs.base import REPAIRS, Repair
+from hf_calib.calibration.repairs.temperature import MATCHED, Temperature
+from hf_calib.calibration.repairs.top_label import TopLabel
 from hf_calib.calibration.temperature import match_confidence
 from hf_calib.errors import InputError
 from hf_calib.metrics.intervals import Bootstrap
+from hf_calib.metrics.measures import top_label_bins
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import top_label_bins
 
-_FOLDS, _FEWEST_EXAMPLES, _FEWEST_PER_CLASS = 5, 20, 5
+_FOLDS, _FEWEST_EXAMPLES = 5, 20
 # The probabilities that a choice, and then the last fit, look at. More would cost time and change nothing.
 _CHOICE_VALUES, _FIT_VALUES, _ALWAYS_ROWS = 300_000, 2_000_000, 5000
 # A lower calibration error is worth this many nats, which is 1% of perplexity.
 _AFFORDABLE_NLL = 0.01
 _UNSEEN_MISTAKES = 3  # Where up to this many are to be expected, it is no surprise to see none.
-_MATCHED, _MATCHED_VECTOR = "temperature matched to accuracy", "vector matched to accuracy"
 
 Rows = np.ndarray
+
+
+class Candidate(NamedTuple):
+    kind: type[Repair]
+    fit: Callable[[Rows], Repair]
 
 
 class Evidence(Protocol):
@@ -36,7 +43,7 @@ class Evidence(Protocol):
 
     predictions: Predictions
 
-    def candidates(self) -> dict[str, Callable[[Rows], Repair]]:
+    def candidates(self) -> dict[str, Candidate]:
         """Simplest first."""
 
     def repaired(self, repair: Repair, rows: Rows) -> Predictions: ...
@@ -55,36 +62,21 @@ class Choice:
 class StoredEvidence:
     """Predictions with every class's probability, or with that of the top class alone."""
 
-    def __init__(self, predictions: Predictions) -> None:
-        self.predictions = predictions
+    def __init__(self, predictions: Predictions, several_labels: bool = False) -> None:
+        # Without the texts, which each fold would copy.
+        self.predictions = replace(predictions, texts={}, columns={}, views={}, sentences=None)
+        self._several_labels = several_labels
 
-    def candidates(self) -> dict[str, Callable[[Rows], Repair]]:
-        fits: dict[str, Callable[[Predictions], Repair]] = {"none": Repair.fit}
-        if self.predictions.kind == "labels":
-            fits |= {"temperature": Temperature.fit, "by_label": ByLabel.fit}
-            return {name: _on_rows(fit, self.predictions) for name, fit in fits.items()}
-        if self.predictions.probs is not None:
-            fits |= {"temperature": Temperature.fit, _MATCHED: self._matched}
-            fits |= {"platt": Platt.fit} if self.predictions.num_classes == 2 else {}
-            fits |= {"vector": Vector.fit, _MATCHED_VECTOR: self._matched_vector}
-        fits["top_label"] = TopLabel.fit
-        return {name: _on_rows(fit, self.predictions) for name, fit in fits.items()}
+    def candidates(self) -> dict[str, Candidate]:
+        return {
+            name: Candidate(kind, partial(self._fit, fit))
+            for kind in sorted(REPAIRS.values(), key=lambda kind: kind.complexity)
+            if kind.is_for_labels in (None, self._several_labels) and not kind.why_unfit(self.predictions)
+            for name, fit in kind.variants().items()
+        }
 
-    @staticmethod
-    def _matched(predictions: Predictions) -> Temperature:
-        logits = predictions.log_probs()
-        below_peak = logits - logits.max(1, keepdims=True)
-        temperature = match_confidence(
-            lambda beta: (1 / np.exp(beta * below_peak).sum(1)).mean(), predictions.correct.mean()
-        )
-        return Temperature(temperature, "confidence")
-
-    @classmethod
-    def _matched_vector(cls, predictions: Predictions) -> Repair:
-        """A few classes that were never learned keep the NLL's fit far too unsure of all the others."""
-        vector = Vector.fit(predictions)
-        temperature = cls._matched(vector.repaired(predictions)).temperature
-        return Vector(*([value / temperature for value in values] for values in (vector.scale, vector.bias)))
+    def _fit(self, fit: Callable[[Predictions], Repair], rows: Rows) -> Repair:
+        return fit(self.predictions.select(rows))
 
     def repaired(self, repair: Repair, rows: Rows) -> Predictions:
         return repair.repaired(self.predictions.select(rows))
@@ -112,9 +104,13 @@ class TokenEvidence:
         confidence = np.exp(log_confidence[:, 0], dtype=np.float64)
         self.predictions = Predictions(np.ones(len(correct), int), correct.astype(int), confidence, example=example)
 
-    def candidates(self) -> dict[str, Callable[[Rows], Repair]]:
-        fits = {"none": lambda rows: Repair(), "temperature": self._lowest_nll, _MATCHED: self._matched}
-        return {**fits, "top_label": _on_rows(TopLabel.fit, self.predictions)}
+    def candidates(self) -> dict[str, Candidate]:
+        return {
+            "none": Candidate(Repair, lambda rows: Repair()),
+            "temperature": Candidate(Temperature, self._lowest_nll),
+            MATCHED: Candidate(Temperature, self._matched),
+            "top_label": Candidate(TopLabel, lambda rows: TopLabel.fit(self.predictions.select(rows))),
+        }
 
     def _at(self, beta: float, curves: np.ndarray) -> Any:
         return curves[..., 0] if beta == 1 else curves[..., 1:] @ self._weights_at(np.log(beta))
@@ -144,74 +140,76 @@ class TokenEvidence:
         )
 
 
-def _on_rows(fit: Callable[[Predictions], Repair], predictions: Predictions) -> Callable[[Rows], Repair]:
-    return lambda rows: fit(predictions.select(rows))
-
-
-def method_for(predictions: Predictions, asked: str) -> str:
-    """With several labels a row, Platt's repair and the vector one are the same: a scale and a shift for each label."""
-    return "by_label" if predictions.kind == "labels" and asked in ("platt", "vector") else asked
-
-
 def choose(evidence: Evidence, method: str = "auto", temperature: float | None = None) -> Choice:
     """`method` is "auto" or a repair's name. `temperature` is that of the lowest NLL on all rows, if known."""
     candidates, predictions = evidence.candidates(), evidence.predictions
-    method = method_for(predictions, method)
-    if method not in ("auto", *candidates):
-        raise InputError(f"The repair {method!r} {_needs(predictions)}. Use --repair auto.")
 
     def fitted(name: str) -> Repair:
         if name == "temperature" and temperature is not None:
             return Temperature(temperature)
-        return candidates[name](_sample(predictions, _FIT_VALUES))
+        return candidates[name].fit(_sample(predictions, _FIT_VALUES))
 
+    if method not in ("auto", *candidates) and not (method == "temperature" and temperature is not None):
+        reason = REPAIRS[method].why_unfit(predictions) or "is for one label a row"
+        raise InputError(f"The repair {method!r} {reason}. Use --repair auto.")
     if method in ("none", "temperature"):
         return Choice(fitted(method))
-    if method == "top_label" and predictions.probs is None and temperature is not None:
+    if method != "auto" and predictions.probs is None and temperature is not None:
         return Choice(fitted(method), [fitted("temperature")])
+
     rows = _sample(predictions, _CHOICE_VALUES)
-    contenders = [name for name in candidates if _competes(name, evidence, len(rows))]
-    scores = _held_out_scores(evidence, contenders, rows) if len(contenders) > 1 else {}
-
-    def best(among: Sequence[str]) -> str:
-        leader = "none"
-        for name in among:
-            if name in scores and _beats(
-                scores[name], scores[leader], None if predictions.is_tokens else scores["none"]
-            ):
-                leader = name
-        return leader
-
-    winner = best(contenders) if method == "auto" else method
-    fallbacks = []
-    if winner == "top_label":
-        fallbacks.append(best([name for name in contenders if name != "top_label"]))
-    if winner not in ("none", "temperature", _MATCHED):
-        fallbacks.append(best(["temperature", _MATCHED]))  # For a head without a bias.
+    rivals = [name for name, each in candidates.items() if each.kind.competes(predictions, len(rows))]
+    scores = _held_out_scores(evidence, rivals, rows) if len(rivals) > 1 and _allows_a_choice(predictions) else {}
+    best = partial(_best, scores, may_trade_nll=not predictions.is_grouped)
+    winner = fitted(best(scores) if method == "auto" else method)
+    fallbacks = [best(names) for names in _foldable_instead(winner, {name: candidates[name].kind for name in scores})]
     held_out = {name: {measure: float(draws[0]) for measure, draws in scores[name].items()} for name in scores}
-    return Choice(fitted(winner), [fitted(name) for name in dict.fromkeys(fallbacks)], held_out, method != "auto")
+    return Choice(winner, [fitted(name) for name in dict.fromkeys(fallbacks)], held_out, method != "auto")
 
 
-def _needs(predictions: Predictions) -> str:
-    if predictions.kind == "labels":
-        return "is for one label a row"
-    if predictions.probs is not None:
-        return f"is for two classes, and there are {predictions.num_classes:,}"
-    return "is for classes, not tokens" if predictions.is_tokens else "needs the probability of every class"
+def _foldable_instead(winner: Repair, kinds: Mapping[str, type[Repair]]) -> list[list[str]]:
+    """Where weights cannot hold the winner: the rivals that a head with a bias can hold, then those for one without."""
+    groups = []
+    if (affine := winner.affine()) is None:
+        groups.append([name for name, kind in kinds.items() if kind.apply is Repair.apply])
+    if affine is None or affine.bias is not None:
+        groups.append([name for name, kind in kinds.items() if kind is Temperature])
+    return groups
 
 
-def _competes(name: str, evidence: Evidence, rows: int) -> bool:
-    predictions = evidence.predictions
-    if name == "none" or predictions.num_examples < _FOLDS or len(predictions.labels) < _FEWEST_EXAMPLES:
-        return name == "none"
-    if predictions.correct.all() and (1 - predictions.confidence).sum() < _UNSEEN_MISTAKES:
-        return False  # Any sharpening would win, though the model may well be right to doubt this little.
-    if name in ("vector", _MATCHED_VECTOR):
-        return 2 < predictions.num_classes <= rows / _FEWEST_PER_CLASS
-    if name == "top_label":
-        # Of two classes it would treat both alike, which Platt's need not. A model of tokens must stay foldable.
-        return not predictions.is_binary and not isinstance(evidence, TokenEvidence) and predictions.kind != "tags"
-    return True
+def _best(scores: dict[str, dict[str, np.ndarray]], among: Iterable[str], may_trade_nll: bool) -> str:
+    leader = "none"
+    for name in among:
+        if _beats(scores[name], scores[leader], scores["none"] if may_trade_nll else None):
+            leader = name
+    return leader
+
+
+def cross_fitted(repair: Repair, predictions: Predictions) -> Predictions:
+    """Under `repair`, which was fitted to them, with each row scored as by the same repair fitted without it."""
+    evidence, everything = StoredEvidence(predictions), repair.repaired(predictions)
+    rows, fits = np.arange(predictions.num_examples), type(repair).variants().values()
+
+    def distance(fit: Callable[[Predictions], Repair]) -> float:
+        refitted = fit(evidence.predictions.select(_sample(predictions, _FIT_VALUES)))
+        return float(np.abs(refitted.repaired(evidence.predictions).confidence - everything.confidence).sum())
+
+    fit, logits = min(fits, key=distance), everything.log_probs().copy()  # A record does not name the variant.
+    for others, held in _folds(rows):
+        logits[held] = fit(evidence.predictions.select(others)).apply(predictions.log_probs()[held])
+    return predictions.with_logits(logits)
+
+
+def _folds(rows: Rows) -> list[tuple[Rows, Rows]]:
+    fold_of = np.random.default_rng(0).permutation(len(rows)) % _FOLDS
+    return [(rows[fold_of != fold], rows[fold_of == fold]) for fold in range(min(_FOLDS, len(rows)))]
+
+
+def _allows_a_choice(predictions: Predictions) -> bool:
+    if predictions.num_examples < _FOLDS or len(predictions.labels) < _FEWEST_EXAMPLES:
+        return False
+    # Otherwise any sharpening would win, though the model may well be right to doubt this little.
+    return not predictions.correct.all() or (1 - predictions.confidence).sum() >= _UNSEEN_MISTAKES
 
 
 def _sample(predictions: Predictions, most_values: int) -> Rows:
@@ -223,13 +221,11 @@ def _sample(predictions: Predictions, most_values: int) -> Rows:
 
 def _held_out_scores(evidence: Evidence, names: list[str], rows: Rows) -> dict[str, dict[str, np.ndarray]]:
     """For each candidate and measure: its value, and then its paired bootstrap draws."""
-    fold_of = np.random.default_rng(0).permutation(len(rows)) % _FOLDS
-    folds = [(rows[fold_of != fold], rows[fold_of == fold]) for fold in range(_FOLDS)]
-    all_units = evidence.predictions.units
+    folds, all_units = _folds(rows), evidence.predictions.units
     units = np.concatenate([all_units[np.isin(all_units, held)] for _, held in folds])
     bootstrap, scores = Bootstrap(np.unique(units, return_inverse=True)[1]), {}
     for name in names:
-        fit = evidence.candidates()[name]
+        fit = evidence.candidates()[name].fit
         parts = [evidence.repaired(fit(others), held) for others, held in folds]
         labels, predicted, confidence = (
             np.concatenate([getattr(part, column) for part in parts])

@@ -11,13 +11,16 @@ from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from hf_calib.calibration.abstention import Abstention
-from hf_calib.calibration.migration import task_of_version_1
-from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
+from hf_calib.calibration.choosing import Choice
+from hf_calib.calibration.migration import task_of_version_1, with_training_facts
+from hf_calib.calibration.repairs.base import Repair
+from hf_calib.calibration.repairs.desmoothing import Desmoothing
+from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.errors import InputError
-from hf_calib.storage.files import json_text
-from hf_calib.storage.folder import RECORD_NAME, RunFolder
+from hf_calib.io.atomic import json_text
+from hf_calib.io.folder import RECORD_NAME, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,7 @@ class Calibration:
         abstention, sets: On the repaired probabilities.
         label_thresholds: For several labels a row, where each is given: on its repaired probability.
         class_frequencies: The mean repaired probability of each class on the validation data.
+        notes: What a reader should know of this fit. They are not stored.
     """
 
     temperature: float | None = None
@@ -55,6 +59,7 @@ class Calibration:
     sets: Sets | None = None
     class_frequencies: list[float] | None = None
     label_thresholds: list[float] | None = None
+    notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def remaining_repair(self) -> Repair:
@@ -74,6 +79,10 @@ class Calibration:
         if self.repair is not None:
             logger.warning(f"The temperature takes the place of {self.repair}, and of any guarantee set under that.")
         return Calibration(temperature, threshold=self.threshold, threshold_rule=self.threshold_rule)
+
+    def with_choice(self, choice: Choice, temperature: float | None) -> "Calibration":
+        """With another repair. A threshold is on the unrepaired probabilities, so only that outlives the old one."""
+        return Calibration(temperature, threshold=self.threshold, threshold_rule=self.threshold_rule, **vars(choice))
 
     def after_folding(self, repair: Repair) -> "Calibration":
         """Guarantees that were set under another repair no longer hold, and are dropped."""
@@ -215,4 +224,5 @@ class Record:
         smoothing = content.get("smoothing", objective.get("label_smoothing_factor"))
         task, version = content.get("task", {}), content["format_version"]
         task = task_of_version_1(folder) if version == 1 else task
+        task = task if "name" in task else with_training_facts(task, folder)
         return cls(objective, prior, smoothing, temperatures["head_temperature"], calibration, task, version)

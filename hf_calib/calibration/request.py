@@ -1,31 +1,35 @@
 """What a user can ask to have fitted after training. The recipes and the commands take these same flags."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from hf_calib.errors import InputError
+from hf_calib.io.flags import Flags, option
 
 if TYPE_CHECKING:
     from hf_calib.calibration.thresholds import ThresholdRule
 
-REPAIR_METHODS = ("auto", "none", "temperature", "platt", "vector", "top_label")
 NEEDS_MIN_QUALITY = (
     "For generated text, and only for that, --max_error needs --min_quality: the score, from 0 to 100, below which an "
     "output counts as wrong. That is chrF for a translation, ROUGE-L for a summary, and word accuracy for a transcript."
 )
 
 
-def option(default: Any, description: str, **parser_settings: Any) -> Any:
-    """A dataclass field that is also a flag."""
-    return field(default=default, metadata={"help": description, **parser_settings})
+def check_repair_name(name: str) -> None:
+    if name != "auto":
+        from hf_calib.calibration.repairs.base import REPAIRS  # Only now, since SciPy takes a second to load.
+
+        known = [method for method, kind in REPAIRS.items() if kind.variants()]
+        if name not in known:
+            raise InputError(f"There is no repair {name!r}. Choose from auto, {', '.join(known)}.")
 
 
 @dataclass
-class Request:
+class Request(Flags):
     """The repair, and the guarantees."""
 
     repair: str = option(
-        "auto", "The repair to fit on validation data. auto tries each, and none.", choices=REPAIR_METHODS
+        "auto", "The repair to fit on validation data, such as temperature. auto tries each, and none."
     )
     max_error: float | None = option(None, "Find the confidence above which at most this share of answers is wrong.")
     min_quality: float | None = option(
@@ -39,6 +43,7 @@ class Request:
     confidence_level: float = option(0.95, "How sure the promise of --max_error or --guaranteed is.")
 
     def __post_init__(self) -> None:
+        check_repair_name(self.repair)
         for name, usual in (("max_error", 0.02), ("coverage", 0.95), ("confidence_level", 0.95)):
             value = getattr(self, name)
             if value is not None and not 0 < value < 1:
@@ -48,14 +53,15 @@ class Request:
         if self.coverage is None and (self.sets_by_class or self.set_score != "lac"):
             raise InputError("--set_score and --sets_by_class do nothing without --coverage. Give that too.")
 
-    @classmethod
-    def from_flags(cls, flags: Any) -> Any:
-        given = {setting.name: getattr(flags, setting.name, None) for setting in fields(cls)}
-        return cls(**{name: value for name, value in given.items() if value is not None})
-
     @property
     def threshold_rule(self) -> "ThresholdRule | None":
         return None
+
+    def check_one_answer_a_row(self, what: str) -> None:
+        if self.wants_guarantee or getattr(self, "guaranteed", False):
+            raise InputError(
+                f"--max_error, --coverage and --guaranteed need one answer a row, not {what}. Leave them out."
+            )
 
     @property
     def wants_guarantee(self) -> bool:
@@ -68,7 +74,7 @@ class ThresholdRequest(Request):
 
     min_recall: float | None = option(None, "Two classes: choose the threshold for this recall, not for the best F1.")
     min_precision: float | None = option(None, "Or for this precision.")
-    costs: list[float] | None = option(None, "Or by the costs of a false positive and of a false negative.")
+    costs: list[float] | None = option(None, "Or by the costs of a false positive and of a false negative.", nargs=2)
     guaranteed: bool = option(False, "Make --min_recall or --min_precision hold on new data, at --confidence_level.")
 
     @property

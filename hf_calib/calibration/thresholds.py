@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import bdtr
 
 from hf_calib.calibration.abstention import Abstention
-from hf_calib.calibration.repairs import has_enough_rows
+from hf_calib.calibration.repairs.platt import has_enough_rows
 from hf_calib.errors import InputError
 from hf_calib.metrics.decisions import counts_by_score
 from hf_calib.metrics.intervals import ratio
@@ -108,15 +108,6 @@ class ThresholdRule:
                 f"{len(scores):,}. Give more, or ask for less."
             )
         return float(scores[allowed][-1])
-
-
-def decide(probs: np.ndarray, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
-    """The class that each row is given, and its probability. Of two classes, a tie goes to the positive one."""
-    if probs.shape[1] == 2:
-        decided = (probs[:, 1] >= (0.5 if threshold is None else threshold)).astype(np.int64)
-    else:
-        decided = probs.argmax(1)
-    return decided, probs[np.arange(len(probs)), decided]
 
 
 def label_thresholds(probs: np.ndarray, truth: np.ndarray, names: Sequence[str], rule: ThresholdRule) -> list[float]:

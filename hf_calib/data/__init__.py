@@ -1,1 +1,1 @@
-"""Reading files, and turning rows into batches."""
+"""Turning rows into batches."""

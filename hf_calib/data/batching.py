@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def in_runs(order: np.ndarray, batch_size: int) -> list[list[int]]:
+def in_batches(order: np.ndarray, batch_size: int) -> list[list[int]]:
     return [order[start : start + batch_size].tolist() for start in range(0, len(order), batch_size)]
 
 

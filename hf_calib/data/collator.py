@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_calib.data.models import Task, needs_positions_when_left_padded, task_of, with_decoder_inputs
+from hf_calib.data.models import Architecture, architecture_of, needs_positions_when_left_padded, with_decoder_inputs
 from hf_calib.data.packing import LENGTHS, packed_batch
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
@@ -66,10 +66,10 @@ class CalibCollator:
         self.model, self._model_shifts_labels = model, shifts_labels
 
     @property
-    def task(self) -> Task:
+    def task(self) -> Architecture:
         if self.mlm_probability is not None:
             return "masked"
-        return "causal" if self.model is None else task_of(self.model, self.tokenizer.mask_token_id is not None)
+        return "causal" if self.model is None else architecture_of(self.model, self.tokenizer.mask_token_id is not None)
 
     def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
         rows, task = [_as_arrays(feature) for feature in features], self.task
@@ -93,7 +93,7 @@ class CalibCollator:
             per_token.add("labels")
         return self._stack(rows, per_token | {"attention_mask"})
 
-    def _label(self, row: Row, task: Task, labels_follow_input: bool, salt: int) -> None:
+    def _label(self, row: Row, task: Architecture, labels_follow_input: bool, salt: int) -> None:
         made_here = "labels" not in row and task in ("causal", "masked")
         if made_here:
             row["labels"] = row["input_ids"]
@@ -185,7 +185,7 @@ def _as_arrays(feature: Mapping[str, Any]) -> Row:
     return row
 
 
-def _per_token_columns(rows: list[Row], task: Task) -> set[str]:
+def _per_token_columns(rows: list[Row], task: Architecture) -> set[str]:
     """The columns with one value for each input token."""
     names = {name for name in rows[0] if all(row[name].shape == row["input_ids"].shape for row in rows)}
     for name in (*TARGET_MASK_COLUMNS, "attention_mask"):
@@ -198,7 +198,11 @@ def _per_token_columns(rows: list[Row], task: Task) -> set[str]:
 
 @dataclass
 class PaddingCollator:
-    """Pads every column on the right, and changes nothing else."""
+    """Pads every column on the right, and changes nothing else.
+
+    Example:
+        collator = PaddingCollator(processor.tokenizer.pad_token_id)
+    """
 
     pad_token: int
 
@@ -207,3 +211,8 @@ class PaddingCollator:
         columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in rows[0]}
         batch = {name: pad_sequence(values, True, fills.get(name, 0)) for name, values in columns.items()}
         return {name: values if values.is_floating_point() else values.long() for name, values in batch.items()}
+
+
+def without_augmentation(collator: Any) -> Any:
+    """Our own collator of images can leave it out. A transform of the user's own stays."""
+    return collator.without_augmentation() if hasattr(collator, "without_augmentation") else collator

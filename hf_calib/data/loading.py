@@ -1,4 +1,4 @@
-"""Deal batches out to ranks so that every row is seen exactly once.
+"""Share batches among ranks so that every row is seen exactly once.
 
 Ranks must take equally many steps. Where the batches run out unevenly, a rank gets a filler: one row whose labels are
 all masked. Each batch is read and collated under its own seed, so it is the same on any rank and after resuming.
@@ -19,7 +19,7 @@ FILLER = "is_filler_batch"
 
 
 @dataclass(frozen=True)
-class Deal:
+class Shard:
     """This rank's share. With `one_seed`, all batches are collated under the same seed."""
 
     rank: int
@@ -47,22 +47,24 @@ def _unchanged(batch: Any) -> Any:
 
 
 class _Jobs:
-    def __init__(self, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, deal: Deal) -> None:
-        self.plan, self.num_batches, self.deal, self.epoch = plan, num_batches, deal, 0
+    def __init__(self, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, shard: Shard) -> None:
+        self.plan, self.num_batches, self.shard, self.epoch = plan, num_batches, shard, 0
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = epoch
 
     def __len__(self) -> int:
-        return -(-self.num_batches // self.deal.world_size)
+        return -(-self.num_batches // self.shard.world_size)
 
     def __iter__(self) -> Iterator[Any]:
-        with seeded(self.deal.seed, self.epoch):
+        with seeded(self.shard.seed, self.epoch):
             batches = self.plan(self.epoch)
         for step in range(len(self)):
-            number = step * self.deal.world_size + self.deal.rank
+            number = step * self.shard.world_size + self.shard.rank
             is_filler = number >= len(batches)
-            yield _Job(batches[-1][:1] if is_filler else batches[number], self.deal.keys(self.epoch, number), is_filler)
+            yield _Job(
+                batches[-1][:1] if is_filler else batches[number], self.shard.keys(self.epoch, number), is_filler
+            )
 
 
 class _Rows(Dataset):
@@ -84,8 +86,8 @@ class _Rows(Dataset):
 class Stream(IterableDataset):
     """Every rank reads the whole stream, and collates only its own batches."""
 
-    def __init__(self, source: Source, batch_size: int, deal: Deal, drop_last: bool, max_rows: int | None) -> None:
-        self.source, self.batch_size, self.deal = source, batch_size, deal
+    def __init__(self, source: Source, batch_size: int, shard: Shard, drop_last: bool, max_rows: int | None) -> None:
+        self.source, self.batch_size, self.shard = source, batch_size, shard
         self.drop_last, self.max_rows = drop_last, max_rows
         self.epoch = self.epochs_before_resuming = 0
 
@@ -98,37 +100,37 @@ class Stream(IterableDataset):
             self.source.dataset.set_epoch(self.epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        deal, size, worker = self.deal, self.batch_size, get_worker_info()
+        shard, size, worker = self.shard, self.batch_size, get_worker_info()
         worker_id = worker.id if worker else 0
-        with seeded(deal.seed, self.epoch, worker_id):
+        with seeded(shard.seed, self.epoch, worker_id):
             rows = islice(self.source.dataset, self.max_rows)
         for step in count():
-            with seeded(deal.seed, self.epoch, worker_id, step):
-                shared = list(islice(rows, size * deal.world_size))
-            if not shared or (self.drop_last and len(shared) < size * deal.world_size):
+            with seeded(shard.seed, self.epoch, worker_id, step):
+                shared = list(islice(rows, size * shard.world_size))
+            if not shared or (self.drop_last and len(shared) < size * shard.world_size):
                 return
-            own = shared[deal.rank * size : (deal.rank + 1) * size]
-            with seeded(*deal.keys(self.epoch, step * deal.world_size + deal.rank)):
+            own = shared[shard.rank * size : (shard.rank + 1) * size]
+            with seeded(*shard.keys(self.epoch, step * shard.world_size + shard.rank)):
                 batch = self.source.collate(own or shared[:1])
             yield batch if own else _as_filler(batch)
 
 
 class _SizedStream(Stream):
     def __len__(self) -> int:
-        steps, rest = divmod(len(self.source.dataset), self.batch_size * self.deal.world_size)
+        steps, rest = divmod(len(self.source.dataset), self.batch_size * self.shard.world_size)
         return steps + bool(rest and not self.drop_last)
 
 
 def planned_loader(
-    source: Source, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, deal: Deal, **options: Any
+    source: Source, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, shard: Shard, **options: Any
 ) -> DataLoader:
     """`plan(epoch)` lists the row numbers of each batch, for all ranks together."""
-    return DataLoader(_Rows(source), batch_sampler=_Jobs(plan, num_batches, deal), collate_fn=_unchanged, **options)
+    return DataLoader(_Rows(source), batch_sampler=_Jobs(plan, num_batches, shard), collate_fn=_unchanged, **options)
 
 
 def stream_loader(
-    source: Source, batch_size: int, deal: Deal, drop_last: bool = False, max_rows: int | None = None, **options: Any
+    source: Source, batch_size: int, shard: Shard, drop_last: bool = False, max_rows: int | None = None, **options: Any
 ) -> DataLoader:
     kind = _SizedStream if hasattr(source.dataset, "__len__") and max_rows is None else Stream
-    stream = kind(source, batch_size, deal, drop_last, max_rows)
+    stream = kind(source, batch_size, shard, drop_last, max_rows)
     return DataLoader(stream, batch_size=None, collate_fn=_unchanged, **options)

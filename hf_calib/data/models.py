@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
 
-Task = Literal["seq2seq", "causal", "masked", "other"]
+Architecture = Literal["seq2seq", "causal", "masked", "other"]
 
 
 def without_wrappers(model: nn.Module) -> Any:
@@ -72,7 +72,7 @@ def takes_several_labels(model: Any) -> bool:
     return getattr(getattr(model, "config", model), "problem_type", None) == "multi_label_classification"
 
 
-def task_of(model: nn.Module, has_mask_token: bool) -> Task:
+def architecture_of(model: nn.Module, has_mask_token: bool) -> Architecture:
     model = base_model(model)
     if is_seq2seq(model):
         return "seq2seq"

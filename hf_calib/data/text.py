@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from datasets import Dataset
 
-from hf_calib.data.files import CONTINUED, pieces
 from hf_calib.errors import InputError
+from hf_calib.io.files import CONTINUED, pieces
 from hf_calib.losses.checks import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)

@@ -122,6 +122,9 @@ def linear_smoothed_cross_entropy(
 
     Only rows with a real label are projected. Products run in the inputs' type, or in autocast's where it is on;
     sums run in float32 or wider.
+
+    Example:
+        loss = linear_smoothed_cross_entropy(hidden, head.weight, labels, smoothing=0.1)
     """
     check_smoothing(smoothing)
     if weight.ndim != 2 or weight.shape[1] != hidden.shape[-1]:

@@ -12,8 +12,8 @@ import numpy as np
 
 from hf_calib.errors import InputError
 from hf_calib.metrics.checks import checked_labels, checked_probs
+from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise
 
 NAMES = (
     "nll",
@@ -52,5 +52,5 @@ class Calibration(evaluate.Metric):
         probs = checked_probs(np.array(predictions), where)
         labels = checked_labels(np.array(references), 2 if probs.ndim == 1 else probs.shape[1], where)
         found = Predictions.from_probs(probs, labels)
-        figures = summarise(found, bootstrap_for(found), num_bins)
+        figures = Measures(found, num_bins=num_bins).compute(NAMES)
         return {name: figures[name].value for name in NAMES if self.config_name in ("default", name)}

@@ -7,10 +7,9 @@ import numpy as np
 from scipy.special import bdtr
 
 from hf_calib.errors import InputError
-from hf_calib.metrics.calibration import NUM_BINS
 from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise, translation_figures
 from hf_calib.metrics.table import better
 from hf_calib.metrics.texts import TEXT_METRICS
 
@@ -20,6 +19,7 @@ COMPARED = (
     *("entity_f1", "entity_ece"),
     *("nll", "perplexity", "brier", "ece", "aurc", *TEXT_METRICS, "prr"),
 )
+FREE_OF_THE_TOKENIZER = (*TEXT_METRICS, "length_ratio", "prr")
 _IDENTIFYING_TEXTS = ("id", "source", "reference", "input")
 
 
@@ -71,42 +71,31 @@ def judged(found: Difference, direction: int) -> Difference:
     return replace(found, verdict={1: "A", -1: "B", 0: CANNOT_TELL}[sign])
 
 
-def compare(
-    a: Predictions,
-    b: Predictions,
-    num_bins: int = NUM_BINS,
-    seed: int = 0,
-    also: Sequence[str] = (),
-    decided: Sequence[np.ndarray] | None = None,
-) -> Comparison:
-    """`also` names more metrics to compare. `decided` has each side's classes, where a threshold gives them."""
-    own_order, b = b.classes, b.in_class_order(a.classes)
-    by_a, by_b = decided or (a.predicted, b.predicted)
-    if decided and own_order != b.classes:
-        by_b = np.array([b.classes.index(name) for name in own_order])[by_b]
-    same_tokenizer = share_tokenizer(a, b)
-    check_same_examples(a, b, same_tokenizer)
-    bootstrap, notes, disagreement = bootstrap_for(a, seed), [], {}
+def compare(a: Measures, b: Measures, also: Sequence[str] = ()) -> Comparison:
+    """Of the same examples, under one bootstrap. `also` names more metrics to compare."""
+    same_tokenizer, texts_a, texts_b = (
+        share_tokenizer(a.predictions, b.predictions),
+        a.predictions.texts,
+        b.predictions.texts,
+    )
+    names, notes, disagreement = (*COMPARED, *also), [], {}
     if same_tokenizer:
-        first, second = summarise(a, bootstrap, num_bins, by_a), summarise(b, bootstrap, num_bins, by_b)
-        a_right, b_right = by_a == a.labels, by_b == b.labels
+        a_right, b_right = a.decided == a.predictions.labels, b.decided == b.predictions.labels
         cases = {"only_a_right": a_right & ~b_right, "only_b_right": b_right & ~a_right}
         cases |= {"both_right": a_right & b_right, "both_wrong": ~a_right & ~b_right}
-        disagreement = {name: int(found.sum()) for name, found in cases.items()}
+        disagreement = {name: int(rows.sum()) for name, rows in cases.items()}
     else:
-        first, second = translation_figures(a, bootstrap), translation_figures(b, bootstrap)
-        reason = "The runs use different tokenizers, so perplexity and the other figures per token are not comparable."
-        if not first or not second:
-            raise InputError(f"{reason} They have no translations to compare instead.")
-        notes.append(reason)
-    if "prediction" in a.texts and "prediction" in b.texts:
-        disagreement["different_translations"] = sum(map(str.__ne__, a.texts["prediction"], b.texts["prediction"]))
-    metrics = {
-        name: difference(first[name], second[name], better(name))
-        for name in (*COMPARED, *(("micro_f1", "ece_positive") if a.kind == "labels" else ()), *also)
-        if name in first and name in second
-    }
-    if same_tokenizer and not a.is_tokens and metrics["accuracy"].verdict != CANNOT_TELL:
+        names = tuple(name for name in names if name in FREE_OF_THE_TOKENIZER)
+        notes.append(
+            "The runs use different tokenizers, so perplexity and the other figures per token are not comparable."
+        )
+    if "prediction" in texts_a and "prediction" in texts_b:
+        disagreement["different_translations"] = sum(map(str.__ne__, texts_a["prediction"], texts_b["prediction"]))
+    first, second = a.compute(names), b.compute(names)
+    metrics = {name: difference(first[name], second[name], better(name)) for name in first if name in second}
+    if not metrics:
+        raise InputError(f"{notes[0]} They have no translations to compare instead.")
+    if not a.predictions.is_grouped and metrics["accuracy"].verdict != CANNOT_TELL:
         only_a, only_b = disagreement["only_a_right"], disagreement["only_b_right"]
         # A bootstrap of a handful of disagreements is too sure of itself, so McNemar's exact test has a veto.
         if 2 * bdtr(min(only_a, only_b), only_a + only_b, 0.5) >= 0.05:
@@ -119,16 +108,16 @@ def share_tokenizer(a: Predictions, b: Predictions) -> bool:
     return a.about.get("tokenizer") == b.about.get("tokenizer") or not (a.about and b.about)
 
 
-def check_same_examples(a: Predictions, b: Predictions, same_tokenizer: bool) -> None:
+def check_same_examples(a: Predictions, b: Predictions) -> None:
     def refuse(detail: str) -> InputError:
         return InputError(
             f"The predictions were made on different examples: {detail}. "
             "A paired comparison needs the same examples in the same order."
         )
 
-    if a.is_tokens != b.is_tokens:
+    if a.is_grouped != b.is_grouped:
         raise refuse("one holds tokens and the other does not")
-    if any(a.about.get(names) != b.about.get(names) for names in ("labels", "tags")):
+    if a.target_names != b.target_names:
         raise refuse("their labels or tags differ")
     for name in (name for name in _IDENTIFYING_TEXTS if name in a.texts and name in b.texts):
         if len(a.texts[name]) != len(b.texts[name]):
@@ -136,12 +125,12 @@ def check_same_examples(a: Predictions, b: Predictions, same_tokenizer: bool) ->
         for row, (first, second) in enumerate(zip(a.texts[name], b.texts[name], strict=True), 1):
             if first != second:
                 raise refuse(f"example {row:,} has the {name} {first[:60]!r} in A and {second[:60]!r} in B")
-    if not same_tokenizer:
+    if not share_tokenizer(a, b):
         return
     if len(a.labels) != len(b.labels):
         raise refuse(f"A has {len(a.labels):,} targets and B has {len(b.labels):,}")
     differs = a.labels != b.labels
-    if not a.is_tokens:
+    if not a.is_grouped:
         names = [np.array([each.name_of(label).casefold() for label in range(each.num_classes)]) for each in (a, b)]
         # Classes with names are matched by name. A file with bare numbers can only be matched by position.
         if np.char.isdigit(names[0]).all() == np.char.isdigit(names[1]).all():

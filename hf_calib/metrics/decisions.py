@@ -89,3 +89,12 @@ def risk_coverage_area(bootstrap: Bootstrap, confidence: np.ndarray, correct: np
     level = np.searchsorted(edges, -confidence)
     drawn = area(*(bootstrap.sums(side, level, len(edges)) for side in (correct, ~correct)))
     return Estimate.from_draws(np.append(exact, np.clip(drawn[1:] - drawn[0] + exact, 0, 1)))
+
+
+def decide(probs: np.ndarray, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+    """The class that each row is given, and its probability. Of two classes, a tie goes to the positive one."""
+    if probs.shape[1] == 2:
+        decided = (probs[:, 1] >= (0.5 if threshold is None else threshold)).astype(np.int64)
+    else:
+        decided = probs.argmax(1)
+    return decided, probs[np.arange(len(probs)), decided]

@@ -1,6 +1,7 @@
 """Entities from the tags of words, as seqeval reads them, and how well their confidence is calibrated."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from hf_calib.errors import needs_extra
 from hf_calib.metrics.calibration import Binned, equal_width_bins
 from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
+from hf_calib.metrics.measures import Measures
+from hf_calib.metrics.metric import HIGHER, LOWER, NEITHER, metric
 from hf_calib.metrics.predictions import Predictions
 
 
@@ -80,15 +83,39 @@ class Entities:
         return Binned(self.drawn(bootstrap), self.confidence, self.correct, places, num_bins)
 
 
-def entity_figures(predictions: Predictions, bootstrap: Bootstrap, num_bins: int) -> dict[str, Estimate]:
-    if predictions.kind != "tags" or not has_entities(list(predictions.class_names.values())):
-        return {}
-    entities = Entities(predictions, predictions.predicted)
-    figures = {f"entity_{name}": estimate for name, estimate in entities.scores(bootstrap).items()}
-    if predictions.baseline is not None:
-        figures["baseline_entity_f1"] = Entities(predictions, predictions.baseline).scores(bootstrap)["f1"]
-    figures["entity_confidence"] = figures["entity_ece"] = Estimate()
-    if entities.said:
-        figures["entity_confidence"] = Estimate.from_draws(entities.drawn(bootstrap).mean(entities.confidence))
-        figures["entity_ece"] = entities.bins(bootstrap, num_bins).ece()
-    return figures
+class EntityMeasures(Measures):
+    """Of words, and of the entities that their tags make."""
+
+    @cached_property
+    def entities(self) -> Entities:
+        return Entities(self.predictions, self.predictions.predicted)
+
+    @metric("Entity precision", HIGHER, "Of the entities that it names, the share that are right.")
+    def entity_precision(self) -> Estimate:
+        return self.entities.scores(self.bootstrap)["precision"]
+
+    @metric("Entity recall", HIGHER, "Of the true entities, the share that it finds exactly.")
+    def entity_recall(self) -> Estimate:
+        return self.entities.scores(self.bootstrap)["recall"]
+
+    @metric("Entity F1", HIGHER, "The harmonic mean of entity precision and recall.")
+    def entity_f1(self) -> Estimate:
+        return self.entities.scores(self.bootstrap)["f1"]
+
+    @metric("Cheap baseline's entity F1", NEITHER, "That of logistic regression on the words.")
+    def baseline_entity_f1(self) -> Estimate | None:
+        tags = self.predictions.baseline
+        return None if tags is None else Entities(self.predictions, tags).scores(self.bootstrap)["f1"]
+
+    @metric("Entity confidence", NEITHER, "Its mean for a named entity. It should equal precision.")
+    def entity_confidence(self) -> Estimate:
+        entities = self.entities
+        return (
+            Estimate.from_draws(entities.drawn(self.bootstrap).mean(entities.confidence))
+            if entities.said
+            else Estimate()
+        )
+
+    @metric("Entity ECE", LOWER, "The average gap between an entity's confidence and its being right.")
+    def entity_ece(self) -> Estimate:
+        return self.entities.bins(self.bootstrap, self.num_bins).ece() if self.entities.said else Estimate()

@@ -22,7 +22,11 @@ def wilson_bounds(rate: Any, trials: Any, z: float = Z_95) -> tuple[Any, Any]:
 
 
 def wilson_interval(successes: int, trials: int) -> tuple[float, float]:
-    """The 95% Wilson score interval of a rate."""
+    """The 95% Wilson score interval of a rate.
+
+    Example:
+        low, high = wilson_interval(17, 20)  # 0.64, 0.95
+    """
     if not 0 <= successes <= trials or trials <= 0:
         raise InputError(f"{successes} successes in {trials} trials: need at least one trial, and no more successes.")
     low, high = wilson_bounds(successes / trials, trials)
@@ -74,13 +78,13 @@ class Bootstrap:
     the cost of a draw no longer grows with the data.
     """
 
-    def __init__(self, units: np.ndarray, seed: int = 0, num_units: int | None = None) -> None:
+    def __init__(self, units: np.ndarray, seed: int = 0, num_units: int | None = None, draws: int = _DRAWS) -> None:
         generator, num_units = np.random.default_rng(seed), num_units or int(units.max()) + 1
         self._size = min(num_units, _MOST_BLOCKS)
         self._block_of_unit = generator.permutation(num_units) % self._size
         self._blocks = self._block_of_unit[units]
         # One unit says nothing about its own variation.
-        picks = generator.integers(self._size, size=(_DRAWS * (num_units > 1), self._size))
+        picks = generator.integers(self._size, size=(draws * (num_units > 1), self._size))
         self._weights = np.array([np.ones(self._size), *(np.bincount(row, minlength=self._size) for row in picks)])
 
     def over(self, units: np.ndarray) -> "Bootstrap":

@@ -1,31 +1,47 @@
-"""Figures for several labels a row, where each label is a question of yes or no."""
+"""The metrics of several labels for each row, where each label is a question of yes or no."""
 
 import warnings
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from hf_calib.metrics.calibration import Binned, equal_width_bins, mean_ece
 from hf_calib.metrics.decisions import ranking_estimates
-from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.intervals import Estimate, ratio
+from hf_calib.metrics.measures import Measures
+from hf_calib.metrics.metric import HIGHER, NEITHER, metric
 
 MOST_LABELS = 1000
 
 
-class LabelFigures:
-    """`decided` has a 0 or 1 for each target."""
+class LabelMeasures(Measures):
+    """A mean over labels leaves out those for which the figure is undefined."""
 
-    def __init__(self, predictions: Predictions, bootstrap: Bootstrap, decided: np.ndarray, num_bins: int) -> None:
-        assert predictions.probs is not None
-        self._predictions, self._truth = predictions, predictions.by_label(predictions.labels) == 1
-        self._said, self._rows = predictions.by_label(decided) == 1, bootstrap.over(np.arange(len(self._truth)))
-        self._counts = [self._rows.unit_sums(each) for each in (self._truth & self._said, self._said, self._truth)]
-        probs = predictions.by_label(predictions.probs[:, 1])
-        self._bins = [
-            Binned(self._rows, column, truth, equal_width_bins(column, num_bins), num_bins)
-            for column, truth in zip(probs.T, self._truth.T, strict=True)
+    judges_positives = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        by_label = self.predictions.by_label
+        self._truth, self._said = by_label(self.predictions.labels) == 1, by_label(self.decided) == 1
+        self._rows = self.bootstrap.over(np.arange(len(self._truth)))
+        self._right, self._given, self._true = map(
+            self._rows.unit_sums, (self._truth & self._said, self._said, self._truth)
+        )
+
+    @cached_property
+    def _bins(self) -> list[Binned]:
+        assert self.predictions.probs is not None
+        return [
+            Binned(self._rows, column, truth, equal_width_bins(column, self.num_bins), self.num_bins)
+            for column, truth in zip(
+                self.predictions.by_label(self.predictions.probs[:, 1]).T, self._truth.T, strict=True
+            )
         ]
-        self._precisions = self._average_precisions(predictions.log_odds())
+
+    @cached_property
+    def _precisions(self) -> list[Estimate]:
+        return self._average_precisions(self.predictions.log_odds())
 
     def _average_precisions(self, scores: np.ndarray) -> list[Estimate]:
         return [
@@ -33,32 +49,46 @@ class LabelFigures:
             for column, truth in zip(scores.T, self._truth.T, strict=True)
         ]
 
-    def overall(self) -> dict[str, Estimate]:
-        """A mean over labels leaves out those for which the figure is undefined."""
-        rows, truth = self._rows, self._truth
-        both, said, true = (counts.sum(1) for counts in self._counts)
-        figures = {
-            "exact_match": Estimate.of_rate(rows.total((truth == self._said).all(1)), rows.total()),
-            "precision": Estimate.of_rate(both, said, independent=False),
-            "recall": Estimate.of_rate(both, true, independent=False),
-            "micro_f1": Estimate.from_draws(ratio(2 * both, said + true)),
-            "macro_f1": Estimate.from_draws(_mean(ratio(2 * self._counts[0], self._counts[1] + self._counts[2]).T)),
-            "average_precision": _mean_of(self._precisions),
-            "chance_precision": Estimate.from_draws(
-                _mean(np.where(self._counts[2] > 0, self._counts[2], np.nan).T / rows.total())
-            ),
-        }
-        if self._predictions.baseline is not None:
-            scores = self._predictions.by_label(self._predictions.baseline)
-            figures["baseline_average_precision"] = _mean_of(self._average_precisions(scores))
-        return figures | {"ece_classwise": mean_ece(self._bins)}
+    @metric("Exact match", HIGHER, "The share of rows whose labels are all right.")
+    def exact_match(self) -> Estimate:
+        return Estimate.of_rate(self._rows.total((self._truth == self._said).all(1)), self._rows.total())
+
+    def precision(self) -> Estimate:
+        return Estimate.of_rate(self._right.sum(1), self._given.sum(1), independent=False)
+
+    def recall(self) -> Estimate:
+        return Estimate.of_rate(self._right.sum(1), self._true.sum(1), independent=False)
+
+    def micro_f1(self) -> Estimate:
+        return Estimate.from_draws(ratio(2 * self._right.sum(1), (self._given + self._true).sum(1)))
+
+    def macro_f1(self) -> Estimate:
+        return Estimate.from_draws(_mean(ratio(2 * self._right, self._given + self._true).T))
+
+    def average_precision(self) -> Estimate:
+        return _mean_of(self._precisions)
+
+    @metric("Chance precision", NEITHER, "The average precision of guessing.")
+    def chance_precision(self) -> Estimate:
+        return Estimate.from_draws(_mean(np.where(self._true > 0, self._true, np.nan).T / self._rows.total()))
+
+    @metric("Cheap baseline", NEITHER, "The average precision of logistic regression.")
+    def baseline_average_precision(self) -> Estimate | None:
+        log_odds = self.predictions.baseline
+        return None if log_odds is None else _mean_of(self._average_precisions(self.predictions.by_label(log_odds)))
+
+    def baseline_accuracy(self) -> None:
+        return None
+
+    def ece_classwise(self) -> Estimate:
+        return mean_ece(self._bins)
 
     def of_label(self, label: int) -> dict[str, Estimate]:
-        both, said, true = (counts[:, label] for counts in self._counts)
+        right, given, true = self._right[:, label], self._given[:, label], self._true[:, label]
         return {
-            "precision": Estimate.of_rate(both, said),
-            "recall": Estimate.of_rate(both, true),
-            "f1": Estimate.from_draws(ratio(2 * both, said + true)),
+            "precision": Estimate.of_rate(right, given),
+            "recall": Estimate.of_rate(right, true),
+            "f1": Estimate.from_draws(ratio(2 * right, given + true)),
             "average_precision": self._precisions[label],
             "ece_positive": self._bins[label].ece(),
         }

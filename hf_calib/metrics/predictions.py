@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import entr, log_softmax
 
+from hf_calib.metrics.decisions import decide
 from hf_calib.metrics.sentences import Sentences
 
 # A probability of 0 for the true label has an infinite NLL. It is raised to this, as in scikit-learn.
@@ -85,7 +86,7 @@ class Predictions:
 
     def by_label(self, values: np.ndarray) -> np.ndarray:
         """For several labels a row: one value for each target, as `[rows, labels]`."""
-        return values.reshape(-1, len(self.about["labels"]))
+        return values.reshape(-1, len(self.labels) // self.num_examples)
 
     def log_odds(self) -> np.ndarray:
         return self.by_label(np.diff(self.log_probs()))
@@ -130,26 +131,14 @@ class Predictions:
         return self.predicted == self.labels
 
     @property
-    def is_tokens(self) -> bool:
+    def is_grouped(self) -> bool:
+        """Whether an example has several targets: its tokens, its words or its labels."""
         return self.example is not None
 
     @property
-    def kind(self) -> str:
-        """A row has one of some "classes", or several "labels"; or a sentence has "tokens", or "tags" for its words."""
-        if self.example is None:
-            return "classes"
-        return next((kind for kind in ("labels", "tags") if kind in self.about), "tokens")
-
-    @property
-    def judges_positives(self) -> bool:
-        """Whether it is the probability of a yes that has to be right, more than that of the likeliest answer."""
-        return self.is_binary or self.kind == "labels"
-
-    @property
     def is_binary(self) -> bool:
-        """With a positive class, which two choices of a question do not have."""
-        has_two = self.probs is not None and self.probs.shape[1] == 2
-        return has_two and not self.is_tokens and "choices" not in self.about
+        """With one target a row, and the probabilities of its two classes."""
+        return not self.is_grouped and self.probs is not None and self.probs.shape[1] == 2
 
     @property
     def num_classes(self) -> int:
@@ -159,6 +148,19 @@ class Predictions:
     def units(self) -> np.ndarray:
         """The independent unit that each target belongs to."""
         return np.arange(len(self.labels)) if self.example is None else self.example
+
+    @property
+    def target_names(self) -> list[str] | None:
+        """The names of the labels or the tags, where each example has several of those."""
+        return self.about.get("labels") or self.about.get("tags")
+
+    def answers(self, threshold: float | None) -> tuple[np.ndarray, np.ndarray]:
+        """The class that each target is given, and the confidence in it."""
+        return (
+            (self.predicted, self.confidence)
+            if threshold is None or self.probs is None
+            else decide(self.probs, threshold)
+        )
 
     def name_of(self, label: Any) -> str:
         return self.class_names.get(int(label), str(label))
@@ -180,4 +182,4 @@ class Predictions:
 
     @property
     def classes(self) -> list[str]:
-        return [] if self.is_tokens else [self.name_of(label) for label in range(self.num_classes)]
+        return [] if self.is_grouped else [self.name_of(label) for label in range(self.num_classes)]

@@ -66,7 +66,7 @@ def _score_chunk(logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class Scorer:
+class TargetScorer:
     """`score` with its settings. Unlike any other function of the logits, the kernel can compute it."""
 
     smoothing: float = 0.0
@@ -87,7 +87,7 @@ class HeadInput(NamedTuple):
     def measured(self, of_logits: Callable[[Tensor, Tensor], Columns]) -> Columns:
         """What `of_logits` says of each row, a tile at a time."""
         rows, labels, head, dtype = self
-        if isinstance(of_logits, Scorer) and can_use_kernel(head, dtype):
+        if isinstance(of_logits, TargetScorer) and can_use_kernel(head, dtype):
             prior = prior_like(of_logits.prior, len(head.weight), rows.new_empty(0, dtype=dtype))
             sweep = KernelSweep(rows, TiledHead(head, dtype), of_logits.smoothing, prior, [False] * 4)
             return cast(Columns, Scores(label=labels, **sweep.row_figures(labels)._asdict()))

@@ -1,42 +1,46 @@
-"""The kinds of generated text, and how each is scored against its references."""
+"""The metrics of generated text against its references: for translations, summaries and transcripts."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from hf_calib.errors import needs_extra
-from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
+from hf_calib.metrics.intervals import Estimate, ratio
+from hf_calib.metrics.measures import Measures
+from hf_calib.metrics.metric import HIGHER, LOWER, NEITHER, metric
+from hf_calib.metrics.sentences import rejection_ratio
 
-_ROUGES = {"rouge1": "rouge1", "rouge2": "rouge2", "rouge_l": "rougeL"}
-TEXT_METRICS = ("bleu", "chrf", *_ROUGES, "wer", "cer")
+TEXT_METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rouge_l", "wer", "cer")
 # In these scripts no space stands between words, so each letter counts as one.
 _WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
+# sacreBLEU's default splits at spaces, which these languages do not write between words.
+_TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "th", "km", "lo", "my", "bo", "dz"), "char")}
 
 Texts = list[str]
 
 
-class TextKind(NamedTuple):
-    """`outputs` names the file of them. `quality` scores each one from 0 to 100, by the measure `quality_name`."""
+def _language_by_script(references: Texts) -> str:
+    """Enough to choose sacreBLEU's tokenizer, where nobody named the language."""
+    import regex
 
-    outputs: str
-    quality_name: str
-    quality: Callable[[Texts, Texts], np.ndarray]
-    estimates: Callable[[Bootstrap, Texts, Texts, str], dict[str, Estimate]]
-
-
-def _chrf(outputs: Texts, references: Texts) -> np.ndarray:
-    from hf_calib.metrics.bleu import sentence_chrf
-
-    return sentence_chrf(outputs, references)
+    text = "".join(references)
+    unspaced, han = len(regex.findall(_WORD, text)), len(regex.findall(r"\p{Han}", text))
+    if 2 * unspaced <= len(regex.findall(r"\p{L}", text)):
+        return ""
+    return "zh" if han > 0.9 * unspaced else "ja"
 
 
-def _translation_estimates(
-    bootstrap: Bootstrap, outputs: Texts, references: Texts, language: str
-) -> dict[str, Estimate]:
-    from hf_calib.metrics.bleu import translation_estimates
+def bleu_and_chrf(language: str, references: Texts) -> dict[str, Any]:
+    import sacrebleu
 
-    return translation_estimates(bootstrap, outputs, references, language)
+    tokenizer = _TOKENIZERS.get((language or _language_by_script(references)).partition("-")[0])
+    return {"bleu": sacrebleu.BLEU(tokenize=tokenizer), "chrf": sacrebleu.CHRF()}
+
+
+def sentence_chrf(outputs: Texts, references: Texts) -> np.ndarray:
+    scorer, pairs = bleu_and_chrf("", [])["chrf"], zip(outputs, references, strict=True)
+    return np.array([scorer.sentence_score(output, [reference]).score for output, reference in pairs])
 
 
 class _Words:
@@ -52,19 +56,13 @@ class _Words:
         return [token for word in words for token in (self._english.tokenize(word) if word.isascii() else [word])]
 
 
-def _rouges(outputs: Texts, references: Texts) -> np.ndarray:
+def rouges(outputs: Texts, references: Texts) -> np.ndarray:
     """`[rows, 3]`: the F1 of ROUGE-1, ROUGE-2 and ROUGE-L."""
     with needs_extra("summarize", "ROUGE"):
         from rouge_score import rouge_scorer, tokenizers
-    words = _Words(tokenizers.DefaultTokenizer(use_stemmer=True))
-    scorer = rouge_scorer.RougeScorer(list(_ROUGES.values()), tokenizer=words)
-    scores = map(scorer.score, references, outputs)
-    return 100 * np.array([[score[name].fmeasure for name in _ROUGES.values()] for score in scores], np.float64)
-
-
-def _summary_estimates(bootstrap: Bootstrap, outputs: Texts, references: Texts, language: str) -> dict[str, Estimate]:
-    sums = bootstrap.unit_sums(np.column_stack([_rouges(outputs, references), np.ones(len(outputs))]))
-    return {name: Estimate.from_draws(sums[:, place] / sums[:, -1]) for place, name in enumerate(_ROUGES)}
+    names, words = ["rouge1", "rouge2", "rougeL"], _Words(tokenizers.DefaultTokenizer(use_stemmer=True))
+    scores = map(rouge_scorer.RougeScorer(names, tokenizer=words).score, references, outputs)
+    return 100 * np.array([[score[name].fmeasure for name in names] for score in scores], np.float64)
 
 
 def _edits(outputs: Texts, references: Texts) -> np.ndarray:
@@ -81,23 +79,81 @@ def _edits(outputs: Texts, references: Texts) -> np.ndarray:
     return np.array(rows, np.float64)
 
 
-def _word_accuracy(outputs: Texts, references: Texts) -> np.ndarray:
+def word_accuracy(outputs: Texts, references: Texts) -> np.ndarray:
     edits, words = _edits(outputs, references).T[:2]
     return 100 * np.maximum(0, 1 - edits / np.maximum(words, 1))
 
 
-def _error_rates(bootstrap: Bootstrap, outputs: Texts, references: Texts, language: str) -> dict[str, Estimate]:
-    sums = bootstrap.unit_sums(_edits(outputs, references)).T
-    return {"wer": Estimate.from_draws(ratio(*sums[:2])), "cer": Estimate.from_draws(ratio(*sums[2:]))}
+class TextMeasures(Measures):
+    """A subclass gives `_draws`: each of its metrics on the data, and then in each bootstrap draw."""
+
+    def _draws(self, outputs: Texts, references: Texts) -> dict[str, np.ndarray]:
+        return {}
+
+    @cached_property
+    def _estimates(self) -> dict[str, Estimate]:
+        texts = self.predictions.texts
+        draws = self._draws(texts["prediction"], texts["reference"]) if "prediction" in texts else {}
+        return {name: Estimate.from_draws(values) for name, values in draws.items()}
+
+    @metric("PRR", HIGHER, "How well confidence finds the bad sentences: 0 is chance, and 1 perfect.")
+    def prr(self) -> Estimate | None:
+        sentences = self.predictions.sentences
+        return None if sentences is None else rejection_ratio(sentences, self.bootstrap)
 
 
-TEXT_KINDS = {
-    "translation": TextKind("translations", "chrF", _chrf, _translation_estimates),
-    "summary": TextKind("summaries", "ROUGE-L", lambda *texts: _rouges(*texts)[:, 2], _summary_estimates),
-    "transcript": TextKind("transcripts", "word accuracy", _word_accuracy, _error_rates),
-}
+class TranslationMeasures(TextMeasures):
+    def _draws(self, outputs: Texts, references: Texts) -> dict[str, np.ndarray]:
+        draws = {}
+        for name, scorer in bleu_and_chrf(self.predictions.about.get("target_language", ""), references).items():
+            # The two calls that sacreBLEU's own significance tests make.
+            sums = self.bootstrap.unit_sums(np.array(scorer._extract_corpus_statistics(outputs, [references])))
+            scores = [scorer._compute_score_from_stats(row.tolist()) for row in sums]
+            draws[name] = np.array([each.score for each in scores])
+            if name == "bleu":
+                draws["length_ratio"] = np.array([each.ratio for each in scores])
+        return draws
+
+    @metric("BLEU", HIGHER, "Overlap with the reference in runs of words, from 0 to 100.")
+    def bleu(self) -> Estimate | None:
+        return self._estimates.get("bleu")
+
+    @metric("chrF", HIGHER, "Overlap with the reference in runs of letters, from 0 to 100.")
+    def chrf(self) -> Estimate | None:
+        return self._estimates.get("chrf")
+
+    @metric("Length ratio", NEITHER, "The length of the output over that of the reference.")
+    def length_ratio(self) -> Estimate | None:
+        return self._estimates.get("length_ratio")
 
 
-def text_kind(about: Mapping[str, Any]) -> TextKind:
-    """From what predictions say of themselves, or from a record's `task`."""
-    return TEXT_KINDS[about.get("text_kind", "translation")]
+class SummaryMeasures(TextMeasures):
+    def _draws(self, outputs: Texts, references: Texts) -> dict[str, np.ndarray]:
+        *sums, rows = self.bootstrap.unit_sums(np.column_stack([rouges(outputs, references), np.ones(len(outputs))])).T
+        return {name: total / rows for name, total in zip(("rouge1", "rouge2", "rouge_l"), sums, strict=True)}
+
+    @metric("ROUGE-1", HIGHER, "Overlap with the reference in words, from 0 to 100.")
+    def rouge1(self) -> Estimate | None:
+        return self._estimates.get("rouge1")
+
+    @metric("ROUGE-2", HIGHER, "The same in pairs of words.")
+    def rouge2(self) -> Estimate | None:
+        return self._estimates.get("rouge2")
+
+    @metric("ROUGE-L", HIGHER, "The same in the longest run of words that both have in order.")
+    def rouge_l(self) -> Estimate | None:
+        return self._estimates.get("rouge_l")
+
+
+class TranscriptMeasures(TextMeasures):
+    def _draws(self, outputs: Texts, references: Texts) -> dict[str, np.ndarray]:
+        sums = self.bootstrap.unit_sums(_edits(outputs, references)).T
+        return {"wer": ratio(*sums[:2]), "cer": ratio(*sums[2:])}
+
+    @metric("WER", LOWER, "Word error rate: the words to change, add or drop, for each true word.")
+    def wer(self) -> Estimate | None:
+        return self._estimates.get("wer")
+
+    @metric("CER", LOWER, "The same in letters.")
+    def cer(self) -> Estimate | None:
+        return self._estimates.get("cer")

@@ -48,7 +48,7 @@ def at_targets(values: Tensor, targets: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class HeadRecipe:
+class HeadSpec:
     """Where the output layer is, and what the model does to its output: `cap·tanh(scale·z/cap) + offset`.
 
     With `needs_every_row`, the model cannot go on with made-up logits for only one row of the batch.
@@ -77,7 +77,7 @@ class Behaviour:
     alignment: Alignment
     auxiliary_weights: Mapping[str, float] = field(default_factory=dict)
     needs_labels: bool = False
-    head: HeadRecipe | None = None
+    head: HeadSpec | None = None
     why_unfused: str = ""
     one_label_per_row: bool = False
 

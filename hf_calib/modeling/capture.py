@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from hf_calib.losses.head import LinearHead
 from hf_calib.losses.smoothing import ruled_out
-from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
+from hf_calib.modeling.behaviour import HeadSpec, own_loss_and_logits
 from hf_calib.modeling.trials import shadowed
 
 
@@ -37,7 +37,7 @@ def stand_in(hidden: Tensor, values: Tensor, for_every_row: bool) -> Tensor:
     return values.to(hidden.device).expand(len(hidden) if for_every_row else 1, 1, -1).clone()
 
 
-def telltale_logits(num_classes: int) -> Tensor:
+def synthetic_logits(num_classes: int) -> Tensor:
     """Small and large values of both signs, among which any scale or cap shows."""
     signs = torch.arange(num_classes) % 2 * 2 - 1
     return torch.logspace(-1, 3, num_classes) * signs
@@ -56,10 +56,10 @@ def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float)
 
 
 class HeadCapture:
-    def __init__(self, model: nn.Module, recipe: HeadRecipe, num_classes: int) -> None:
+    def __init__(self, model: nn.Module, recipe: HeadSpec, num_classes: int) -> None:
         self._model, self._recipe, self._num_classes = model, recipe, num_classes
         self._layer = cast(nn.Linear, model.get_submodule(recipe.name))
-        self._telltale_logits = telltale_logits(self._layer.out_features)
+        self._synthetic_logits = synthetic_logits(self._layer.out_features)
         self._fixed_offset = recipe.fixed_offset
         self.is_faithful = torch.tensor(True)
         self._compute: Any = None
@@ -91,7 +91,7 @@ class HeadCapture:
         if len(results) > 1 or logits is None:
             self.is_faithful = torch.tensor(False)
         else:
-            self.is_faithful = follows(head, self._telltale_logits, logits.detach(), 0.02) & self.is_faithful
+            self.is_faithful = follows(head, self._synthetic_logits, logits.detach(), 0.02) & self.is_faithful
         if not checks_later or self.is_faithful.device.type == "cpu":
             self.check()
         return outputs, result
@@ -111,7 +111,7 @@ class HeadCapture:
         if len(weight) > self._num_classes:
             weight, bias = weight[: self._num_classes], None if bias is None else bias[: self._num_classes]
         # Kept on the device, since a copy to it makes the host wait too.
-        self._telltale_logits = self._telltale_logits.to(hidden.device)
+        self._synthetic_logits = self._synthetic_logits.to(hidden.device)
         offset = self._fixed_offset = None if self._fixed_offset is None else self._fixed_offset.to(hidden.device)
         if recipe.trained_offset_name:
             offset = reduce(getattr, recipe.trained_offset_name.split("."), self._model).flatten()  # type: ignore
@@ -120,4 +120,4 @@ class HeadCapture:
         # When the layer returns, FSDP2 frees its parameters' memory, and ZeRO-3 empties them.
         kept_offset = None if offset is None else offset.detach().clone()
         self._results.append((result, head._replace(weight=torch.empty(len(weight), 0), offset=kept_offset)))
-        return stand_in(hidden, self._telltale_logits, recipe.needs_every_row) + depend_on(result[0])
+        return stand_in(hidden, self._synthetic_logits, recipe.needs_every_row) + depend_on(result[0])

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_calib.modeling.behaviour import LABEL_NAMES, own_loss_and_logits
+from hf_calib.modeling.behaviour import LABEL_NAMES
 from hf_calib.modeling.capture import forward_replaced
+from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing
 
 _MOST_KEPT_BYTES = 2 << 30
@@ -45,21 +46,19 @@ class Features:
         self._entry, self.layer = self._ends_of_head(inputs)
 
     def _ends_of_head(self, inputs: Mapping[str, Any]) -> tuple[Any, Any]:
-        model, calls = self._model, []
-        of_head = {id(parameter) for parameter in head_parameters(model)}
-        with ExitStack() as stack, observing(model):
-            for module in model.modules():
-                if id(getattr(module, "weight", None)) in of_head:
-                    stack.enter_context(module.register_forward_hook(lambda *call: calls.append(call)))
-            stack.enter_context(
-                model.base_model.register_forward_hook(lambda *call: setattr(self, "_backbone_outputs", call[-1]))
-            )
-            logits: Any = own_loss_and_logits(model(**{name: value[:1] for name, value in inputs.items()}))[1]
-        if not calls or not isinstance(self._backbone_outputs, Mapping):
+        def keep(*call: Any) -> None:
+            self._backbone_outputs = call[-1]
+
+        model = self._model
+        with observing(model), model.base_model.register_forward_hook(keep):
+            traced = trace(model, {name: value[:1] for name, value in inputs.items()})
+        of_head, last = {id(parameter) for parameter in head_parameters(model)}, traced.plain_head
+        first = next((call for call in traced.calls if id(call.layer.weight) in of_head), None)
+        if first is None or last is None or not isinstance(self._backbone_outputs, Mapping):
             return None, None
-        (entry, given, _), (layer, _, output) = calls[0], calls[-1]
-        is_plain = type(layer) is nn.Linear and layer.bias is not None and given[0].ndim == 2
-        return (entry, layer) if is_plain and output.shape == logits.shape and output.equal(logits) else (None, None)
+        return (
+            (first.layer, last.layer) if last.layer.bias is not None and first.input_dimensions == 2 else (None, None)
+        )
 
     def of(self, inputs: Mapping[str, Any]) -> Tensor:
         seen: list[Tensor] = []

@@ -7,19 +7,21 @@ one is kept only if the model then gives the repaired probabilities.
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_calib.calibration.repairs import Affine, Repair
+from hf_calib.calibration.record import Calibration, Record
+from hf_calib.calibration.repairs.base import Affine, Repair
 from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import own_loss_and_logits
+from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,11 @@ def folded_repair(model: Any) -> Repair | None:
 
 
 def forget_fold(model: Any) -> None:
+    """Treat a repair in the weights as part of the model, so that another can be fitted on top.
+
+    Example:
+        forget_fold(model)  # A repair of its tokens is now part of the model, whose choices get one of their own.
+    """
     if hasattr(getattr(model, "config", None), MARK):
         delattr(model.config, MARK)
 
@@ -89,11 +96,6 @@ def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) 
         if _fold(model, repair, inputs):
             if repair.method != "none" and hasattr(model, "config"):
                 setattr(model.config, MARK, repair.as_json())
-            if repair != repairs[0]:
-                logger.warning(
-                    f"The best repair, {repairs[0]}, cannot be folded into weights. They get the best that can: "
-                    f"{repair}."
-                )
             return repair
     raise InputError(
         f"No change to the last layers of {type(model).__name__} gives exactly {repairs[-1]}, so it cannot be folded "
@@ -105,11 +107,12 @@ def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
     affine = repair.affine()
     if affine is None or repair.method == "none":
         return affine is not None
-    logits, layers, dtype = _trace(model, inputs)
-    expected = repair.apply_to_tensor(logits)
-    heads = [layer for layer in layers if isinstance(layer, nn.Linear) and layer.out_features >= logits.shape[-1]]
-    if not heads:
+    with observing(model), seeded(0):
+        traced = trace(model, inputs)
+    if traced.logits is None or not traced.heads:
         return False
+    layers, heads = ([call.layer for call in calls] for calls in (traced.calls, traced.heads))
+    expected, dtype = repair.apply_to_tensor(traced.logits.cpu().double()), traced.calls[-1].dtype
 
     def error_of(edit: _Edit) -> float:
         with edit.tried():
@@ -125,21 +128,6 @@ def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
         edits[errors.index(min(errors))].swap()
         return True
     return is_tied and affine.bias is None and _untie(model, heads[-1], float(affine.scale), inputs, expected, dtype)
-
-
-def _trace(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor, list[Any], torch.dtype]:
-    """The logits, the layers with a weight in the order in which they ran, and the type of the last one's output."""
-    calls: list[tuple[nn.Module, torch.dtype]] = []
-
-    def note(layer: nn.Module, given: Any, output: Any) -> None:
-        calls.append((layer, getattr(output, "dtype", torch.float32)))
-
-    with ExitStack() as stack:
-        for module in model.modules():
-            if "weight" in dict(module.named_parameters(recurse=False)):
-                stack.enter_context(module.register_forward_hook(note))
-        logits = logits_of(model, inputs)
-    return logits, [layer for layer, _ in calls], calls[-1][1] if calls else torch.float32
 
 
 def _is_shared(model: nn.Module, weight: Tensor) -> bool:
@@ -267,3 +255,23 @@ def check_can_merge(model: Any) -> None:
             "This adapter cannot be merged into the weights, so no repair can be folded. "
             "Apply the repair after loading, with hf_calib.apply_calibration."
         )
+
+
+def with_fold_of(model: Any, record: Record) -> Record:
+    """The weights may hold a repair that the record beside them does not know of."""
+    held = folded_repair(model)
+    is_known = held is None or record.calibration.folded
+    return record if is_known else replace(record, calibration=Calibration(repair=held, folded=True))
+
+
+def fold_calibration(
+    model: Any, calibration: Calibration, repairs: Sequence[Repair], inputs: Mapping[str, Any]
+) -> Calibration:
+    """Fold the first of `repairs` that can be, and return what the record then says."""
+    repair = fold_best(model, repairs, inputs)
+    if repair != calibration.remaining_repair:
+        logger.warning(
+            f"The best repair, {calibration.remaining_repair}, cannot be folded into weights. They get the best that "
+            f"can: {repair}."
+        )
+    return calibration.after_folding(repair)

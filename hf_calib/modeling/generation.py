@@ -31,7 +31,7 @@ def generate(model: Any, batch: Mapping[str, Any], options: Mapping[str, Any], p
     config = options.get("generation_config", model.generation_config)
     has_length = config.max_new_tokens is not None or config.max_length not in (None, _STOCK_MAX_LENGTH)
     if not has_length and not {"max_length", "max_new_tokens"} & options.keys():
-        options["max_new_tokens"] = _room_to_finish(model, inputs)
+        options["max_new_tokens"] = _default_new_tokens(model, inputs)
     if "force_unique_generate_call" in inspect.signature(base_model(model).generate).parameters:
         options["force_unique_generate_call"] = True  # Otherwise Whisper drops its first tokens and its last.
     return model.generate(**inputs, **{"synced_gpus": is_sharded(model), "use_cache": True, **options})
@@ -56,7 +56,7 @@ def _prompts(inputs: dict[str, Any], labels: Tensor | None, pad: int) -> dict[st
     return prompts | {"attention_mask": mask.long()}
 
 
-def _room_to_finish(model: Any, inputs: Mapping[str, Any]) -> int:
+def _default_new_tokens(model: Any, inputs: Mapping[str, Any]) -> int:
     width = inputs["input_ids"].shape[-1] if "input_ids" in inputs else 0
     wanted, limit = max(_LEAST_NEW_TOKENS, 2 * width), position_limit(model)
     # Whisper's decoder starts from up to four tokens.

@@ -1,18 +1,17 @@
 """Find a model's output layer, and measure what the model does to that layer's output."""
 
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from hf_calib.losses.head import LinearHead, product_dtype
+from hf_calib.losses.head import LinearHead
 from hf_calib.losses.smoothing import ruled_out
-from hf_calib.modeling.behaviour import HeadRecipe, own_loss_and_logits
-from hf_calib.modeling.capture import follows, forward_replaced, is_dispatched, stand_in, telltale_logits
+from hf_calib.modeling.behaviour import HeadSpec, own_loss_and_logits
+from hf_calib.modeling.capture import follows, forward_replaced, is_dispatched, stand_in, synthetic_logits
+from hf_calib.modeling.head import LayerCall, Trace
 from hf_calib.modeling.trials import trial
 
 _BEYOND_ANY_CAP = 1e8
@@ -22,34 +21,10 @@ class CannotFuse(Exception):
     """The message says why, and completes "the loss is unfused because ..."."""
 
 
-@dataclass(frozen=True)
-class LayerCall:
-    name: str
-    layer: nn.Linear
-    output_shape: torch.Size
-    dtype: torch.dtype
-
-
-def logits_and_linear_calls(model: nn.Module, inputs: Mapping[str, Any]) -> tuple[Tensor | None, list[LayerCall]]:
-    calls = []
-
-    def record(name: str, layer: nn.Linear, arguments: tuple[Tensor, ...], output: Any) -> None:
-        if arguments and isinstance(output, Tensor):
-            calls.append(LayerCall(name, layer, output.shape, product_dtype(arguments[0], layer.weight)))
-
-    with ExitStack() as stack, trial(model):
-        for name, module in model.named_modules():
-            if isinstance(module, nn.Linear):
-                stack.callback(module.register_forward_hook(partial(record, name)).remove)
-        return own_loss_and_logits(model(**inputs))[1], calls
-
-
-def find_head(logits: Tensor, calls: list[LayerCall]) -> LayerCall:
-    """The last linear layer that is as wide as the logits. `get_output_embeddings` is missing or wrong too often."""
-    wide = [call for call in calls if call.output_shape[-1] >= logits.shape[-1]]
-    if not wide:
+def head_to_fuse(traced: Trace) -> LayerCall:
+    if not traced.heads or traced.logits is None:
         raise CannotFuse("its logits do not come from a linear layer")
-    head = wide[-1]
+    head, calls, logits = traced.heads[-1], traced.calls, traced.logits
     is_patched = "forward" in vars(head.layer) and not is_dispatched(head.layer)
     if type(head.layer).forward is not nn.Linear.forward or is_patched:
         raise CannotFuse(f"its output layer {head.name} is not a plain nn.Linear")
@@ -60,7 +35,7 @@ def find_head(logits: Tensor, calls: list[LayerCall]) -> LayerCall:
     return head
 
 
-def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_classes: int) -> HeadRecipe:
+def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_classes: int) -> HeadSpec:
     """Put made-up logits where the layer's output would be, and see what comes out of the model.
 
     Real logits would not do: at initialisation they are too small to show a cap, and a bias is still zero.
@@ -76,7 +51,7 @@ def fit_head(model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_c
 
 def _fitted(
     model: nn.Module, inputs: Mapping[str, Any], head: LayerCall, num_classes: int, needs_every_row: bool
-) -> HeadRecipe:
+) -> HeadSpec:
     def respond(values: Tensor) -> Tensor:
         with forward_replaced(head.layer, lambda hidden: stand_in(hidden, values, needs_every_row)):
             logits = own_loss_and_logits(model(**inputs))[1]
@@ -95,13 +70,13 @@ def _fitted(
     scale = float(slopes[possible].median())
     with trial(model):
         limit = float((respond(torch.full((width,), _BEYOND_ANY_CAP))[0, 0].cpu() - offset)[possible].median())
-        returned = respond(telltale_logits(width))
+        returned = respond(synthetic_logits(width))
     cap = limit if 0 < limit < 0.5 * scale * _BEYOND_ANY_CAP else None
     fitted = LinearHead(torch.empty(num_classes, 0), None, offset, scale, cap)
-    if not follows(fitted, telltale_logits(width), returned, max(1e-5, 4 * torch.finfo(returned.dtype).eps)):
+    if not follows(fitted, synthetic_logits(width), returned, max(1e-5, 4 * torch.finfo(returned.dtype).eps)):
         raise CannotFuse(f"it alters the output of {head.name} by more than a scale, a soft cap and a bias")
     fixed_offset = offset if offset.any() and not trained_offset_name else None
-    return HeadRecipe(head.name, scale, cap, fixed_offset, trained_offset_name, needs_every_row)
+    return HeadSpec(head.name, scale, cap, fixed_offset, trained_offset_name, needs_every_row)
 
 
 def _trained_offset(model: nn.Module, logits: Tensor, injected: Tensor) -> str | None:

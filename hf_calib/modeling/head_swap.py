@@ -16,10 +16,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from hf_calib.calibration.record import Record
-from hf_calib.data.batching import in_runs
+from hf_calib.data.batching import in_batches
 from hf_calib.data.source import Source, seeded
 from hf_calib.errors import InputError
-from hf_calib.modeling.behaviour import Alignment, own_loss_and_logits, without_labels
+from hf_calib.modeling.behaviour import Alignment, without_labels
+from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing
 from hf_calib.vision.csg import cumulative_spectral_gradient
 from hf_calib.vision.head import NormalisedHead, analytic_temperature
@@ -78,7 +79,7 @@ class HeadSwap:
         else:
             groups = map(
                 source.rows,
-                in_runs(np.sort(np.random.default_rng(0).permutation(len(source.dataset))[:most]), _ROWS_AT_ONCE),
+                in_batches(np.sort(np.random.default_rng(0).permutation(len(source.dataset))[:most]), _ROWS_AT_ONCE),
             )
         features, labels = [], []
         with (
@@ -122,32 +123,18 @@ class HeadSwap:
 
 def _foldable_head(model: nn.Module, inputs: Mapping[str, Any], norm: str) -> tuple[str, nn.Linear]:
     """The linear layer whose output is the logits, unchanged."""
-    linear, normalised = [], []
+    normalised: list[Tensor] = []
     with ExitStack() as stack, observing(model):
-        for name, module in model.named_modules():
-            if type(module) is nn.Linear:
-                stack.enter_context(
-                    module.register_forward_hook(
-                        lambda layer, given, output, name=name: linear.append((name, layer, given[0], output))
-                    )
-                )
-            elif isinstance(module, nn.LayerNorm):
-                stack.enter_context(
-                    module.register_forward_hook(lambda layer, given, output: normalised.append(output))
-                )
-        logits: Any = own_loss_and_logits(model(**inputs))[1]
+        for module in (module for module in model.modules() if isinstance(module, nn.LayerNorm)):
+            stack.enter_context(module.register_forward_hook(lambda layer, given, output: normalised.append(output)))
+        traced = trace(model, inputs)
     refusal = f"head_temperature cannot be folded into the head of {type(model).__name__}"
-    if (
-        logits.ndim != 2
-        or not linear
-        or linear[-1][3].shape != logits.shape
-        or not torch.equal(linear[-1][3].float(), logits.float())
-    ):
+    if (head := traced.plain_head) is None or traced.last_input is None:
         raise InputError(
             f"{refusal}: its logits are not the output of one linear layer, with one row for each example. "
             "Leave it unset."
         )
-    name, layer, features, _ = linear[-1]
+    name, layer, features = head.name, head.layer, traced.last_input
     if norm == "batch" and layer.bias is None:
         raise InputError(f"{refusal}: {name} has no bias to take up BatchNorm's shift. Use head_norm='none'.")
     last = normalised[-1] if normalised else features.new_empty(0)

@@ -1,26 +1,20 @@
-"""The model card."""
+"""The model card. It is made from the record and the results alone, so it can be written again without the model."""
 
-import logging
 import math
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from string import Template
+from typing import Any, NamedTuple
 
-import transformers
-import yaml
+from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from transformers.models.auto import modeling_auto
 
 from hf_calib.calibration.record import Record
-from hf_calib.data.models import base_model, is_speech_model, task_of, without_wrappers
 from hf_calib.metrics.table import metric_title
-from hf_calib.metrics.texts import text_kind
+from hf_calib.reporting.results import Results
 from hf_calib.reporting.tables import as_text
-from hf_calib.storage.folder import CARD_NAME, SECOND_CARD_NAME, RunFolder
-
-logger = logging.getLogger(__name__)
 
 DIAGRAM_NAME = "reliability.png"
 _SPLIT_NAMES = {
@@ -28,6 +22,8 @@ _SPLIT_NAMES = {
     "test_repaired": "test, with the repair",
     "test_unrepaired": "test, before the repair",
 }
+
+
 _LEFT_OUT = (
     "before",
     "train",
@@ -38,14 +34,9 @@ _LEFT_OUT = (
     "teacher_corruption",
     "test_calibrated",
 )
+
+
 _NO_METRICS = ("_runtime", "_per_second", "_time", "_rows_also_in_train")
-_HUB_TASKS = {"seq2seq": "text2text-generation", "causal": "text-generation", "masked": "fill-mask"}
-_OTHER_TASKS = {
-    "SequenceClassification": "text-classification",
-    "TokenClassification": "token-classification",
-    "ImageClassification": "image-classification",
-}
-_AUTO_CLASSES = {"seq2seq": "Seq2SeqLM", "causal": "CausalLM", "masked": "MaskedLM"}
 
 
 def hub_id(name: Any) -> str | None:
@@ -76,25 +67,8 @@ def _by_split(results: Mapping[str, float]) -> dict[str, dict[str, float]]:
     return splits
 
 
-def _kind(model: Any) -> tuple[str, str, str]:
-    """The kind of usage snippet, the task on the Hub, and the class that loads the model."""
-    base = base_model(model)
-    for suffix, task in _OTHER_TASKS.items():
-        if any(parent.__name__.endswith(suffix) for parent in type(base).__mro__):
-            return "other", task, f"AutoModelFor{suffix}"
-    if is_speech_model(model):
-        return "other", "automatic-speech-recognition", "AutoModelForSpeechSeq2Seq"
-    kind = task_of(model, has_mask_token=True)
-    if kind != "other":
-        auto = getattr(modeling_auto, f"AutoModelFor{_AUTO_CLASSES[kind]}")
-        if type(getattr(base, "config", None)) in auto._model_mapping:
-            return kind, _HUB_TASKS[kind], auto.__name__
-    stock = (parent.__name__ for parent in type(base).__mro__ if hasattr(transformers, parent.__name__))
-    return "other", "other", next(stock, "AutoModel")
-
-
 @dataclass
-class Card:
+class CardFacts:
     """What a card says beside the record. The first fields are the arguments of the stock `create_model_card`."""
 
     language: Any = None
@@ -107,103 +81,110 @@ class Card:
     dataset: Any = None
     dataset_args: Any = None
     example_input: str | None = None
-    results: Mapping[str, Any] = field(default_factory=dict)
-    repository: str | None = None
-    diagram: bytes | None = None
 
-    def public_facts(self) -> dict[str, Any]:
-        """What a later card of the same model says too. None of it is a local path."""
-        facts = {
-            name: getattr(self, name)
-            for name in ("language", "license", "tags", "tasks", "dataset_args", "example_input")
+    def public(self) -> dict[str, Any]:
+        """As the record keeps them. None of it is a local path."""
+        facts = vars(self) | {
+            "finetuned_from": hub_id(self.finetuned_from),
+            "dataset_tags": [name for name in _listed(self.dataset_tags) if hub_id(name)],
+            "dataset": [Path(name).name if Path(name).is_absolute() else name for name in _listed(self.dataset)],
         }
-        facts["finetuned_from"] = hub_id(self.finetuned_from)
-        facts["dataset_tags"] = [name for name in _listed(self.dataset_tags) if hub_id(name)]
-        facts["dataset"] = [Path(name).name if Path(name).is_absolute() else name for name in _listed(self.dataset)]
         return {name: value for name, value in facts.items() if value}
 
-    def write(self, path: Path, model: Any, record: Record, args: Any = None) -> None:
-        """`args` are those that the model was trained with, if known. A README of the user's own stays as it is."""
-        folder, name = RunFolder(path), CARD_NAME
-        if folder.is_foreign(CARD_NAME):
-            name = SECOND_CARD_NAME
-            logger.warning(f"{path / CARD_NAME} is not hf_calib's, or was edited. The card goes to {name}.")
-        folder.refuse_foreign([name])
-        card = replace(self, diagram=None) if folder.is_foreign(DIAGRAM_NAME) else self
-        with folder.saving("description", "the model card", replaces=[DIAGRAM_NAME, SECOND_CARD_NAME]) as staging:
-            card.write_files(staging, path.absolute().name, model, record, args, name)
 
-    def write_files(
-        self, folder: Path, folder_name: str, model: Any, record: Record, args: Any = None, name: str = CARD_NAME
-    ) -> None:
-        (folder / name).write_text(self._text(folder_name, without_wrappers(model), record, args), encoding="utf-8")
-        if self.diagram:
-            (folder / DIAGRAM_NAME).write_bytes(self.diagram)
+class Use(NamedTuple):
+    """What the task adds: its name on the Hub, a template of the code that runs the model, and paragraphs."""
 
-    def _text(self, folder_name: str, model: Any, record: Record, args: Any) -> str:
-        facts = record.task.get("card", {}) | self.public_facts()
-        kind, hub_task, auto_class = _kind(model)
-        name = self.model_name or (self.repository or folder_name).split("/")[-1]
-        base = facts.get("finetuned_from") or hub_id(getattr(getattr(model, "config", None), "_name_or_path", None))
-        dataset_name = ", ".join(facts.get("dataset") or facts.get("dataset_tags", []))
-        dataset = {"name": dataset_name or "unnamed data", "type": facts.get("dataset_tags", ["custom"])[0]}
-        if "dataset_args" in facts:
-            dataset["config"] = _listed(facts["dataset_args"])[0]
-        splits = _by_split(self.results)
-        if record.calibration.folded or record.calibration.remaining_repair.method == "none":
-            splits.pop(_SPLIT_NAMES["test_repaired"], None)
-        index = [
-            {
-                "task": {"type": _listed(facts.get("tasks", hub_task))[0]},
-                "dataset": {**dataset, "split": split},
-                "metrics": [
-                    {"type": metric, "name": metric_title(metric), "value": value}
-                    for metric, value in metrics.items()
-                    if metric not in ("loss", "tokens")
-                ],
-            }
-            for split, metrics in splits.items()
-            if not split.startswith("test, ")  # Those are of other probabilities than the weights give.
-        ]
-        is_smoothed = bool(record.smoothing) or record.objective.get("smoothing_schedule") == "auto"
-        own_tags = ["hf_calib", *(["label-smoothing"] if is_smoothed else []), "generated_from_trainer"]
-        metadata = {
-            "library_name": "peft" if hasattr(model, "peft_config") else "transformers",
-            "base_model": base,
-            "language": _listed(facts.get("language")),
-            "license": facts.get("license"),
-            "datasets": facts.get("dataset_tags"),
-            "tags": list(
-                dict.fromkeys(_listed(facts.get("tags")) + _listed(getattr(model, "model_tags", None)) + own_tags)
-            ),
-            "model-index": [{"name": name, "results": [result for result in index if result["metrics"]]}],
-        }
-        environment = Environment(
-            loader=PackageLoader("hf_calib.reporting"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    hub_task: str
+    code: str
+    can_fold: bool
+    notes: list[str]
+
+
+def training_settings(args: Any) -> dict[str, str]:
+    """The rows of the card's table that the record's objective lacks."""
+    settings = {"learning rate": f"{args.learning_rate} ({args.lr_scheduler_type.value})"}
+    if args.max_tokens_per_batch:
+        settings["tokens in a batch, on each device"] = f"at most {args.max_tokens_per_batch}"
+    else:
+        settings["rows in a batch, on each device"] = str(args.per_device_train_batch_size)
+    settings["devices × accumulation steps"] = f"{args.world_size} × {args.gradient_accumulation_steps}"
+    length = {"steps": str(args.max_steps)} if args.max_steps > 0 else {"epochs": f"{args.num_train_epochs:g}"}
+    return settings | length | {"seed": str(args.seed)}
+
+
+def _literal(value: str) -> str:
+    """A backtick is spelled out, so that it cannot close the block of code."""
+    return repr(value).replace("`", r"\x60")
+
+
+def _dataset_name(facts: Mapping[str, Any]) -> str:
+    return ", ".join(facts.get("dataset") or facts.get("dataset_tags", []))
+
+
+def _metadata(facts: Mapping[str, Any], name: str, hub_task: str, splits: Mapping[str, Any], is_smoothed: bool) -> str:
+    measured = [
+        EvalResult(
+            task_type=_listed(facts.get("tasks", hub_task))[0],
+            dataset_type=facts.get("dataset_tags", ["custom"])[0],
+            dataset_name=_dataset_name(facts) or "unnamed data",
+            dataset_config=next(iter(_listed(facts.get("dataset_args"))), None),
+            dataset_split=split,
+            metric_type=metric,
+            metric_name=metric_title(metric),
+            metric_value=value,
         )
-        # In a Python literal, a backtick is spelled out so that it cannot close the code block.
-        environment.filters |= {"text": as_text, "literal": lambda value: repr(value).replace("`", r"\x60")}
-        text = environment.get_template("card.md").render(
-            metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
-            name=name,
-            base=base,
-            dataset=dataset_name,
-            record=record,
-            objective=record.objective,
-            calibration=record.calibration,
-            smoothed=is_smoothed,
-            splits=splits,
-            metrics=list(
-                dict.fromkeys(key for each in splits.values() for key in each if key not in ("loss", "tokens"))
-            ),
-            metric_title=metric_title,
-            quality_name=text_kind(record.task).quality_name,
-            args=args,
-            kind=kind,
-            hub_task=hub_task,
-            auto_class=auto_class,
-            location=self.repository or ".",
-            example_input=facts.get("example_input", "A dog runs through the park."),
-            diagram=self.diagram and DIAGRAM_NAME,
-        )
-        return text + "\n"
+        for split, metrics in splits.items()
+        if not split.startswith("test, ")  # Those are of other probabilities than the weights give.
+        for metric, value in metrics.items()
+        if metric not in ("loss", "tokens")
+    ]
+    own_tags = ["hf_calib", *["label-smoothing"] * is_smoothed, "generated_from_trainer"]
+    return ModelCardData(
+        library_name=facts.get("library", "transformers"),
+        base_model=facts.get("finetuned_from"),
+        language=_listed(facts.get("language")) or None,
+        license=facts.get("license"),
+        datasets=facts.get("dataset_tags"),
+        tags=_listed(facts.get("tags")) + _listed(facts.get("model_tags")) + own_tags,
+        model_name=name if measured else None,
+        eval_results=measured or None,
+    ).to_yaml()
+
+
+def card_text(results: Results, use: Use, has_diagram: bool, repository: str | None) -> str:
+    record, calibration = results.record or Record(), results.calibration
+    facts, splits = record.task.get("card", {}), _by_split(results.figures)
+    repository = repository or facts.get("repository")
+    name = facts.get("model_name") or (repository or results.path.absolute().name).split("/")[-1]
+    if calibration.remaining_repair.method == "none":
+        splits.pop(_SPLIT_NAMES["test_repaired"], None)
+    is_smoothed = bool(record.smoothing) or record.objective.get("smoothing_schedule") == "auto"
+    code = Template(use.code).substitute(
+        location=_literal(repository or "."),
+        example=_literal(facts.get("example_input", "A dog runs through the park.")),
+        model_class=facts.get("model_class", "AutoModel"),
+    )
+    environment = Environment(
+        loader=PackageLoader("hf_calib.reporting"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters["text"] = as_text
+    text = environment.get_template("card.md").render(
+        metadata=_metadata(facts, name, use.hub_task, splits, is_smoothed) + "\n",
+        name=name,
+        base=facts.get("finetuned_from"),
+        dataset=_dataset_name(facts),
+        record=record,
+        objective=record.objective,
+        calibration=calibration,
+        smoothed=is_smoothed,
+        training=facts.get("training", {}),
+        splits=splits,
+        metrics=list(dict.fromkeys(key for each in splits.values() for key in each if key not in ("loss", "tokens"))),
+        metric_title=metric_title,
+        use=use,
+        code=code,
+        is_local=repository is None,
+        diagram=has_diagram and DIAGRAM_NAME,
+    )
+    return text + "\n"

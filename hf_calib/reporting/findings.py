@@ -1,90 +1,103 @@
 """What the figures say, in plain words. A claim is made only where the interval supports it."""
 
 import shlex
-from dataclasses import dataclass
+import textwrap
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from hf_calib.calibration.repairs import FEWEST_OF_A_LABEL
+from hf_calib.io.folder import SUSPECTS_NAME
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.comparison import CANNOT_TELL, Comparison, difference
 from hf_calib.metrics.intervals import Estimate, wilson_bounds
-from hf_calib.metrics.table import metric_title
-from hf_calib.reporting import labels
-from hf_calib.reporting.analysis import Analysis, Measured
+from hf_calib.metrics.table import better, metric_title
+from hf_calib.reporting.analysis import Analysis, Figures
 from hf_calib.reporting.names import SMALL_ERROR, beside_baseline, in_words, percent
 from hf_calib.reporting.outcomes import FEWEST_IN_SLICE, AbstentionOutcome, SetsOutcome
-from hf_calib.reporting.story import Story
+from hf_calib.reporting.page import Finding
 from hf_calib.reporting.suspects import suspects_in_words
-from hf_calib.storage.folder import SUSPECTS_NAME
+from hf_calib.reporting.tables import printable
 
 # A range of probabilities that is surely off by this much misleads, however few rows fall in it.
 _LARGE_GAP, _SURELY = 0.1, 3.0
 _FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
 
-@dataclass(frozen=True)
-class Finding:
-    question: str
-    answer: str
-    command: str = ""
+Phrase = Callable[[str, str], str]  # From what the model said and what then happened, to a sentence.
 
 
-def findings(analysis: Analysis, story: Story) -> list[Finding]:
-    has_learned, learning = _learning(analysis, story)
-    answers = {
-        "Did it learn?": learning,
-        "Can its confidence be trusted?": _trust(analysis, analysis.raw, has_learned),
-        "And that of an entity?": labels.trust_in_entities(analysis),
-        "What did the repair change?": _repair(analysis),
-        "When does it say yes?": _threshold(analysis),
-        "Does confidence find the bad sentences?": sentence_ranking(analysis.raw.metrics.get("prr")),
-        "Which answers need no review?": analysis.abstention and abstention_in_words(analysis.abstention),
-        "Which classes could it be?": analysis.sets and _sets(analysis.sets),
-        "Which labels are worth a second look?": _suspects(analysis, story) if has_learned else "",
-        f"Where is it worst, by {analysis.sliced_by}?": _slices(analysis),
-    }
-    listed = [Finding(question, answer) for question, answer in answers.items() if answer]
-    return listed + _next_step(analysis, story, has_learned)
+class Learning(NamedTuple):
+    """Whether a model beats chance. `measure` is what the cheap baseline is compared in, and is written in `form`."""
+
+    has_learned: bool
+    verdict: str
+    facts: str
+    measure: str = "accuracy"
+    form: str = ".1%"
 
 
-def _learning(analysis: Analysis, story: Story) -> tuple[bool, str]:
-    metrics, predictions = analysis.raw.metrics, analysis.predictions
-    if predictions.kind == "labels" or "entity_f1" in metrics:
-        return (
-            labels.learning_of_labels(analysis)
-            if predictions.kind == "labels"
-            else labels.learning_of_entities(analysis)
-        )
-    accuracy, baseline = metrics["accuracy"], metrics["majority_baseline"]
+def learning_by_accuracy(analysis: Analysis, unit: str) -> Learning:
+    metrics = analysis.raw.metrics
+    accuracy, commonest = metrics["accuracy"], metrics["majority_baseline"]
     # With a rare class, a model can rank well and still never beat the commonest label.
     ranks_well = (metrics.get("roc_auc", Estimate()).low or 0) > 0.5
     beats_frequencies = "nll" in metrics and difference(metrics["nll"], metrics["label_entropy"], -1).verdict == "A"
-    beats_commonest = difference(accuracy, baseline, 1).verdict == "A"
+    beats_commonest = difference(accuracy, commonest, 1).verdict == "A"
     has_learned = beats_commonest or ranks_well or beats_frequencies
-    is_ahead = (accuracy.value or 0) > (baseline.value or 0)
+    is_ahead = (accuracy.value or 0) > (commonest.value or 0)
     if has_learned:
         verdict = "Yes." if is_ahead else "Partly."
     else:
         verdict = "Not clearly: this could be chance." if is_ahead else "No, it did not learn."
-    unit = {"tokens": "next tokens", "tags": "words"}.get(predictions.kind, "examples")
     at_threshold = "" if analysis.threshold is None else f" at its threshold of {analysis.threshold:.4g}"
-    answer = (
-        f"{verdict} It is right on {in_words(accuracy, '.1%')} of {len(predictions.labels):,} {unit}{at_threshold}. "
-        f"Always naming the commonest one would get {baseline.value:.1%}."
+    facts = (
+        f"It is right on {in_words(accuracy, '.1%')} of {len(analysis.predictions.labels):,} {unit}{at_threshold}. "
+        f"Always naming the commonest one would get {commonest.value:.1%}."
     )
     if beats_frequencies and not beats_commonest:
-        answer += " Its NLL, though, is clearly better than that of knowing only how common each answer is."
-    if "baseline_accuracy" in metrics:
-        answer += f" {beside_baseline(predictions.about['baseline'], accuracy, metrics['baseline_accuracy'], '.1%')}"
+        facts += " Its NLL, though, is clearly better than that of knowing only how common each answer is."
     if ranks_well and not is_ahead:
-        answer += f" But it does rank a positive row above a negative one {metrics['roc_auc'].value:.0%} of the time."
-    for name, form in (("bleu", ".1f"), ("rouge_l", ".1f"), ("wer", ".1%"), ("perplexity", ",.2f")):
-        before = story.results.get(f"before_{name}")
-        if predictions.kind == "tokens" and name in metrics:
-            start = "is" if before is None else f"went from {before:{form}} before training to"
-            answer += f" {metric_title(name)} {start} {metrics[name].value:{form}}."
-    return has_learned, answer
+        facts += f" But it does rank a positive row above a negative one {metrics['roc_auc'].value:.0%} of the time."
+    return Learning(has_learned, verdict, facts)
+
+
+def learning_in_words(learning: Learning, analysis: Analysis) -> str:
+    """Beating chance is no yes where nothing was trained, training gained nothing, or a cheap model does better."""
+    results, shipped = analysis.results, analysis.repaired.metrics
+    verdict, facts = learning.verdict, learning.facts
+    own, baseline = shipped[learning.measure], analysis.raw.metrics.get(f"baseline_{learning.measure}", Estimate())
+    if baseline.value is not None:
+        facts += f" {beside_baseline(analysis.predictions.about['baseline'], own, baseline, learning.form)}"
+    if results.record is not None and not results.was_trained:
+        beats = "beats" if learning.has_learned else "does not clearly beat"
+        verdict = f"Nothing was trained in this run. It {beats} guessing."
+    elif learning.has_learned and _is_no_better_than_before(analysis):
+        verdict = "No: it does no better than before training."
+    elif learning.has_learned and difference(own, baseline, 1).verdict == "B":
+        verdict = "Less than a cheap baseline did."
+    return f"{verdict} {facts}"
+
+
+def _is_no_better_than_before(analysis: Analysis) -> bool:
+    before, now = analysis.results.before_training, analysis.views.get("unrepaired", analysis.raw).metrics
+    names = [name for name in ("accuracy", "nll") if name in before and name in now]
+    # A thousandth is within the rounding of one way of batching against another.
+    return bool(names) and all(
+        better(name) * ((now[name].value or 0) - before[name]) <= 1e-3 * before[name] for name in names
+    )
+
+
+def decisions(analysis: Analysis, has_learned: bool) -> list[Finding]:
+    return [
+        Finding(
+            "Which answers need no review?", abstention_in_words(analysis.abstention) if analysis.abstention else ""
+        ),
+        Finding("Which classes could it be?", _sets(analysis.sets) if analysis.sets else ""),
+        Finding("Which labels are worth a second look?", _suspects(analysis) if has_learned else ""),
+        Finding(f"Where is it worst, by {analysis.sliced_by}?", _slices(analysis)),
+    ]
 
 
 def _surely_off_by(bins: Reliability) -> np.ndarray:
@@ -96,7 +109,7 @@ def _surely_off_by(bins: Reliability) -> np.ndarray:
     return np.where(bins.counts >= _FEWEST_UNITS, least, 0)
 
 
-def _in_plain_words(analysis: Analysis, bins: Reliability) -> str:
+def _in_plain_words(bins: Reliability, phrase: Phrase) -> str:
     """The range that is most surely off or, failing that, a well filled one near 90%."""
     off = _surely_off_by(bins)
     if off.any():
@@ -104,16 +117,11 @@ def _in_plain_words(analysis: Analysis, bins: Reliability) -> str:
     else:
         is_filled = bins.counts >= min(FEWEST_IN_SLICE, bins.counts.max())
         chosen = np.where(is_filled, np.abs(bins.confidence - 0.9), np.inf).argmin()
-    said, happened = percent(bins.confidence[chosen]), percent(bins.accuracy[chosen])
-    if analysis.predictions.kind == "labels":
-        return f"Where it gives a label {said}, {happened} of the rows have that label."
-    if analysis.predictions.is_binary:
-        name = analysis.predictions.name_of(1)
-        return f"Where it says {said}, {happened} of the rows are {'positive' if name == '1' else repr(name)}."
-    return f"When it says {said}, it is right {happened} of the time."
+    return phrase(percent(bins.confidence[chosen]), percent(bins.accuracy[chosen]))
 
 
-def _trust(analysis: Analysis, measured: Measured, has_learned: bool = True) -> str:
+def trust(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str:
+    measured = analysis.raw
     gap, ece = measured.metrics["overconfidence"], measured.metrics["ece"]
     error = measured.metrics.get("ece_positive", ece)
     if analysis.predictions.num_examples < _FEWEST_UNITS or error.low is None or error.high is None:
@@ -145,10 +153,10 @@ def _trust(analysis: Analysis, measured: Measured, has_learned: bool = True) -> 
         if is_small and verdict.startswith("No:")
         else ""
     )
-    return f"{verdict} {_in_plain_words(analysis, measured.reliability)} {average}; {chance}.{hidden}"
+    return f"{verdict} {_in_plain_words(measured.reliability, phrase)} {average}; {chance}.{hidden}"
 
 
-def _repair(analysis: Analysis) -> str:
+def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
     repair, views = analysis.calibration.repair, analysis.views
     extra = f" Desmoothing {_changes(analysis.raw, views['desmoothed'])}." if "desmoothed" in views else ""
     if repair is None and "calibrated" in views:
@@ -171,14 +179,19 @@ def _repair(analysis: Analysis) -> str:
         return f"The weights hold {repair}, from validation data, and all figures here include it.{effect}"
     if "repaired" not in views:
         return f"The validation data gave {repair}. Its effect is measured only on test data."
-    after = _in_plain_words(analysis, analysis.repaired.reliability)
+    after, opening = _in_plain_words(analysis.repaired.reliability, phrase), ""
+    if "exported" in views:
+        opening = (
+            f"An export has an ECE of {views['exported'].metrics['ece'].value:.3f}: weights cannot hold the best "
+            f"repair, and get {analysis.exported_repair}. What follows holds only for predict on the run itself. "
+        )
     return (
-        f"The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: "
+        f"{opening}The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: "
         f"{after[0].lower()}{after[1:]}{extra}"
     )
 
 
-def _changes(before: Measured, after: Measured) -> str:
+def _changes(before: Figures, after: Figures) -> str:
     def change(name: str) -> str:
         key = "ece_positive" if name == "ece" and "ece_positive" in after.metrics else name
         old, new = before.metrics[key], after.metrics[key]
@@ -188,28 +201,6 @@ def _changes(before: Measured, after: Measured) -> str:
         return f"{'lowers' if verdict == 'A' else 'raises'} {name.upper()} from {old.value:.3f} to {new.value:.3f}"
 
     return ", and ".join(change(name) for name in ("ece", "nll") if name in after.metrics)
-
-
-def _threshold(analysis: Analysis) -> str:
-    if analysis.calibration.label_thresholds is not None:
-        return (
-            f"Each label has its own threshold, chosen on validation data for {analysis.calibration.threshold_rule}. "
-            f"Labels with fewer than {FEWEST_OF_A_LABEL} positive or negative rows there share one."
-        )
-    if analysis.threshold is None:
-        return ""
-    rule, metrics = analysis.calibration.threshold_rule, analysis.raw.metrics
-    origin = "as given or stored" if rule is None else f"chosen on validation data for {rule}"
-    answer = (
-        f"At a probability of {analysis.threshold:.4g} or more, {origin}. Every decision in this report uses that. "
-        f"Precision is {in_words(metrics['precision'], '.1%')} and recall {in_words(metrics['recall'], '.1%')}."
-    )
-    if rule is not None and (rule.min_recall or rule.min_precision) and not rule.guaranteed_at:
-        answer += (
-            " A target that is only just met on validation data is missed on new data about half the time. Add "
-            "--guaranteed for a threshold that holds."
-        )
-    return answer
 
 
 def sentence_ranking(prr: Estimate | None) -> str:
@@ -253,12 +244,12 @@ def _sets(outcome: SetsOutcome) -> str:
     return answer
 
 
-def _suspects(analysis: Analysis, story: Story) -> str:
+def _suspects(analysis: Analysis) -> str:
     if not analysis.suspects:
         return ""
-    where = (
-        f"{SUSPECTS_NAME} lists them" if (story.path / SUSPECTS_NAME).is_file() else "--suspects FILE writes them out"
-    )
+    record = analysis.results.record
+    is_listed = record is not None and ("name" in record.task or (analysis.results.path / SUSPECTS_NAME).is_file())
+    where = f"{SUSPECTS_NAME} lists them" if is_listed else "--suspects FILE writes them out"
     return f"{suspects_in_words(len(analysis.suspects), analysis.predictions.correct)} {where}."
 
 
@@ -284,37 +275,23 @@ def _slices(analysis: Analysis) -> str:
     )
 
 
-def _next_step(analysis: Analysis, story: Story, has_learned: bool) -> list[Finding]:
-    path, calibration, predictions = shlex.quote(str(story.path)), analysis.calibration, analysis.predictions
-    is_run, has_guarantee = story.record is not None, bool(analysis.abstention or analysis.sets)
+def next_step(analysis: Analysis, has_learned: bool, can_fold: bool, flags: Sequence[str]) -> Finding:
+    folder, step = analysis.results.path, partial(Finding, "What next?")
+    path = shlex.quote(str(folder))
     if not has_learned:
-        advice = "Train for longer, on more data or at another learning rate, before relying on its confidence."
-        return [Finding("What next?", advice)]
-    can_fold = predictions.about.get("choices", "letter") == "letter"
-    if is_run and can_fold and not calibration.folded and calibration.remaining_repair.method != "none":
-        exported = shlex.quote(f"{story.path if story.path.name not in ('', '..') else story.path.resolve()}-export")
-        return [
-            Finding(
-                "What next?",
-                "Write weights that hold the repair, for use anywhere:",
-                f"hf-calib export {path} {exported}",
-            )
-        ]
-    if is_run:
-        return [
-            Finding(
-                "What next?",
-                "Run it on new data, here in new.csv:",
-                f"hf-calib predict {path} new.csv --output predictions.csv",
-            )
-        ]
-    command = f"hf-calib report {path} {shlex.join(story.flags)}".strip()
-    if "--validation" not in story.flags:
+        return step("Train for longer, on more data or at another learning rate, before relying on its confidence.")
+    if analysis.results.record is not None:
+        if can_fold and analysis.calibration.remaining_repair.method != "none":
+            exported = shlex.quote(f"{folder if folder.name not in ('', '..') else folder.resolve()}-export")
+            return step("Write weights that hold the repair, for use anywhere:", f"hf-calib export {path} {exported}")
+        return step("Run it on new data, here in new.csv:", f"hf-calib predict {path} new.csv --output predictions.csv")
+    command = f"hf-calib report {path} {shlex.join(flags)}".strip()
+    if "--validation" not in flags:
         advice = "Choose a repair on other labelled predictions of the same model, here in validation.csv:"
-        return [Finding("What next?", advice, f"{command} --validation validation.csv")]
-    if has_guarantee or predictions.is_tokens:
-        return [Finding("What next?", "Get the repair and any thresholds as numbers:", f"{command} --json")]
-    return [Finding("What next?", "Find the answers that need no review:", f"{command} --max_error 0.05")]
+        return step(advice, f"{command} --validation validation.csv")
+    if analysis.guarantees or analysis.predictions.is_grouped:
+        return step("Get the repair and any thresholds as numbers:", f"{command} --json")
+    return step("Find the answers that need no review:", f"{command} --max_error 0.05")
 
 
 def verdicts(comparison: Comparison) -> list[str]:
@@ -334,3 +311,19 @@ def verdicts(comparison: Comparison) -> list[str]:
         lines.append(f"{counts['different_translations']:,} generated texts differ.")
     caution = "The intervals cover the choice of examples. Another training seed may give another result."
     return [*lines, *comparison.notes, caution]
+
+
+def in_paragraphs(listed: Sequence[Finding]) -> str:
+    """A command stays on one line, ready to paste."""
+    paragraphs = []
+    for finding in listed:
+        answer = textwrap.fill(
+            printable(finding.answer),
+            110,
+            initial_indent="  ",
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+        )
+        command = f"\n    {printable(finding.command)}" if finding.command else ""
+        paragraphs.append(f"{printable(finding.question)}\n{answer}{command}")
+    return "\n".join(paragraphs)

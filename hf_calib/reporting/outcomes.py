@@ -1,17 +1,17 @@
 """How the guarantees turn out on test data, and the figures of each slice of it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hf_calib.calibration.abstention import Abstention
 from hf_calib.calibration.sets import Sets
-from hf_calib.data.labels import spelling
 from hf_calib.errors import InputError
+from hf_calib.io.labels import spelling
 from hf_calib.metrics.intervals import Estimate, wilson_interval
+from hf_calib.metrics.measures import Measures, bootstrap_for, top_label_bins
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise, top_label_bins
 
 MOST_SLICES, FEWEST_IN_SLICE = 200, 30
 _MOST_DISTINCT_NUMBERS, _RANGES = 20, 5
@@ -104,14 +104,14 @@ def _values(predictions: Predictions, column: str) -> Any:
     for name in own:
         if name.strip().casefold() == column.strip().casefold():
             return own[name]
-    built_in = ["length"] * (predictions.is_tokens or "input" in own) + ["class"] * (not predictions.is_tokens)
+    built_in = ["length"] * (predictions.is_grouped or "input" in own) + ["class"] * (not predictions.is_grouped)
     if column not in built_in:
         raise InputError(
             f"--by {column}: there is no such column. Choose from {', '.join([*built_in, *predictions.columns])}."
         )
     if column == "class":
         return np.array(predictions.classes, dtype=object)[predictions.labels]
-    if predictions.is_tokens and predictions.kind != "labels":
+    if predictions.is_grouped and "labels" not in predictions.about:
         return np.bincount(predictions.units, minlength=predictions.num_examples)
     return [len(text.split()) for text in own["input"]]
 
@@ -132,15 +132,18 @@ def _ranges(numbers: np.ndarray) -> dict[str, np.ndarray]:
 
 def measure_slices(
     groups: dict[str, np.ndarray],
-    predictions: Predictions,
-    decided: np.ndarray,
+    whole: Measures,
     repaired: Predictions | None,
     abstention: AbstentionOutcome | None,
     sets: SetsOutcome | None,
-    num_bins: int,
     seed: int,
 ) -> dict[str, Slice]:
-    slices = {}
+    predictions, decided, num_bins, slices = (
+        replace(whole.predictions, columns={}, views={}),
+        whole.decided,
+        whole.num_bins,
+        {},
+    )
     for name, rows in groups.items():
         part = predictions.select(rows)
         if not len(part.labels):
@@ -153,8 +156,8 @@ def measure_slices(
             outcomes |= {"accepted_share": rate(accepted), "accepted_error": rate(abstention.wrong[rows][accepted])}
         if sets is not None:
             outcomes["set_coverage"] = rate(sets.covered[rows])
-        own = decided[np.isin(predictions.units, rows)] if part.is_tokens else decided[rows]
-        slices[name] = Slice(len(rows), summarise(part, bootstrap, num_bins, own), outcomes)
+        own = decided[np.isin(predictions.units, rows)] if part.is_grouped else decided[rows]
+        slices[name] = Slice(len(rows), type(whole)(part, bootstrap, num_bins, own).compute(), outcomes)
     return slices
 
 

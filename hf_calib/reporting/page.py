@@ -1,29 +1,31 @@
 """The report as one HTML file that needs nothing else."""
 
 import base64
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from hf_calib.calibration.fitting import answers, repaired
+from hf_calib.io.atomic import is_our_page
 from hf_calib.metrics.comparison import Comparison
-from hf_calib.metrics.decisions import confusion_matrix, risk_coverage
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.decisions import risk_coverage
+from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.sentences import Sentences
-from hf_calib.metrics.summary import bootstrap_for
-from hf_calib.reporting import labels, plots, tables
-from hf_calib.reporting.analysis import Analysis, diagram_bins
-from hf_calib.reporting.findings import Finding, findings, verdicts
-from hf_calib.reporting.story import Story
+from hf_calib.reporting import plots, tables
+from hf_calib.reporting.analysis import Analysis, reliability_of
 from hf_calib.reporting.suspects import Pictures, Suspect, suspects_table, thumbnails
+from hf_calib.reporting.tables import Table
 
 _RELIABILITY = (
     "Rows are grouped by what the model said, and each point shows what then happened. On the dashed diagonal, the "
     "model can be taken at its word. The band is the 95% interval, and the bars below count the rows."
 )
+# In pages that were stored before such sections were marked.
+_ADDED_WITHOUT_A_MARK = ("Margin and sensitivity", "Under corruptions", "Between two images", "Teacher and student")
 _RISK = "The error rate if the model answered only where it is most confident, and left the rest to a person."
-_MOST_CLASSES_IN_PICTURE = 1000
 
 
 @dataclass(frozen=True)
@@ -39,61 +41,20 @@ class Section:
     explains_rows: bool = False
     # A small PNG for each row of the table, in a column before the others.
     thumbnails: Sequence[bytes] = ()
+    # It shows rows of the user's data, which an export's page must not.
+    quotes_rows: bool = False
+
+
+@dataclass(frozen=True)
+class Finding:
+    question: str
+    answer: str
+    command: str = ""
 
 
 def diagram_of(analysis: Analysis) -> bytes:
     versions = {title: measured.reliability for title, measured in tables.versions(analysis).items()}
-    return plots.reliability_diagram(versions, analysis.predictions.judges_positives)
-
-
-def report_page(
-    title: str, analysis: Analysis, story: Story, more: Sequence[Section] = (), pictures: Pictures | None = None
-) -> str:
-    predictions, versions = analysis.predictions, tables.versions(analysis, is_run=bool(story.history))
-    diagrams = [
-        plots.reliability_diagram({name: measured.reliability}, predictions.judges_positives, first_colour=number)
-        for number, (name, measured) in enumerate(versions.items())
-    ]
-    of_entities = [
-        plots.reliability_diagram({name: measured.entity_reliability}, first_colour=number)
-        for number, (name, measured) in enumerate(versions.items())
-        if measured.entity_reliability is not None
-    ]
-    method = (
-        f"a bootstrap over {'rows' if predictions.kind == 'labels' else 'sentences'}"
-        if predictions.is_tokens
-        else "Wilson's method for rates, and otherwise a bootstrap"
-    )
-    sections = [
-        Section("Side by side", story.training, table=tables.side_by_side(analysis, story), explains_rows=True),
-        Section("Does it happen as often as it says?", _RELIABILITY, pictures=diagrams),
-        Section(
-            "The same for whole entities", "Each is right only with its exact words and type.", pictures=of_entities
-        ),
-        *_decision_sections(analysis),
-        Section(
-            "How the repair was chosen",
-            "Each candidate was scored on validation rows that it was not fitted on; lower is better. One further "
-            "down is chosen only if it is clearly better.",
-            table=tables.candidates_table(analysis),
-        ),
-        Section(
-            "Training",
-            "The loss includes smoothing and any other terms. NLL is against the true labels alone.",
-            pictures=plots.training_curves(story.history),
-        ),
-        *more,
-        *_error_sections(analysis),
-        suspects_section(analysis.suspects or [], pictures),
-        Section(
-            "Every figure",
-            f"Intervals come from {method}. Calibration errors use {analysis.num_bins} bins. Noise inflates them, and "
-            "their intervals allow for that.",
-            table=tables.metrics_table(analysis),
-        ),
-        Section("What the measures mean", table=tables.glossary(analysis), is_prose_table=True),
-    ]
-    return render(title, findings(analysis, story), sections, analysis.notes)
+    return plots.reliability_diagram(versions, analysis.raw.measures.judges_positives)
 
 
 def suspects_section(suspects: list[Suspect], pictures: Pictures | None) -> Section:
@@ -103,6 +64,7 @@ def suspects_section(suspects: list[Suspect], pictures: Pictures | None) -> Sect
         table=suspects_table(suspects),
         is_prose_table=True,
         thumbnails=thumbnails(suspects, pictures),
+        quotes_rows=True,
     )
 
 
@@ -111,70 +73,71 @@ def sentence_section(sentences: Sentences) -> Section:
     return Section("Confidence of whole sentences", explanation, plots.kept_quality(sentences))
 
 
-def _decision_sections(analysis: Analysis) -> list[Section]:
-    predictions, abstention = analysis.predictions, analysis.abstention
-    sections: list[Section] = []
+def mistakes_section(table: Table) -> Section:
+    explanation = "Some may be wrong labels, or other right answers."
+    return Section("Most confident mistakes", explanation, table=table, is_prose_table=True, quotes_rows=True)
+
+
+def calibration_sections(analysis: Analysis) -> list[Section]:
+    """The reliability of each version of the probabilities, and what is decided on them."""
+    diagrams = [
+        plots.reliability_diagram({name: figures.reliability}, figures.measures.judges_positives, first_colour=number)
+        for number, (name, figures) in enumerate(tables.versions(analysis).items())
+    ]
+    sections = [Section("Does it happen as often as it says?", _RELIABILITY, pictures=diagrams)]
     if analysis.slices:
         order = "accuracy" if analysis.sliced_by == "class" else "ECE"
         explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."
-        for title, table in tables.slice_tables(analysis).items():
-            sections.append(Section(title, "The same slices." if sections else explanation, table=table))
-    if predictions.sentences is not None:
-        sections.append(sentence_section(predictions.sentences))
-    if abstention is None:
-        decided, confidence = answers(predictions, analysis.threshold)
-        curve, marks = risk_coverage(confidence, decided == predictions.labels), None
-    else:
-        curve = risk_coverage(abstention.confidence, ~abstention.wrong)
-        marks = (abstention.promise.max_error, float(abstention.accepted.mean()))
-    area = "" if predictions.is_tokens else f" The area under it is {curve.area:.4f}; lower is better."
-    sections.append(Section("Risk and coverage", _RISK + area, plots.risk_coverage_curves({"": curve}, marks)))
+        for number, (title, table) in enumerate(tables.slice_tables(analysis).items()):
+            sections.append(Section(title, "The same slices." if number else explanation, table=table))
+    sections.append(_risk_section(analysis))
     if analysis.sets is not None:
         sections.append(Section("Sets of classes", table=tables.set_sizes_table(analysis.sets.sizes)))
-    if analysis.sweep is not None and analysis.threshold is not None:
-        picture = plots.threshold_sweep(analysis.sweep, analysis.threshold)
-        sections.append(
-            Section("Threshold", "Every threshold on the validation data.", picture, tables.sweep_table(analysis))
-        )
     return sections
 
 
-def _error_sections(analysis: Analysis) -> list[Section]:
-    predictions = analysis.predictions
-    if predictions.kind == "labels":
-        table = labels.label_mistakes_table(repaired(predictions, analysis.calibration), analysis.decided)
-    elif "entity_f1" in analysis.raw.metrics:
-        table = labels.entity_mistakes_table(repaired(predictions, analysis.calibration))
+def _risk_section(analysis: Analysis) -> Section:
+    shipped, abstention = analysis.shipped, analysis.abstention
+    if abstention is None:
+        decided, confidence = shipped.answers(analysis.calibration.repaired_threshold)
+        curve, marks = risk_coverage(confidence, decided == shipped.labels), None
     else:
-        table = tables.mistakes_table(predictions, analysis.threshold)
-    explanation = "Some may be wrong labels, or other right answers."
-    mistakes = Section("Most confident mistakes", explanation, table=table, is_prose_table=True)
-    if predictions.kind in ("labels", "tags"):
-        title = "By label" if predictions.kind == "labels" else "By type of entity"
-        by_label = labels.label_table(analysis) if analysis.per_label else None
-        return [Section(title, "As the model would be shipped, with any repair.", table=by_label), mistakes]
-    if predictions.is_tokens:
-        caution = "Rare tokens are hard whatever the model believes, so even a calibrated model shows a gap there."
-        return [
-            Section("By position and frequency", caution, pictures=plots.calibration_by_token(predictions)),
-            mistakes,
-        ]
-    is_large, picture = predictions.num_classes > tables.MOST_CLASSES_IN_MATRIX, None
-    if is_large and predictions.num_classes <= _MOST_CLASSES_IN_PICTURE:
-        picture = plots.confusion_picture(
-            confusion_matrix(predictions.labels, analysis.decided, predictions.num_classes)
-        )
-    threshold = "" if analysis.threshold is None else f"At the threshold of {analysis.threshold:.4g}."
+        curve = risk_coverage(abstention.confidence, ~abstention.wrong)
+        marks = (abstention.promise.max_error, float(abstention.accepted.mean()))
+    area = "" if shipped.is_grouped else f" The area under it is {curve.area:.4f}; lower is better."
+    return Section("Risk and coverage", _RISK + area, plots.risk_coverage_curves({"": curve}, marks))
+
+
+def closing_sections(analysis: Analysis) -> list[Section]:
+    is_grouped, num_bins = analysis.predictions.is_grouped, analysis.raw.measures.num_bins
+    method = "a bootstrap over whole rows" if is_grouped else "Wilson's method for rates, and otherwise a bootstrap"
     return [
-        Section("Confusion", threshold, picture, tables.confusion_table(analysis), is_large),
-        mistakes,
-        Section("By class", threshold, table=tables.class_table(analysis)),
+        Section(
+            "How the repair was chosen",
+            "Each candidate was scored on validation rows that it was not fitted on; lower is better. One further "
+            "down is chosen only if it is clearly better.",
+            table=tables.candidates_table(analysis),
+        ),
+        Section(
+            "Training",
+            "The loss includes smoothing and any other terms. NLL is against the true labels alone.",
+            pictures=plots.training_curves(analysis.results.history),
+        ),
+        Section(
+            "Every figure",
+            f"Intervals come from {method}. Calibration errors use {num_bins} bins. Noise inflates them, and their "
+            "intervals allow for that.",
+            table=tables.metrics_table(analysis),
+        ),
+        Section("What the measures mean", table=tables.glossary(analysis), is_prose_table=True),
     ]
 
 
-def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Predictions], num_bins: int) -> str:
-    bins = {name: diagram_bins(each, bootstrap_for(each), num_bins) for name, each in sides.items()}
-    curves = {name: risk_coverage(each.confidence, each.correct) for name, each in sides.items()}
+def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Measures], verdicts: list[str]) -> str:
+    bins = {name: reliability_of(each) for name, each in sides.items()}
+    curves = {
+        name: risk_coverage(each.predictions.confidence, each.predictions.correct) for name, each in sides.items()
+    }
     sections = [
         Section(
             "Paired differences",
@@ -188,12 +151,10 @@ def comparison_page(title: str, comparison: Comparison, sides: Mapping[str, Pred
         ),
         Section("Risk and coverage", _RISK, plots.risk_coverage_curves(curves)),
     ]
-    return render(title, verdicts(comparison), sections)
+    return render(title, verdicts, sections)
 
 
-def render(
-    title: str, findings: Sequence[str | Finding], sections: Sequence[Section], notes: Sequence[str] = ()
-) -> str:
+def _template(name: str) -> Any:
     environment = Environment(
         loader=PackageLoader("hf_calib.reporting"),
         autoescape=True,
@@ -202,6 +163,34 @@ def render(
         lstrip_blocks=True,
     )
     environment.filters["base64"] = lambda content: base64.b64encode(content).decode()
-    filled = [section for section in sections if section.picture or section.pictures or len(section.table or ()) > 1]
+    return environment.get_template(name)
+
+
+def rendered(sections: Sequence[Section]) -> list[str]:
+    """The HTML inside each section that has something to show."""
+    filled = (section for section in sections if section.picture or section.pictures or len(section.table or ()) > 1)
+    template = _template("section.html")
+    return [template.render(section=section) for section in filled]
+
+
+def added_sections(page: Path) -> list[str]:
+    """What a recipe added to the page that is there. Only the model could make those again."""
+    text = page.read_text("utf-8") if page.is_file() and is_our_page(page) else ""
+    return [
+        content
+        for mark, content in re.findall(r'<section( class="added")?>\n(.*?)</section>', text, re.DOTALL)
+        if mark or any(f"<h2>{title}</h2>" in content for title in _ADDED_WITHOUT_A_MARK)
+    ]
+
+
+def render(
+    title: str,
+    findings: Sequence[str | Finding],
+    sections: Sequence[Section],
+    notes: Sequence[str] = (),
+    added: Sequence[str] = (),
+) -> str:
     listed = [Finding("", finding) if isinstance(finding, str) else finding for finding in findings]
-    return environment.get_template("report.html").render(title=title, findings=listed, sections=filled, notes=notes)
+    return _template("report.html").render(
+        title=title, findings=listed, sections=rendered(sections), notes=notes, added=added
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from hf_calib.data.writing import write_rows
+from hf_calib.io.writing import write_rows
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.suspects import suspect_labels
 from hf_calib.reporting.names import figure
@@ -36,7 +36,7 @@ def suspects_in(predictions: Predictions) -> list[Suspect] | None:
     `row` counts the rows of the file from 1, and `example` those that were measured from 0.
     """
     probs, labels = predictions.probs, predictions.labels
-    if probs is None or predictions.kind != "classes" or "choices" in predictions.about:
+    if probs is None or predictions.is_grouped:
         return None
     texts = next((predictions.texts[name] for name in ("input", "id") if name in predictions.texts), None)
     return [

@@ -5,21 +5,18 @@ import textwrap
 from collections.abc import Sequence
 
 import numpy as np
+from tabulate import tabulate
 
-from hf_calib.calibration.fitting import answers
-from hf_calib.calibration.repairs import Repair, Temperature
+from hf_calib.calibration.repairs.base import Repair
+from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.metrics.comparison import Comparison
-from hf_calib.metrics.decisions import confusion_matrix
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.table import METRICS, metric_title
-from hf_calib.metrics.texts import TEXT_METRICS
-from hf_calib.reporting.analysis import Analysis, Measured
+from hf_calib.reporting.analysis import Analysis, Figures
 from hf_calib.reporting.names import figure, interval
-from hf_calib.reporting.story import Story
 
 Table = list[list[str]]
-MOST_CLASSES_IN_MATRIX = 12
 _LISTED, _CONTEXT_TOKENS = 15, 12
 
 
@@ -34,11 +31,9 @@ def printable(value: object) -> str:
 
 def text_table(rows: Sequence[Sequence[object]]) -> str:
     """The first row is the header. The first column is aligned left, and the others right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    header, *body = ([printable(cell) for cell in row] for row in rows)
+    sides = ["left", *["right"] * (len(header) - 1)]
+    return tabulate(body, header, disable_numparse=True, preserve_whitespace=True, colalign=sides if body else None)
 
 
 def as_text(value: object) -> str:
@@ -46,13 +41,14 @@ def as_text(value: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def versions(analysis: Analysis, is_run: bool = False) -> dict[str, Measured]:
+def versions(analysis: Analysis) -> dict[str, Figures]:
     """The probabilities as they came and as repaired, under the titles that people read."""
-    views, first = analysis.views, "after training" if is_run else "as predicted"
+    views, first = analysis.views, "after training" if analysis.results.was_trained else "as predicted"
     if "unrepaired" in views:
         shown = {first: views["unrepaired"], "repaired, as saved": analysis.raw}
     elif "repaired" in views:
-        shown = {first: analysis.raw, "repaired": views["repaired"]}
+        exported = {"as exported": views["exported"]} if "exported" in views else {}
+        shown = {first: analysis.raw, **exported, "repaired": views["repaired"]}
     else:
         shown = {"repaired, as saved" if analysis.calibration.folded else first: analysis.raw}
     if analysis.calibration.repair == Repair() and "unrepaired" in views:
@@ -60,26 +56,27 @@ def versions(analysis: Analysis, is_run: bool = False) -> dict[str, Measured]:
     return shown | ({"desmoothed": views["desmoothed"]} if "desmoothed" in views else {})
 
 
-def side_by_side(analysis: Analysis, story: Story, names: Sequence[str] | None = None) -> Table:
+def side_by_side(analysis: Analysis, names: Sequence[str]) -> Table:
     """The main figures before training, after it and repaired. The last column explains each."""
-    columns = {
-        title: {name: estimate.value for name, estimate in measured.metrics.items()}
-        for title, measured in versions(analysis, is_run=bool(story.history)).items()
-    }
-    before = {key.removeprefix("before_"): value for key, value in story.results.items() if key.startswith("before_")}
-    columns = ({"before training": before} if before else {}) | columns
-    usual = {
-        "classes": ("accuracy", "confidence", "ece", "nll", "macro_f1"),
-        "tokens": ("accuracy", "confidence", "ece", "nll", "perplexity", *TEXT_METRICS, "prr"),
-        "labels": ("micro_f1", "macro_f1", "average_precision", "nll", "ece_positive", "ece_classwise"),
-        "tags": ("entity_f1", "entity_precision", "entity_confidence", "entity_ece", "accuracy", "nll", "ece"),
-    }
-    rows = [[f"On the {story.split} data" if story.split else "", *columns, "what it means"]]
-    for name in names or usual[analysis.predictions.kind]:
-        if name in analysis.raw.metrics:
-            cells = [figure(column[name], name) if name in column else "-" for column in columns.values()]
-            rows.append([metric_title(name), *cells, METRICS[name].explanation])
+    results = analysis.results
+    columns = {"before training": results.before_training} if results.before_training else {}
+    for title, figures in versions(analysis).items():
+        columns[title] = {name: estimate.value for name, estimate in figures.metrics.items()}
+    rows = [
+        [f"On the {results.split} data" if results.path.is_dir() or results.record else "", *columns, "what it means"]
+    ]
+    for name in (name for name in names if name in analysis.raw.metrics):
+        cells = [figure(column[name], name) if name in column else "-" for column in columns.values()]
+        rows.append([metric_title(name), *cells, METRICS[name].explanation])
     return rows
+
+
+def per_label_table(analysis: Analysis, title: str) -> Table:
+    titles = {"f1": "F1", "average_precision": "average precision", "ece_positive": "ECE"}
+    rows = [[title, *(titles.get(name, name) for name in next(iter(analysis.per_label.values()), ()))]]
+    return rows + [
+        [label, *(figure(each.value) for each in figures.values())] for label, figures in analysis.per_label.items()
+    ]
 
 
 def _with_interval(estimate: Estimate | None, name: str) -> tuple[str, str]:
@@ -147,44 +144,11 @@ def set_sizes_table(sizes: np.ndarray) -> Table:
     return [["classes in the set", "rows", "share"], *rows]
 
 
-def class_table(analysis: Analysis) -> Table:
-    support = np.bincount(analysis.predictions.labels, minlength=len(analysis.per_class))
-    rows = [["class", "examples", "precision", "recall", "F1"]]
-    for label, figures in analysis.per_class.items():
-        cells = (f"{figure(each.value)} {interval(each.low, each.high)}".strip() for each in figures.values())
-        rows.append([analysis.predictions.name_of(label), f"{support[label]:,}", *cells])
-    return rows
-
-
-def confusion_table(analysis: Analysis) -> Table:
-    """The matrix, or with many classes its largest cells off the diagonal."""
-    found = analysis.predictions
-    if found.num_classes <= MOST_CLASSES_IN_MATRIX:
-        matrix = confusion_matrix(found.labels, analysis.decided, found.num_classes)
-        rows = ([name, *(f"{count:,}" for count in row)] for name, row in zip(found.classes, matrix, strict=True))
-        return [["true \\ predicted", *found.classes], *rows]
-    wrong = found.labels != analysis.decided
-    pairs, counts = np.unique(found.labels[wrong] * found.num_classes + analysis.decided[wrong], return_counts=True)
-    largest = np.argsort(-counts, kind="stable")[:_LISTED]
-    return [
-        ["true", "predicted", "count"],
-        *([*map(found.name_of, divmod(pairs[at], found.num_classes)), f"{counts[at]:,}"] for at in largest),
-    ]
-
-
-def sweep_table(analysis: Analysis) -> Table:
-    rows = [["threshold, on validation data", "precision", "recall", "F1"]]
-    for row in analysis.sweep_rows(11):
-        threshold, *rest = row.values()
-        rows.append([figure(threshold) + " (chosen)" * (threshold == analysis.threshold), *map(figure, rest)])
-    return rows
-
-
 def mistakes_table(found: Predictions, threshold: float | None = None) -> Table:
-    decided, confidence = answers(found, threshold)
+    decided, confidence = found.answers(threshold)
     wrong = np.flatnonzero(decided != found.labels)
     shown = [name for name in ("id", "source", "input") if name in found.texts]
-    rows = [["example", *shown, *["after"] * found.is_tokens, "true", "predicted", "confidence"]]
+    rows = [["example", *shown, *["after"] * found.is_grouped, "true", "predicted", "confidence"]]
     for place in wrong[np.argsort(-confidence[wrong], kind="stable")[:_LISTED]]:
         example = found.units[place]
         context = [found.texts[name][example][:300] for name in shown]

@@ -23,6 +23,9 @@ def cumulative_spectral_gradient(
     Up to 64 dimensions this is the published measure. Beyond that, the volume around a point spans hundreds of orders
     of magnitude, and one sample would decide a whole class. Our choice there: find neighbours among the first 64
     principal components, and weigh all samples alike, as the published floor on the volume does for pixels in [0, 1].
+
+    Example:
+        csg = cumulative_spectral_gradient(features, labels)
     """
     points, classes = torch.as_tensor(features).cpu(), np.unique(np.asarray(labels), return_inverse=True)[1]
     if points.ndim < 2 or len(points) != len(classes):

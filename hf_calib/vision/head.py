@@ -21,6 +21,9 @@ def analytic_temperature(feature_dim: int, *, num_classes: int | None = None, cs
 
     With the task's `csg` and `num_classes`: `0.3191·√M + 20.74 + 3.746·ln(csg) − 7.380·ln(K)`. Without:
     `0.7239·√M − 4.706`. The result is kept between 1 and 512; the natural logarithm and the floor are our choices.
+
+    Example:
+        analytic_temperature(768, num_classes=10, csg=3.5)  # 17.283
     """
     if feature_dim < 1 or (num_classes is not None and num_classes < 2):
         raise InputError(

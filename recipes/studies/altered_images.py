@@ -10,19 +10,12 @@ import torch
 from hf_calib.recipes import classify_images
 from torch import Tensor
 
-from hf_calib import CalibTrainer
-from hf_calib.data.images import ImageCollator
-from hf_calib.data.label_sets import LabelNames
-from hf_calib.errors import InputError, messages_only
-from hf_calib.training.arguments import option
-from hf_calib.workflow import classes, images, robustness, splits
-from hf_calib.workflow.class_priors import prior_from_files
-from hf_calib.workflow.options import parse
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import ImageOptions, InputError, entry_point, option, parse
 
 
 @dataclass
-class Options(images.ImageOptions):
+class Options(ImageOptions):
     """Train a small image classifier on altered training data. The validation and test data stay as they are."""
 
     label_noise: float = option(0.0, "The share of training labels to replace with another class, drawn at random.")
@@ -48,7 +41,7 @@ def with_noise(labels: np.ndarray, share: float, num_classes: int, seed: int) ->
 
 
 class AugMixCollator:
-    def __init__(self, collator: ImageCollator, seed: int) -> None:
+    def __init__(self, collator: Any, seed: int) -> None:
         os.environ["KERAS_BACKEND"] = "torch"
         try:
             import keras
@@ -65,34 +58,31 @@ class AugMixCollator:
         return self._collator(rows)
 
 
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    tables, names = images.read_image_splits(options)
-    if isinstance(names, LabelNames):
-        raise InputError("This script needs one label a row, and the data has several. Use classify-images.")
-    tables = splits.arrange(tables, options, args)
-    model, processor = images.small_model(tables["train"], names, options)
-    rows = images.processed_splits(run, tables, names, processor)
+    run = steps.Run(options, args)
+    tables, names = steps.read_image_splits(options, allows_several_labels=False)
+    tables = run.arrange(tables)
+    model, processor = steps.small_image_model(tables["train"], names, options)
+    rows = steps.process_images(tables, names, processor, args)
     rows["train"].labels = with_noise(rows["train"].labels, options.label_noise, len(names), args.seed)
-    collator: Any = images.collator(processor, options, args)
+    collator: Any = steps.image_collator(processor, options, args)
     if options.augmix:
         collator = AugMixCollator(collator, args.seed)
-    trainer = CalibTrainer(
+    trainer = steps.CalibTrainer(
         model,
         args,
         collator,
         rows["train"],
         rows.get("validation"),
         processor,
-        compute_metrics=classes.macro_f1,
-        prior=prior_from_files(options, args, names),
+        compute_metrics=steps.macro_f1,
+        prior=steps.prior_from_files(options, args, names),
     )
-    classes.train_and_measure(run, trainer, rows, tables, "input")
-    if split := run.reported_split[0]:
-        robustness.add_to_run(run, trainer, {"model": robustness.predictor(model, processor)}, rows[split], options)
-    run.finish(trainer)
+    run.train_and_measure(trainer, steps.ImageClasses(), steps.labelled_splits(rows, tables, "input"))
+    steps.add_robustness(run, trainer, rows, options)
+    run.finish()
 
 
 if __name__ == "__main__":

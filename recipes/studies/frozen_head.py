@@ -17,20 +17,14 @@ from torch import Tensor, nn
 from torch.utils.data import StackDataset
 from transformers import AutoImageProcessor, AutoModel, PreTrainedConfig, PreTrainedModel, set_seed
 
-from hf_calib import CalibTrainer
-from hf_calib.data.images import open_image, processed
-from hf_calib.errors import messages_only
-from hf_calib.training.arguments import option
-from hf_calib.training.tasks import Classification
-from hf_calib.workflow import classes, images, models, splits
-from hf_calib.workflow.options import parse
-from hf_calib.workflow.run import Run
+from hf_calib import steps
+from hf_calib.flags import ImageOptions, entry_point, option, parse
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 
 
 @dataclass
-class Options(images.ImageOptions):
+class Options(ImageOptions):
     """Train a head on frozen features."""
 
     feature_dir: str = option("runs/features", "Where the features are kept between runs.")
@@ -62,12 +56,12 @@ def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor
     kept = Path(options.feature_dir, f"{digest.hexdigest()}.safetensors")
     if not kept.exists():
         sizes = {"size": {"height": side, "width": side}, "do_center_crop": False} if side else {}
-        with models.loading(name):
+        with steps.loading(name):
             backbone = AutoModel.from_pretrained(name, dtype=options.dtype).to(device)
             processor = AutoImageProcessor.from_pretrained(name, **sizes)
         parts = []
         for batch in rows.iter(32):
-            pixels = processed(processor, list(map(open_image, batch["image"], batch["input"])))
+            pixels = steps.pixel_values(processor, list(map(steps.open_image, batch["image"], batch["input"])))
             parts.append(backbone(pixels.to(device, backbone.dtype)).pooler_output.flatten(1).float().cpu())
         kept.parent.mkdir(parents=True, exist_ok=True)
         save_file({"features": torch.cat(parts)}, kept.with_suffix(".part"))
@@ -75,21 +69,23 @@ def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor
     return load_file(kept)["features"]
 
 
-@messages_only()
+@entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = Run(options, args)
-    tables, names = images.read_image_splits(options)
-    tables = splits.arrange(tables, options, args)
-    labels = classes.encoded_labels(tables, names)
+    run = steps.Run(options, args)
+    tables, names = steps.read_image_splits(options, allows_several_labels=False)
+    tables = run.arrange(tables)
+    labels = steps.encoded_labels(tables, names)
     features: dict[str, Any] = {split: features_of(each, options, args.device) for split, each in tables.items()}
     rows = {split: StackDataset(features=features[split], labels=labels[split].tolist()) for split in tables}
     # Loading the backbone draws random numbers, and only the first run does that.
     set_seed(args.seed)
-    model = Head(PreTrainedConfig(hidden_size=features["train"].shape[1], **classes.label_settings(names)))
-    trainer = CalibTrainer(model, args, None, rows["train"], rows.get("validation"), compute_metrics=classes.macro_f1)
-    run.train_and_measure(trainer, Classification(), classes.splits_of(rows, tables, "input"))
-    run.finish(trainer)
+    model = Head(PreTrainedConfig(hidden_size=features["train"].shape[1], **steps.label_settings(names)))
+    trainer = steps.CalibTrainer(
+        model, args, None, rows["train"], rows.get("validation"), compute_metrics=steps.macro_f1
+    )
+    run.train_and_measure(trainer, steps.Classes(), steps.labelled_splits(rows, tables, "input"))
+    run.finish()
 
 
 if __name__ == "__main__":

@@ -3,12 +3,13 @@ import pytest
 from scipy.stats import binom
 
 from hf_calib.calibration.abstention import Abstention
-from hf_calib.calibration.fitting import fit_calibration, halves
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.run.fitting import halves
 from tests.oracles import simulated
+from tests.shortcuts import calibration_for
 
 
 def sample(seed, rows, classes=5, temperature=1.0):
@@ -113,9 +114,9 @@ def test_the_rows_of_a_guarantee_do_not_fit_the_repair():
     def with_labels_spoiled(rows):
         labels = validation.labels.copy()
         labels[rows[::4]] = 0
-        return fit_calibration(request, Predictions.from_logits(validation.logits, labels)).calibration
+        return calibration_for(request, Predictions.from_logits(validation.logits, labels))
 
-    plain = fit_calibration(request, validation).calibration
+    plain = calibration_for(request, validation)
     assert with_labels_spoiled(reserved).repair == plain.repair != with_labels_spoiled(fitting).repair
     assert with_labels_spoiled(reserved).sets != plain.sets
 

@@ -8,12 +8,16 @@ from sklearn.metrics import log_loss
 
 from hf_calib.calibration import class_shift
 from hf_calib.calibration.choosing import StoredEvidence, choose
-from hf_calib.calibration.fitting import fit_calibration, repaired
-from hf_calib.calibration.repairs import Platt, Temperature, TopLabel, Vector
+from hf_calib.calibration.repairs.platt import Platt
+from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs.top_label import TopLabel
+from hf_calib.calibration.repairs.vector import Vector
 from hf_calib.calibration.request import Request
-from hf_calib.data.prediction_files import read_predictions
+from hf_calib.io.prediction_files import read_predictions
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.run.fitting import repaired
 from tests.oracles import binned_gaps, simulated
+from tests.shortcuts import calibration_for
 
 
 def sample(seed, rows=4000, classes=5, temperature=1.0, bias=0.0):
@@ -98,7 +102,7 @@ def test_new_class_frequencies_are_found_without_labels():
 def test_on_real_predictions_the_choice_helps_on_other_rows(real_data, name):
     predictions = read_predictions(real_data / "logits" / name)
     validation, test = map(predictions.select, np.array_split(np.arange(len(predictions.labels)), 2))
-    mended = repaired(test, fit_calibration(Request(), validation).calibration)
+    mended = repaired(test, calibration_for(Request(), validation))
     assert ece(mended) < min(0.03, ece(test))
     assert test.nll is None or mended.nll.mean() < test.nll.mean()
 

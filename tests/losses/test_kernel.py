@@ -17,7 +17,7 @@ from hf_calib.losses import head as head_module
 from hf_calib.losses.accelerated import KernelSweep
 from hf_calib.losses.head import LinearHead, TiledHead
 from hf_calib.losses.linear import fused_loss_sums
-from hf_calib.metrics.scores import HeadInput, Scorer
+from hf_calib.metrics.scores import HeadInput, TargetScorer
 from tests import tiny
 from tests.launching import ROOT
 from tests.oracles import dense_loss, hard_label_metrics
@@ -137,7 +137,7 @@ def test_scores_match_float64(monkeypatch, launches, classes, cap):
     head, labels, prior = LinearHead(weight, bias, offset, 0.7, cap), labels.clamp_min(0), torch.rand(classes)
     logits = exact_logits(hidden, *head).detach()
     with torch.no_grad():
-        scores = HeadInput(hidden, labels, head, torch.float32).measured(Scorer(0.1, prior / prior.sum()))
+        scores = HeadInput(hidden, labels, head, torch.float32).measured(TargetScorer(0.1, prior / prior.sum()))
     assert launches[-1] == 9 and torch.equal(scores.predicted, logits.argmax(1))
     for row in range(9):
         one = logits[row : row + 1], labels[row : row + 1]

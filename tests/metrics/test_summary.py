@@ -12,16 +12,16 @@ from hf_calib import wilson_interval
 from hf_calib.calibration.temperature import fit_temperature
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics import calibration_module
-from hf_calib.metrics.bleu import translation_estimates
 from hf_calib.metrics.decisions import risk_coverage
-from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.summary import bootstrap_for, summarise
+from hf_calib.metrics.texts import TranslationMeasures
+from hf_calib.tasks import task_of_predictions
 from tests.oracles import binned_gaps, simulated
+from tests.shortcuts import text_estimates
 
 
 def figures(found):
-    return summarise(found, bootstrap_for(found))
+    return task_of_predictions(found).measures(found)(found).compute()
 
 
 @pytest.mark.parametrize(("successes", "trials"), [(17, 20), (0, 5), (5, 5), (400, 1000)])
@@ -131,7 +131,7 @@ def test_bleu_and_its_interval_agree_with_sacrebleu():
         [" ".join(f"w{word}" for word in row) for row in each]
         for each in (words, np.where(generator.random(words.shape) < 0.2, 99, words))
     )
-    found = translation_estimates(Bootstrap(np.arange(80)), translations, references, "de")
+    found = text_estimates(TranslationMeasures, translations, references, "de")
     for name, scorer in (("bleu", sacrebleu.BLEU()), ("chrf", sacrebleu.CHRF())):
         expected = scorer.corpus_score(translations, [references], n_bootstrap=1000)
         assert found[name].value == pytest.approx(expected.score)

@@ -3,8 +3,12 @@ import copy
 import pytest
 import torch
 
-from hf_calib.calibration.repairs import Platt, Temperature, TopLabel, Vector
-from hf_calib.modeling.folding import fold_best
+from hf_calib.calibration.record import Calibration
+from hf_calib.calibration.repairs.platt import Platt
+from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs.top_label import TopLabel
+from hf_calib.calibration.repairs.vector import Vector
+from hf_calib.modeling.folding import fold_best, fold_calibration
 from tests import tiny
 
 VECTOR = Vector([0.5, 1.0, 1.5, 2.0], [0.3, -0.2, 0.0, 1.0])
@@ -50,7 +54,7 @@ def test_the_best_that_can_be_folded_is_taken_and_named(caplog):
     model = tiny.model("gpt2", "SequenceClassification").eval()  # Its head has no bias.
     inputs, repairs = text_inputs(model, 0), [TopLabel([-17, 17], [-9, 9]), Platt(2, 1), Temperature(2)]
     expected = model(**inputs).logits / 2
-    assert fold_best(model, repairs, inputs) == Temperature(2)
+    assert fold_calibration(model, Calibration(repair=repairs[0]), repairs, inputs).repair == Temperature(2)
     torch.testing.assert_close(model(**inputs).logits, expected)
     assert "cannot be folded" in caplog.text
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from hf_calib.data.packing import packed
 from hf_calib.errors import InputError
-from hf_calib.training.preflight import check_packing
+from hf_calib.trainer.preflight import check_packing
 from tests import oracles, tiny
 
 

@@ -15,10 +15,11 @@ from sklearn import metrics as sk
 from transformers import pipeline
 
 from hf_calib import cli
-from hf_calib.data import images
-from hf_calib.data.images import open_image
+from hf_calib.tasks.images import data as images
+from hf_calib.tasks.images.data import open_image
+from hf_calib.tasks.images.options import ImageOptions
+from hf_calib.tasks.images.splits import read_image_splits
 from hf_calib.vision.pixels import PixelFormat
-from hf_calib.workflow.images import ImageOptions, read_image_splits
 from tests import tiny
 from tests.launching import on_two_ranks
 

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
-from hf_calib.data import audio
-from hf_calib.data.reading import FileFormat
 from hf_calib.errors import InputError
-from hf_calib.metrics.intervals import Bootstrap
-from hf_calib.metrics.texts import TEXT_KINDS
+from hf_calib.io.formats import FileFormat
+from hf_calib.metrics.texts import SummaryMeasures, TranscriptMeasures
+from hf_calib.tasks.speech import data as audio
 from tests import tiny
+from tests.shortcuts import text_estimates
 
 QUICK = "--use_cpu --disable_tqdm --eval_strategy no --save_strategy no"
 PITCHES = {"low": 300, "high": 1500}
@@ -27,7 +27,9 @@ LAYOUT = {"audio": audio.AUDIO_NAMES, "text": audio.TRANSCRIPT_NAMES}
 
 
 def scores(kind, outputs, references):
-    estimates = TEXT_KINDS[kind].estimates(Bootstrap(np.arange(len(outputs))), outputs, references, "")
+    estimates = text_estimates(
+        {"summary": SummaryMeasures, "transcript": TranscriptMeasures}[kind], outputs, references
+    )
     return {name: estimate.value for name, estimate in estimates.items()}
 
 

@@ -51,7 +51,10 @@ def contents(folder, *names):
 def test_fifty_kills(tickets, tmp_path, seed, monkeypatch):
     from hf_calib.recipes import classify_text  # noqa: F401
 
-    from hf_calib.commands import export, predict  # noqa: F401
+    from hf_calib.cli import (
+        export,  # noqa: F401
+        predict,  # noqa: F401
+    )
 
     # Pictures take most of a tiny run's time, and have no part in this.
     monkeypatch.setattr("hf_calib.reporting.plots.png", lambda figure: b"picture")

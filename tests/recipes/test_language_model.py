@@ -7,7 +7,7 @@ from hf_calib.recipes import language_model
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from hf_calib.calibration.record import Record
-from hf_calib.workflow.options import parse
+from hf_calib.trainer.flags import parse
 from tests import tiny
 
 

@@ -11,9 +11,12 @@ from tokenizers import normalizers
 from transformers import AutoModelForCausalLM
 
 from hf_calib import apply_calibration
-from hf_calib.calibration.repairs import TopLabel, Vector
+from hf_calib.calibration.record import Record
+from hf_calib.calibration.repairs.top_label import TopLabel
+from hf_calib.calibration.repairs.vector import Vector
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.tasks.choices.data import read_questions
 from tests import tiny
 from tests.launching import on_two_ranks
 
@@ -74,7 +77,10 @@ def test_probabilities_equal_a_plain_loop_and_go_through_every_command(exam, say
     )
     assert results["test_accuracy"] == pytest.approx((expected.argmax(1) == rows.answer).mean())
     assert run("report", exam / "run")["metrics"]["nll"]["value"] == pytest.approx(results["test_nll"], rel=1e-5)
-    assert run("compare", exam / "run", exam / "run")["metrics"]["accuracy"]["difference"] == 0
+    np.savez(exam / "uniform.npz", probs=(expected > 0) / (expected > 0).sum(1, keepdims=True), labels=rows.answer)
+    gain = np.log(expected[np.arange(len(rows)), rows.answer] * (expected > 0).sum(1)).mean()
+    compared = run("compare", exam / "run", exam / "uniform.npz")["metrics"]
+    assert compared["nll"]["difference"] == pytest.approx(gain, abs=1e-3)
 
     said = say("export", exam / "run", exam / "model")
     with np.errstate(divide="ignore"):
@@ -95,7 +101,8 @@ def test_probabilities_equal_a_plain_loop_and_go_through_every_command(exam, say
 
 def test_a_repair_for_each_letter_stays_out_of_the_weights(exam, say):
     say("multiple-choice", *flags(exam), "--method", "letter", "--repair", "vector")
-    assert "only a temperature" in say("export", exam / "run", exam / "model")
+    say("export", exam / "run", exam / "model")
+    assert Record.load(exam / "model").calibration.repair.method in ("none", "temperature")
     with pytest.raises(InputError, match="for the choices of questions"):
         apply_calibration(AutoModelForCausalLM.from_pretrained(exam / "run"))
 
@@ -122,7 +129,7 @@ def test_a_choice_that_no_question_has_changes_no_repair(kind):
 
 
 def read(path, **options):
-    rows = multiple_choice.read_questions(multiple_choice.Options(test_file=str(path), **options))["test"]
+    rows = read_questions(multiple_choice.Options(test_file=str(path)), **options)["test"]
     return list(zip(rows["choices"], rows["label"], strict=True))
 
 

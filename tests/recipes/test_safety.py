@@ -16,10 +16,10 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from hf_calib.calibration.record import Record
-from hf_calib.data.files import read_lines
-from hf_calib.data.images import open_image
 from hf_calib.data.text import tokenise_text
-from hf_calib.storage.folder import RunFolder
+from hf_calib.io.files import read_lines
+from hf_calib.io.folder import RunFolder
+from hf_calib.tasks.images.data import open_image
 from tests import tiny
 from tests.hub_server import TOKEN
 from tests.launching import exit_code_of_fork
@@ -93,7 +93,7 @@ def test_a_push_has_only_the_model_and_no_path_or_token(tmp_path, corpus, saved_
 
 def test_a_second_run_is_refused_and_a_killed_one_leaves_no_lock(classify, tmp_path):
     script = (
-        "import sys; from hf_calib.storage.folder import RunFolder\nwith RunFolder(sys.argv[1]).locked(): "
+        "import sys; from hf_calib.io.folder import RunFolder\nwith RunFolder(sys.argv[1]).locked(): "
         "print(flush=True); input()"
     )
     with subprocess.Popen(
@@ -150,7 +150,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_old_files_or_the_new(tmp_path)
 def test_steering_is_the_default_and_an_explicit_flag_means_what_it_meant(flags, expected):
     from hf_calib.recipes import translate
 
-    from hf_calib.workflow.options import parse
+    from hf_calib.trainer.flags import parse
 
     args = parse(translate.Options, ["--from_scratch", "--use_cpu", *flags.split()], translate.defaults)[1]
     assert (args.smoothing_schedule, args.label_smoothing_factor, args.smoothing_prior) == expected

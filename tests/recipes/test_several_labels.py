@@ -14,16 +14,16 @@ from sklearn import metrics as sk
 from sklearn.linear_model import LogisticRegression
 from transformers import pipeline
 
-from hf_calib.calibration.fitting import fit_calibration
 from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.repairs import ByLabel
+from hf_calib.calibration.repairs.platt import ByLabel
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import ThresholdRule, label_thresholds
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.workflow import classes
+from hf_calib.tasks.classes.data import encoded_labels, read_labelled_texts
 from tests import tiny
 from tests.launching import on_two_ranks
+from tests.shortcuts import calibration_for
 
 NAMES = ["billing", "login", "refund"]
 TRUTH = [[1, 1, 0], [0, 0, 0], [0, 1, 1], [1, 0, 0], [0, 1, 0]]
@@ -91,12 +91,12 @@ def test_a_folded_repair_is_known_by_the_name_that_asked_for_it(name):
     logits = np.random.default_rng(0).normal(size=(200, 3))
     predictions = Predictions.from_label_logits(logits, (logits[::-1] > 0).astype(float), NAMES)
     stored = Calibration(repair=ByLabel.fit(predictions), folded=True)
-    assert fit_calibration(Request(repair=name), predictions, stored=stored).calibration.repair == stored.repair
+    assert calibration_for(Request(repair=name), predictions, stored=stored).repair == stored.repair
 
 
 def read(path, **options):
-    rows, names = classify_text.read_labelled(classify_text.Options(train_file=str(path), **options))
-    return list(names), classes.encoded_labels(rows, names)["train"].tolist()
+    rows, names = read_labelled_texts(classify_text.Options(train_file=str(path), **options), ["text"])
+    return list(names), encoded_labels(rows, names)["train"].tolist()
 
 
 @pytest.mark.parametrize(
@@ -134,7 +134,7 @@ def test_a_split_without_any_label_is_not_scored(tmp_path, caplog):
     (tmp_path / "train.csv").write_text("text,label\na,x;y\nb,x\nc,y\n")
     (tmp_path / "test.csv").write_text("text,label\na,\nb,\n")
     options = classify_text.Options(train_file=f"{tmp_path}/train.csv", test_file=f"{tmp_path}/test.csv")
-    assert list(classify_text.read_labelled(options)[0]) == ["train"]
+    assert list(read_labelled_texts(options, ["text"])[0]) == ["train"]
     assert "test split has no labels" in caplog.text
 
 

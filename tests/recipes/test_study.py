@@ -15,8 +15,8 @@ from scipy.stats import chisquare
 from sklearn.metrics import log_loss
 
 from hf_calib import cli
-from hf_calib.workflow.study_file import read_study
-from hf_calib.workflow.study_runs import Plan
+from hf_calib.tools.study_file import read_study
+from hf_calib.tools.study_runs import StudyPlan
 from tests.recipes import made_up_recipe
 
 TWO_ARMS = "recipe: made_up_recipe.py\narms:\n  sharp:\n    weight_decay: 6\n  plain:\n"
@@ -36,7 +36,7 @@ def started(monkeypatch):
             stdout.write(str(stop.code))
         return subprocess.CompletedProcess(command, 0)
 
-    monkeypatch.setattr("hf_calib.workflow.study_runs.subprocess", type("", (), {"run": run, "DEVNULL": None}))
+    monkeypatch.setattr("hf_calib.tools.study_runs.subprocess", type("", (), {"run": run, "DEVNULL": None}))
     return folders
 
 
@@ -102,7 +102,7 @@ def test_a_curve_puts_each_arm_at_its_mean_over_seeds(tmp_path, started, monkeyp
 
 
 def test_an_arm_of_another_recipe_gets_none_of_the_common_flags_and_a_baseline_of_its_own(tmp_path):
-    plan = Plan(read_study(recipe.SHIPPED / "finetune_chat.yaml"), tmp_path, tmp_path, {})
+    plan = StudyPlan(read_study(recipe.SHIPPED / "finetune_chat.yaml"), tmp_path, tmp_path, {})
     arms = {arm.name: arm for arm in plan.study.arms}
     job = plan.job(arms["choices, steered from 0.05"], {}, 2)
     assert job.script.stem == "multiple_choice"
@@ -204,7 +204,7 @@ def test_a_bad_file_is_refused_before_any_run(tmp_path, started, text, message):
 
 @pytest.mark.parametrize("path", sorted(recipe.SHIPPED.rglob("*.yaml")), ids=lambda path: "/".join(path.parts[-2:]))
 def test_shipped_studies_have_valid_flags_and_arms_that_differ(path, tmp_path):
-    plan = Plan(read_study(path), tmp_path, tmp_path, {"use_cpu": "true"})
+    plan = StudyPlan(read_study(path), tmp_path, tmp_path, {"use_cpu": "true"})
     plan.check()
     flags = [frozenset(plan.job(arm, plan.study.grid[0], 0).words()) for arm in plan.study.arms]
     assert len(set(flags)) == len(flags) > 1

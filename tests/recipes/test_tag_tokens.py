@@ -12,12 +12,12 @@ from seqeval import metrics as seqeval
 from seqeval.metrics.sequence_labeling import get_entities
 from transformers import AutoModelForTokenClassification
 
-from hf_calib.data.tagged import WordWindows, in_bio, words_of
 from hf_calib.errors import InputError
 from hf_calib.metrics.entities import Span, span_confidence
+from hf_calib.tasks.tags.data import WordWindows, in_bio, read_sentences, words_of
 from tests import tiny
-from tests.data.test_chats import tokenizer_for
 from tests.launching import on_two_ranks
+from tests.tasks.test_chats import tokenizer_for
 
 TAG_OF = {"a": "B-person", "b": "I-person", "c": "B-place"}
 
@@ -142,7 +142,7 @@ def test_text_is_split_into_words():
 
 
 def read(path, **options):
-    rows = tag_tokens.read_sentences(tag_tokens.Options(train_file=str(path), **options))[0]["train"]
+    rows = read_sentences(tag_tokens.Options(train_file=str(path)), **options)[0]["train"]
     return rows["tokens"][:], rows["tags"][:]
 
 

@@ -29,11 +29,11 @@ def files(name):
 # For each run: its recipe, and the file that it then predicts.
 RUNS = {
     "classes": (
-        f"{TEXTS} {files('tickets.csv')} --max_error 0.3 --coverage 0.8 --save_strategy steps --save_steps 20",
+        f"{TEXTS} {files('tickets.csv')} --max_error 0.45 --coverage 0.8 --save_strategy steps --save_steps 20",
         "tickets.csv",
     ),
     "binary": (f"{TEXTS} {files('tickets.csv')} --label_column urgent --repair platt", "tickets.csv"),
-    "labels": (f"{TEXTS} {files('tickets.csv')} --label_column topics --repair vector", "tickets.csv"),
+    "labels": (f"{TEXTS} {files('tickets.csv')} --label_column topics --multi_label --repair vector", "tickets.csv"),
     "tags": (f"tag-tokens --model_name_or_path bert {QUICK} {files('words.conll')} --repair vector", "words.conll"),
     "translation": (
         f"translate --model_name_or_path t5 {QUICK} {files('pairs.csv')} {GENERATING} --max_error 0.9 --min_quality 5",

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_calib import CalibArguments, apply_calibration, cli
+from hf_calib.cli.commands import RECIPES
 from tests import tiny
 
 HERE = Path(__file__).parent
@@ -74,6 +75,8 @@ def test_the_text_classifier_recipe(tmp_path):
         key: value for key, value in stored_results("classifier").items() if key.startswith(("test", "threshold"))
     }
     released.pop("test_rows_also_in_train")
+    # Those were at a probability of ½, and are now of the decisions at the threshold.
+    released = {key: value for key, value in released.items() if not key.endswith(("accuracy", "macro_f1"))}
     assert_holds(run_recipe("classify_text", flags, tmp_path), released)
 
 
@@ -96,7 +99,7 @@ def test_every_flag_is_still_there(owner, capsys):
         assert {*FLAGS[owner]} <= {setting.name for setting in fields(CalibArguments)}
         return
     with pytest.raises(SystemExit):
-        cli.main([owner, "--help_all" if cli.help_file(owner.replace("_", "-")).exists() else "--help"])
+        cli.main([owner, "--help_all" if owner.replace("_", "-") in RECIPES.keys() - {"study"} else "--help"])
     listed = capsys.readouterr().out.replace(",", " ").split()
     assert [flag for flag in FLAGS[owner] if f"--{flag}" not in listed] == []
 

@@ -63,6 +63,8 @@ def test_a_recipe_trains_the_same_weights_and_writes_every_key_and_column(run):
         now, released = (json.loads(Path(each, name).read_text()) for each in (f"new_{run}", run))
         # Which candidates and parameters there are depends on the rounding of the machine.
         lost = keys_in(released[part] if part else released) - keys_in(now[part] if part else now)
+        # A tagger's words had a macro F1 under the repair only, with none to compare it to.
+        lost -= {"test_calibrated_macro_f1", "test_repaired_macro_f1"} if run == "tags" else set()
         assert {key for key in lost if not key.startswith(("repair/", "sets/sizes/", "suspect_"))} == set()
     now, released = (pq.read_schema(f"{each}/test_predictions.parquet").names for each in (f"new_{run}", run))
     assert {name for name in released if "repaired" not in name} <= {*now}

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from hf_calib.calibration.record import Record
-from hf_calib.data.prediction_files import read_predictions
+from hf_calib.io.prediction_files import read_predictions
 from tests import tiny
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format_1"

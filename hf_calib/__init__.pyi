@@ -1,0 +1,12 @@
+from .calibration.desmoothing import Desmoother as Desmoother
+from .data.collator import CalibCollator as CalibCollator
+from .losses.linear import linear_smoothed_cross_entropy as linear_smoothed_cross_entropy
+from .losses.smoothing import smoothed_cross_entropy as smoothed_cross_entropy
+from .metrics.intervals import wilson_interval as wilson_interval
+from .metrics.meter import CalibrationMeter as CalibrationMeter
+from .run.inference import apply_calibration as apply_calibration
+from .trainer.arguments import CalibArguments as CalibArguments
+from .trainer.mixin import CalibMixin as CalibMixin
+from .trainer.trainer import CalibTrainer as CalibTrainer
+from .vision.csg import cumulative_spectral_gradient as cumulative_spectral_gradient
+from .vision.head import analytic_temperature as analytic_temperature

@@ -1,0 +1,3 @@
+from hf_calib.cli import main
+
+main()

@@ -1,0 +1,186 @@
+"""The commands and their flags. Nothing heavy is imported here, so that `--help` answers at once."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from hf_calib.calibration.request import Request, ThresholdRequest
+from hf_calib.errors import FlagError
+from hf_calib.io.flags import Parser, suggestion
+from hf_calib.io.formats import FileFormat, PredictionFormat
+
+RECIPES = {
+    "translate": "train a translation model",
+    "language-model": "train a language model, on text or on chats",
+    "summarize": "train a model to summarise",
+    "transcribe": "train Whisper to write down speech",
+    "multiple-choice": "measure a language model on questions with choices",
+    "classify-images": "train an image classifier",
+    "classify-text": "train a text classifier",
+    "tag-tokens": "train a model to tag words, as for named entities",
+    "distill": "distil an image classifier under mixup",
+    "study": "run arms and seeds of a recipe, and compare them",
+}
+_PURPOSE = "Train models whose probabilities can be trusted, show whether they can, and ship them that way."
+_PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV, JSON Lines or Parquet table"
+_RUN = "a run's folder, or its repository on the Hub"
+
+
+def _add_measuring(parser: Parser) -> None:
+    parser.add_argument(
+        "--html", type=Path, nargs="?", const=Path("report.html"), metavar="PAGE", help="also write a page"
+    )
+    parser.add_switch("--json", "print JSON in place of tables")
+    parser.add_argument("--bins", type=int, default=15, help="bins of the calibration errors (default: 15)")
+    parser.add_argument("--seed", type=int, default=0, help="seed of the bootstrap (default: 0)")
+    parser.add_argument("--validation_labels", metavar="FILE", help="for validation data in an .npy file: its labels")
+    parser.add_fields("reading a file", PredictionFormat)
+
+
+def _add_suspects(parser: Parser) -> None:
+    parser.add_argument("--suspects", type=Path, metavar="FILE", help="write the rows whose labels may be wrong")
+    parser.add_switch("--overwrite", "replace that file if it exists")
+
+
+def _add_report(report: Parser) -> None:
+    report.add_argument("predictions", type=Path, metavar="FILE_OR_RUN", help=_PREDICTIONS)
+    report.add_argument("--validation", type=Path, metavar="FILE", help="fit a repair and any thresholds on these")
+    report.add_argument(
+        "--by", metavar="COLUMN", help="show the figures for each value of a column, or of class or length"
+    )
+    report.add_argument(
+        "--require",
+        action="append",
+        default=[],
+        metavar="RULE",
+        help='exit with status 3 unless, say, "ece<=0.02"; may be repeated',
+    )
+    report.add_argument("--threshold", type=float, help="two classes: use this threshold, in place of choosing one")
+    report.add_argument("--desmooth", type=float, metavar="EPSILON", help="also show this uniform smoothing undone")
+    report.add_switch("--store", "store a threshold or a repair in the run's record in any case")
+    report.add_switch("--no_store", "do not store --repair or a guarantee in the run's record")
+    _add_suspects(report)
+    _add_measuring(report)
+    report.add_fields("repairs and decisions", ThresholdRequest)
+
+
+def _add_compare(compare: Parser) -> None:
+    compare.add_argument("a", type=Path, metavar="A", help=f"the model to beat: {_PREDICTIONS}")
+    compare.add_argument("b", type=Path, metavar="B", help="the new model's predictions on the same examples")
+    compare.add_argument(
+        "--fail_if_worse",
+        action="append",
+        default=[],
+        metavar="METRIC",
+        help="exit with status 3 if B is clearly worse than A in this; may be repeated",
+    )
+    compare.add_switch("--repaired", "compare each side under its own repair")
+    compare.add_argument(
+        "--validation", type=Path, nargs=2, metavar=("A", "B"), help="for files: fit each side's repair on these"
+    )
+    _add_measuring(compare)
+
+
+def _add_export(export: Parser) -> None:
+    export.add_argument("run", metavar="RUN", help=_RUN)
+    export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
+    export.add_argument("--repair", help="fold this one, in place of the run's own")
+    export.add_switch("--overwrite", "replace an earlier export in DEST")
+    export.add_switch("--push_to_hub", "also publish it")
+    export.add_argument("--hub_model_id", metavar="NAME", help="the repository; by default DEST's name")
+    export.add_switch("--hub_private_repo", "make a new repository private")
+
+
+def _add_predict(predict: Parser) -> None:
+    predict.add_argument("run", metavar="RUN", help=_RUN)
+    predict.add_argument(
+        "file", type=Path, metavar="FILE", help="a table, a text file with a row on each line, or a folder of files"
+    )
+    predict.add_argument(
+        "--output", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx"
+    )
+    predict.add_switch("--overwrite", "replace --output if it exists")
+    predict.add_argument(
+        "--text_column",
+        "--source_column",
+        "--prompt_column",
+        "--image_column",
+        "--audio_column",
+        "--messages_column",
+        "--question_column",
+        "--tokens_column",
+        dest="input_column",
+        metavar="NAME",
+        help="the column to run on; by default the one that it was trained on",
+    )
+    predict.add_argument("--output_prefix", default="", metavar="TEXT", help="put this before the new columns' names")
+    predict.add_switch("--adapt_priors", "re-estimate how common each class is from this file")
+    predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
+    predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
+    predict.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    predict.add_switch("--disable_tqdm", "show no progress bar")
+    predict.add_fields("reading the file", FileFormat)
+    predict.add_fields("decisions, in place of those that the run has stored", Request)
+
+
+def _add_audit(audit: Parser) -> None:
+    audit.add_argument(
+        "splits",
+        type=Path,
+        nargs="*",
+        metavar="FILE",
+        help="the splits, training first; their folder; or a folder of images",
+    )
+    for split in ("train", "validation", "test"):
+        audit.add_argument(f"--{split}_file", type=Path)
+    audit.add_argument("--dataset_name", help="a dataset on the Hub, in place of files")
+    audit.add_argument("--dataset_config_name")
+    audit.add_argument("--label_column", help="by default label, category, class, target or y")
+    audit.add_argument("--source_lang", default="en", help="for line-aligned files (default: en)")
+    audit.add_argument("--target_lang", default="de", help="for line-aligned files (default: de)")
+    audit.add_switch("--json", "print JSON in place of tables")
+    audit.add_argument(
+        "--text_column", "--image_column", dest="input_column", metavar="NAME", help="what a label is judged by"
+    )
+    audit.add_argument("--model_name_or_path", help="judge images by this model's features, not by their pixels")
+    audit.add_switch("--no_suspects", "do not look for wrong labels")
+    _add_suspects(audit)
+    audit.add_argument("--html", type=Path, metavar="PAGE", help="also write a page, with the images")
+    audit.add_fields("reading a file", FileFormat)
+
+
+def _add_robustness(robustness: Parser) -> None:
+    robustness.add_argument("model", help="a saved classifier's folder or repository")
+    robustness.add_argument("--test_file", help="the images to corrupt: a folder of classes, or a Parquet file")
+    robustness.add_argument("--label_column")
+    robustness.add_argument("--image_column")
+    robustness.add_argument("--corruptions_dir", help="or an unpacked CIFAR-10-C or CIFAR-100-C")
+    robustness.add_argument("--max_corruption_samples", type=int, help="images for each corruption and severity")
+    robustness.add_argument("--html", type=Path, metavar="PAGE", help="also write a page with the heat map")
+    robustness.add_switch("--json", "print JSON in place of tables")
+
+
+# Each is the function of its name, in the file of its name beside this one.
+_COMMANDS = {
+    "report": (_add_report, "say whether a model's probabilities can be trusted, and what to do about it"),
+    "export": (_add_export, "write weights that are calibrated as they are"),
+    "predict": (_add_predict, "run a model on new data, with its confidence"),
+    "compare": (_add_compare, "say whether one model is really better than another"),
+    "audit": (_add_audit, "check a dataset for leakage and for wrong labels"),
+    "robustness": (_add_robustness, "measure an image classifier under the common corruptions"),
+}
+
+
+def parsed(words: list[str]) -> argparse.Namespace:
+    descriptions = RECIPES | {name: description for name, (_, description) in _COMMANDS.items()}
+    if words[0] in ("-h", "--help"):
+        listed = "\n".join(f"  {name:<17}{description}" for name, description in descriptions.items())
+        print(
+            f"usage: hf-calib COMMAND ...\n\n{_PURPOSE}\n\n{listed}\n\nhf-calib COMMAND --help lists a command's flags."
+        )
+        sys.exit(0)
+    if words[0] not in _COMMANDS:
+        raise FlagError(f"There is no command {words[0]!r}. {suggestion(words[0], descriptions)}")
+    add_flags, description = _COMMANDS[words[0]]
+    add_flags(parser := Parser(prog=f"hf-calib {words[0]}", description=description))
+    return parser.parse(words[1:])

@@ -1,0 +1,89 @@
+"""The one parser of flags, for recipes and commands alike. It imports nothing heavy, so help is quick."""
+
+import argparse
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import field, fields
+from itertools import pairwise
+from typing import Any, NoReturn, Self, get_args, get_origin, get_type_hints
+
+from hf_calib.errors import FlagError
+
+_TRUE, _FALSE = ("true", "yes", "1", "t", "y"), ("false", "no", "0", "f", "n")
+
+
+def option(default: Any, description: str, **parser_settings: Any) -> Any:
+    """A field of a dataclass that is also a flag.
+
+    Example:
+        max_length: int = option(256, "Cut texts to this many tokens.")
+    """
+    return field(default=default, metadata={"help": description, **parser_settings})
+
+
+class Flags:
+    """A dataclass whose fields are flags."""
+
+    @classmethod
+    def from_flags(cls, flags: Any) -> Self:
+        given = {setting.name: getattr(flags, setting.name, None) for setting in fields(cls)}  # type: ignore[arg-type]
+        return cls(**{name: value for name, value in given.items() if value is not None})
+
+
+def boolean(word: str) -> bool:
+    if word.lower() not in _TRUE + _FALSE:
+        raise argparse.ArgumentTypeError(f"{word!r} is neither true nor false")
+    return word.lower() in _TRUE
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    alike = difflib.get_close_matches(word, list(known), 1)
+    return f"Did you mean {alike[0]}?" if alike else "See --help."
+
+
+class Parser(argparse.ArgumentParser):
+    """`--max-error` is `--max_error`. A switch stands alone, or takes true or false."""
+
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(allow_abbrev=False, **settings)
+
+    def error(self, message: str) -> NoReturn:
+        raise FlagError(f"{message}. See --help.")
+
+    def add_switch(self, flag: str, description: str) -> None:
+        self.add_argument(flag, type=boolean, nargs="?", const=True, metavar="BOOL", help=description)
+
+    def add_fields(self, title: str, settings: type) -> None:
+        """A flag for each field of a dataclass. One that is not given is None."""
+        group, hints = self.add_argument_group(title), get_type_hints(settings)
+        for setting in fields(settings):
+            kind: Any = (get_args(hints[setting.name]) or [hints[setting.name]])[0]
+            form: dict[str, Any] = {"type": kind}
+            if kind is bool:
+                form = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+            elif get_origin(kind) is list:
+                form = {"type": get_args(kind)[0], "nargs": "+"}
+            group.add_argument(f"--{setting.name}", **form | dict(setting.metadata))
+            if setting.default is True:  # As among the stock trainer's flags.
+                group.add_argument(
+                    f"--no_{setting.name}", dest=setting.name, action="store_const", const=False, help=argparse.SUPPRESS
+                )
+
+    def parse(self, words: Sequence[str], namespace: argparse.Namespace | None = None) -> argparse.Namespace:
+        actions = {flag: action for action in self._actions for flag in action.option_strings}
+        switches = {flag for flag, action in actions.items() if action.type is boolean}
+        spelled = []
+        for word, following in pairwise([*words, ""]):
+            flag, sign, value = word.partition("=")
+            if word.startswith("--") and " " not in flag:
+                word = "--" + flag[2:].replace("-", "_") + sign + value
+            # Or a switch would take the file that follows it for its value.
+            stands_alone = word in switches and following.lower() not in _TRUE + _FALSE
+            spelled.append(f"{word}=true" if stands_alone else word)
+        flags, unknown = self.parse_known_args(spelled, namespace)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            raise FlagError(
+                f"Unknown flag {flag}. {suggestion(flag, (each for each in actions if '-' not in each[2:]))}"
+            )
+        return flags

@@ -1,0 +1,159 @@
+"""Read predictions from a run, an `.npz` file or a table. Nothing is ever unpickled."""
+
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow.parquet as pq
+
+from hf_calib.errors import InputError
+from hf_calib.io.formats import PredictionFormat
+from hf_calib.io.json_rows import JSON_SUFFIXES
+from hf_calib.io.labels import class_key
+from hf_calib.io.opening import read_parquet, reading_parquet, require_file, suffix_of
+from hf_calib.io.prediction_tables import TWO_CLASSES, PredictionTable, is_header
+from hf_calib.io.run_predictions import METADATA_KEY, from_run_table
+from hf_calib.io.tables import ABSENT, open_table
+from hf_calib.metrics.checks import checked_labels, checked_logits, checked_probs
+from hf_calib.metrics.measures import MOST_CLASSES
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.sentences import Sentences
+
+_IGNORED_LABEL = -100
+
+
+def run_file(folder: Path, *splits: str) -> Path | None:
+    """The predictions of the first of the splits that the run has."""
+    return next((path for split in splits if (path := folder / f"{split}_predictions.parquet").is_file()), None)
+
+
+def read_predictions(path: Path, form: PredictionFormat | None = None) -> Predictions:
+    predictions = read_predictions_or_sentences(path, form or PredictionFormat())
+    if isinstance(predictions, Sentences):
+        raise InputError(
+            f"{path} holds the confidence and quality of sentences, and this needs labels and probabilities."
+        )
+    return predictions
+
+
+def read_predictions_or_sentences(path: Path, form: PredictionFormat) -> Predictions | Sentences:
+    if path.is_dir():
+        path = run_file(path, "test", "validation") or path / "test_predictions.parquet"
+    require_file(path)
+    if not path.stat().st_size:
+        raise InputError(f"{path} is empty.")
+    found, positive_label = _read(path, form), form.positive_label
+    if isinstance(found, Sentences):
+        return found
+    if found.num_classes > MOST_CLASSES and not found.is_grouped:
+        raise InputError(
+            f"{path} has {found.num_classes:,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Is the right column the label?"
+        )
+    if positive_label is not None:
+        names = sorted(found.classes, key=lambda name: class_key(name) == class_key(positive_label))
+        if not found.is_binary or class_key(names[1]) != class_key(positive_label):
+            raise InputError(
+                f"--positive_label needs the probabilities of two classes, one of them {positive_label!r}. "
+                f"{path} has {names[:8]}."
+            )
+        return found.in_class_order(names)
+    usual = next(
+        (pair for pair in TWO_CLASSES if found.is_binary and {*pair} == {*map(str.casefold, found.classes)}), None
+    )
+    return found if usual is None or found.about else found.in_class_order(list(usual))
+
+
+def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
+    suffix = suffix_of(path)
+    if suffix in (".npz", ".npy"):
+        return _read_npz(path) if suffix == ".npz" else _read_npy(path, form.labels)
+    if suffix == ".parquet":
+        with reading_parquet(path):
+            is_of_a_run = METADATA_KEY in (pq.read_schema(path).metadata or {})
+        if is_of_a_run:
+            return from_run_table(read_parquet(path), path)
+    table = open_table(path, lambda names: is_header(names, form), form)
+    columns, numbers = table.columns()
+    columns = [[None if cell is ABSENT else cell for cell in cells] if ABSENT in cells else cells for cells in columns]
+
+    def where(row: int) -> str:
+        is_shifted = table.unit == "line" and suffix not in JSON_SUFFIXES
+        return table.where(numbers[row]) + f" (data row {row + 1})" * is_shifted
+
+    return PredictionTable(str(path), table.header, columns, where, form).read()
+
+
+@contextmanager
+def _reading_arrays(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with path.open("rb") as file:
+            yield file
+    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+        raise InputError(
+            f"{path} cannot be read: {error}. Save plain numbers with NumPy; pickles are never loaded."
+        ) from None
+
+
+def _read_npy(path: Path, labels_file: str | None) -> Predictions:
+    if labels_file is None:
+        raise InputError(f"{path} holds no labels. Give their .npy file with --labels (or --validation_labels).")
+    arrays = []
+    for each in (Path(labels_file), path):
+        require_file(each)
+        with _reading_arrays(each) as file:
+            arrays.append(np.lib.format.read_array(file, allow_pickle=False))
+    values = arrays[1]
+    # Logits would hardly all lie between 0 and 1.
+    are_probs = values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
+    note = (
+        f"{path.name} was read as {'probabilities, since all' if are_probs else 'logits, since not all'} lie between "
+        "0 and 1."
+    )
+    return replace(_from_arrays(path, "probs" if are_probs else "logits", *arrays), notes=(note,))
+
+
+def _read_npz(path: Path) -> Predictions:
+    with _reading_arrays(path) as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as saved:
+        names = {name.casefold(): name for name in saved}
+        kind = next((name for name in ("logits", "probs") if name in names), None)
+        arrays = [saved[names[name]] for name in ("labels", kind)] if kind and "labels" in names else None
+    if arrays is None or kind is None:
+        raise InputError(
+            f"{path} needs the arrays labels, and logits or probs. Found: {', '.join(names.values()) or 'none'}."
+        )
+    notes = (f"{path.name} has both logits and probs, and the logits were read.",) * (
+        {"logits", "probs"} <= names.keys()
+    )
+    return replace(_from_arrays(path, kind, *arrays), notes=notes)
+
+
+def _from_arrays(path: Path, kind: str, labels: np.ndarray, values: np.ndarray) -> Predictions:
+    if labels.dtype.kind not in "biuf" or values.dtype.kind not in "iuf":
+        raise InputError(
+            f"{path}: labels and {kind} must be numbers, but their types are {labels.dtype} and {values.dtype}."
+        )
+    if not labels.size:
+        raise InputError(f"{path} is empty: it has no rows.")
+    shapes, example = f"labels of shape {labels.shape} and {kind} of shape {values.shape}", None
+    if labels.ndim == 2 and values.ndim == 3 and labels.shape == values.shape[:2] and (labels != _IGNORED_LABEL).any():
+        real = labels != _IGNORED_LABEL
+        labels, values, example = labels[real], values[real], real.nonzero()[0]
+    labels, values = (each[:, 0] if each.shape[1:] == (1,) else each for each in (labels, values))
+    if labels.ndim != 1 or values.ndim not in (1, 2) or len(labels) != len(values):
+        raise InputError(
+            f"{path} has {shapes}. "
+            "Give [rows] with [rows, classes], or [rows, positions] with [rows, positions, classes]."
+        )
+
+    def where(place: int) -> str:
+        return f"{path}, row {place if example is None else example[place]} (counting from 0)"
+
+    labels = checked_labels(labels, 2 if values.ndim == 1 else values.shape[1], where)
+    if kind == "logits":
+        return Predictions.from_logits(checked_logits(values, where), labels, example=example)
+    return Predictions.from_probs(checked_probs(values, where), labels, example=example)

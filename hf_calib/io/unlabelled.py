@@ -1,0 +1,96 @@
+"""Rows to run a model on, read one at a time. Every row of the file comes, with every column, whatever is in it."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from hf_calib.errors import InputError
+from hf_calib.io.columns import NO_HEADER, candidates, settle
+from hf_calib.io.delimited import Row, is_index_column, plain_name
+from hf_calib.io.formats import FileFormat
+from hf_calib.io.json_rows import flattened
+from hf_calib.io.opening import require_file, text_lines
+from hf_calib.io.tables import ABSENT, TableFile, is_table, open_table
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """`folder` is what the paths of files in the table are relative to."""
+
+    table: TableFile
+    size: int
+    column: str
+    folder: Path
+
+    def rows(self) -> Iterator[tuple[dict[str, Any], str]]:
+        """Each row's cells by column, and what is wrong with it, if anything."""
+        header = self.table.header
+        for row in self.table.rows():
+            yield {name: cell for name, cell in zip(header, row.cells, strict=True) if cell is not ABSENT}, row.fault
+
+
+def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, form: FileFormat) -> Inputs:
+    """`role` says what the input's column holds, such as "text", and `names` are those that it may have."""
+    if path.is_dir():
+        raise InputError(
+            f"{path} is a folder, and this model reads text. Give a table, or a file with a text on each line."
+        )
+    require_file(path)
+    if not is_table(path) and not form.column_names:
+        return one_column(path, role, lambda: (line.removesuffix("\n") for line in text_lines(path, form.encoding)))
+    table = _under_its_header(path, names, form)
+    size, header = 0, dict.fromkeys(table.header)
+    for cells, _ in Inputs(table, 0, "", path.parent).rows():  # This pass checks the encoding too.
+        size, header = size + 1, header | dict.fromkeys(flattened(cells))
+    if not size:
+        raise InputError(f"{path} has no rows.")
+    return Inputs(table, size, _input_column(path, list(header), names, is_asked, role), path.parent)
+
+
+def one_column(path: Path, name: str, cells: Callable[[], Iterable[Any]], kind: pa.DataType | None = None) -> Inputs:
+    table = TableFile(
+        path,
+        pa.schema([(name, kind or pa.string())]),
+        lambda: (Row(number, [cell]) for number, cell in enumerate(cells(), 1)),
+    )
+    if not (size := sum(1 for _ in cells())):
+        raise InputError(f"{path} has no rows.")
+    return Inputs(table, size, name, path if path.is_dir() else path.parent)
+
+
+def _input_column(path: Path, header: list[str], names: Sequence[str], is_asked: bool, role: str) -> str:
+    matches, plain = candidates(header, names), [name for name in header if not is_index_column(plain_name(name))]
+    if role in matches and role != "text":
+        return role  # The others are then the paths that the files once had.
+    if not matches and len(plain) == 1 and not is_asked:
+        logger.warning(f"{path}: running on its only column, under the header {plain[0][:60]!r}. {NO_HEADER}")
+        return plain[0]
+    if not matches:
+        listed = ", ".join(repr(name[:40]) for name in header[:20])
+        raise InputError(
+            f"{path} needs the column {names[0]!r}. Found: {listed}. Name one with --{role}_column. {NO_HEADER}"
+        )
+    return settle(path, role, matches)
+
+
+def _under_its_header(path: Path, names: Sequence[str], form: FileFormat) -> TableFile:
+    def has_input(plain_names: list[str]) -> bool:
+        return bool(candidates(plain_names, names))
+
+    table = open_table(path, any, form, verbatim=True)
+    if not has_input(table.header) and has_input((lower := open_table(path, has_input, form, verbatim=True)).header):
+        # A first line as full as the one that has the name is the header, and that one is a row with the word in it.
+        first = table.header
+        if len(first) != len(lower.header) or sum(map(bool, first)) <= 1:
+            logger.warning(f"{path}: the lines above the header, from {first[0][:40]!r} on, are taken as a title.")
+            table = lower
+    if twice := [name for name, count in Counter(table.header).items() if count > 1]:
+        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename one, so that both can be kept.")
+    return table

@@ -1,0 +1,118 @@
+"""Write rows as CSV, TSV, JSON Lines, Parquet or a workbook, a batch at a time, and whole or not at all."""
+
+import base64
+import csv
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from hf_calib.errors import InputError
+from hf_calib.io.atomic import written_whole
+from hf_calib.io.outputs import check_is_no_input
+
+logger = logging.getLogger(__name__)
+
+_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
+# After a sign, a spreadsheet runs only a call, a bar (which starts a program) or a reference to a cell.
+_FORMULA = re.compile(r"\s*(=|[+\-@].*?([^\W\d][\w.]*\(|\||(?<![\w.])\$?[A-Za-z]{1,3}\$?\d+\b))", re.DOTALL)
+_WORKBOOK_ROWS, _WORKBOOK_LETTERS = 1_048_575, 32_767
+
+Batches = Iterable[list[dict[str, Any]]]
+
+
+def check_output(path: Path, inputs: Iterable[str | Path | None], may_replace: bool, flag: str = "--output") -> None:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InputError(f"{flag} {path} must end in one of {', '.join(_SUFFIXES)}.")
+    check_is_no_input(path, inputs)
+    if path.is_dir() or (path.exists() and not may_replace):
+        raise InputError(f"{path} exists. Choose another {flag}, or add --overwrite to replace it.")
+
+
+def write_rows(path: Path, schema: pa.Schema, batches: Batches) -> None:
+    suffix = path.suffix.lower()
+    with written_whole(path) as partial:
+        if suffix == ".parquet":
+            _write_parquet(partial, schema, batches)
+        elif suffix == ".xlsx":
+            _write_workbook(partial, schema, batches)
+        else:
+            # JSON may hold half of a surrogate pair, which no encoding takes.
+            with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+                if suffix in (".csv", ".tsv"):
+                    _write_delimited(file, "," if suffix == ".csv" else "\t", schema, batches)
+                else:
+                    file.writelines(_as_json(row) + "\n" for batch in batches for row in batch)
+
+
+def _with_header(schema: pa.Schema, batches: Batches) -> Iterator[list[Any]]:
+    yield schema.names
+    for batch in batches:
+        yield from ([row.get(name) for name in schema.names] for row in batch)
+
+
+def _write_parquet(path: Path, schema: pa.Schema, batches: Batches) -> None:
+    texts = [column.name for column in schema if column.type == pa.string()]
+    with pq.ParquetWriter(path, schema) as parquet:
+        for batch in batches:
+            rows = [row | {name: _as_text(row[name]) for name in texts if row.get(name) is not None} for row in batch]
+            parquet.write_table(pa.Table.from_pylist(rows, schema))
+
+
+def _write_delimited(file: TextIO, separator: str, schema: pa.Schema, batches: Batches) -> None:
+    table, guarded = csv.writer(file, delimiter=separator), 0
+    for row in _with_header(schema, batches):
+        cells = ["" if value is None else _as_text(value) for value in row]
+        formulas = [bool(_FORMULA.match(cell)) for cell in cells]
+        table.writerow(f"'{cell}" if is_formula else cell for cell, is_formula in zip(cells, formulas, strict=True))
+        guarded += sum(formulas)
+    if guarded:
+        logger.warning(
+            f"Cells that a spreadsheet would run as formulas got a leading apostrophe: {guarded:,} in all. To keep "
+            "them as they are, write .xlsx, .jsonl or .parquet."
+        )
+
+
+def _write_workbook(path: Path, schema: pa.Schema, batches: Batches) -> None:
+    from openpyxl import Workbook
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
+
+    book = Workbook(write_only=True)
+    sheet = book.create_sheet()
+
+    def cell_of(value: Any, row: int) -> Any:
+        # A workbook's numbers have 15 digits.
+        if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 10**15):
+            return value
+        text = _as_text(value)
+        if row > _WORKBOOK_ROWS or len(text) > _WORKBOOK_LETTERS or ILLEGAL_CHARACTERS_RE.search(text):
+            raise InputError(
+                f"Row {row:,} does not fit a workbook, which holds {_WORKBOOK_ROWS:,} rows, {_WORKBOOK_LETTERS:,} "
+                "letters a cell, and no control characters. Write .csv or .parquet."
+            )
+        cell = WriteOnlyCell(sheet, text)
+        cell.data_type = "s"  # Or a leading `=` would make it a formula.
+        return cell
+
+    try:
+        for number, row in enumerate(_with_header(schema, batches)):
+            sheet.append([cell_of(value, number) for value in row])
+    finally:
+        book.save(path)  # It also removes the sheet's temporary file.
+
+
+def _as_json(value: Any) -> str:
+    def plain(other: Any) -> str:
+        return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
+
+    return json.dumps(value, ensure_ascii=False, default=plain)
+
+
+def _as_text(value: Any) -> str:
+    text = _as_json(value) if isinstance(value, bool | list | dict) else str(value)
+    return text.encode("utf-8", "backslashreplace").decode()

@@ -1,0 +1,213 @@
+"""Load a recipe's model, or build a small one."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import (
+    AutoConfig,
+    AutoTokenizer,
+    PreTrainedTokenizerFast,
+)
+
+from hf_calib.data.models import position_limit
+from hf_calib.errors import InputError, needs_extra
+from hf_calib.io.opening import read_text
+from hf_calib.run import ranks
+from hf_calib.run.options import ScratchOptions
+
+logger = logging.getLogger(__name__)
+
+AUTO_CLASSES = {
+    "seq2seq": "AutoModelForSeq2SeqLM",
+    "causal": "AutoModelForCausalLM",
+    "masked": "AutoModelForMaskedLM",
+    "speech": "AutoModelForSpeechSeq2Seq",
+    "text": "AutoModelForSequenceClassification",
+    "tags": "AutoModelForTokenClassification",
+    "image": "AutoModelForImageClassification",
+}
+_SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
+_SCRATCH_POSITIONS = 1024
+
+
+@contextmanager
+def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
+    """Turn a failure to load `name` into an error that names the flag to check.
+
+    Example:
+        with loading(name):
+            model = AutoModel.from_pretrained(name)
+    """
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = (str(error).strip() or repr(error)).splitlines()[0]
+        raise InputError(f"Cannot load {name} for this recipe: {reason} Check {flag}.") from None
+
+
+def load_model(kind: str, name: str, has_new_head: bool = False, **settings: Any) -> Any:
+    """`kind` is seq2seq, causal, masked, speech, or what a classifier reads: text, tags or image.
+
+    It warns if any weight was left random, other than those of a new head.
+
+    Example:
+        teacher = load_model("text", options.teacher_name_or_path, dtype=options.dtype)
+    """
+    with loading(name):
+        model, info = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
+            name, output_loading_info=True, **settings
+        )
+    random = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
+    if has_new_head:
+        random = [key for key in random if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if random:
+        logger.warning(
+            f"{name} has no weights for {len(random):,} parts of a {type(model).__name__}, such as {random[0]}, so "
+            "they start at random. Check that the model was made for this task."
+        )
+    return model
+
+
+def load_pretrained(name: str, kind: str, dtype: str) -> tuple[Any, Any]:
+    """The model and its tokenizer.
+
+    Example:
+        model, tokenizer = load_pretrained("google-t5/t5-small", "seq2seq", "float32")
+    """
+    return load_model(kind, name, dtype=dtype), load_tokenizer(name)
+
+
+def length_limit(model: Any, tokenizer: Any, flag: str, given: int | None, default: int) -> int:
+    """The given length or the default, within what the model has positions for.
+
+    Example:
+        limit = length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, 256)
+    """
+    limit = position_limit(model)
+    if limit is not None:
+        # RoBERTa's config counts two positions that it cannot use.
+        limit = min(limit, tokenizer.model_max_length) if limit - tokenizer.model_max_length == 2 else limit
+        if given and given > limit:
+            raise InputError(f"{flag} is {given}, but the model has positions for only {limit} tokens.")
+    return given or min(default, limit or default)
+
+
+def build_from_scratch(
+    kind: str, texts: Iterable[str], options: ScratchOptions, checkpoint: Path | None = None
+) -> tuple[Any, Any]:
+    """A small Transformer with tied embeddings, and a byte-level BPE tokenizer learned from `texts`.
+
+    A `checkpoint` brings its own tokenizer, since one that is learned again may number the tokens otherwise.
+
+    Example:
+        model, tokenizer = build_from_scratch("seq2seq", texts, options, run.checkpoint)
+    """
+
+    def as_json() -> str:
+        if checkpoint is None:
+            return _learn_tokenizer(texts, options.vocab_size, kind)
+        return read_text(checkpoint / "tokenizer.json")
+
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer.from_str(ranks.from_main(as_json)),
+        model_max_length=_SCRATCH_POSITIONS,
+        **_SPECIAL_TOKENS,
+    )
+    width, layers, heads, dropout = options.hidden_size, options.num_layers, 4, options.dropout
+    shapes: dict[str, dict[str, Any]] = {
+        "seq2seq": {
+            "model_type": "m2m_100",
+            "d_model": width,
+            "dropout": dropout,
+            "attention_dropout": 0.0,
+            **{f"{side}_layers": layers for side in ("encoder", "decoder")},
+            **{f"{side}_attention_heads": heads for side in ("encoder", "decoder")},
+            **{f"{side}_ffn_dim": 4 * width for side in ("encoder", "decoder")},
+            **{f"{side}_layerdrop": 0.0 for side in ("encoder", "decoder")},
+            "decoder_start_token_id": tokenizer.eos_token_id,
+        },
+        "causal": {
+            "model_type": "gpt2",
+            "n_embd": width,
+            "n_layer": layers,
+            "n_head": heads,
+            "resid_pdrop": dropout,
+            "embd_pdrop": dropout,
+            "attn_pdrop": 0.0,
+        },
+        "masked": {
+            "model_type": "distilbert",
+            "dim": width,
+            "hidden_dim": 4 * width,
+            "n_layers": layers,
+            "n_heads": heads,
+            "dropout": dropout,
+            "attention_dropout": 0.0,
+        },
+    }
+    config = AutoConfig.for_model(
+        **shapes[kind],
+        vocab_size=len(tokenizer),
+        max_position_embeddings=_SCRATCH_POSITIONS,
+        pad_token_id=tokenizer.pad_token_id,
+        eos_token_id=tokenizer.eos_token_id,
+        bos_token_id=None,
+    )
+    return getattr(transformers, AUTO_CLASSES[kind]).from_config(config), tokenizer
+
+
+def _learn_tokenizer(texts: Iterable[str], vocab_size: int, kind: str) -> str:
+    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), list(_SPECIAL_TOKENS.values())
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    settings: dict[str, Any] = {
+        "vocab_size": vocab_size,
+        "min_frequency": 2,
+        "initial_alphabet": alphabet,
+        "show_progress": False,
+    }
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=special, **settings))
+    if kind != "causal":
+        end = _SPECIAL_TOKENS["eos_token"]
+        tokenizer.post_processor = processors.TemplateProcessing(
+            f"$A {end}", special_tokens=[(end, special.index(end))]
+        )
+    return tokenizer.to_str()
+
+
+def with_lora(model: Any, kind: str, rank: int, target_modules: list[str] | None) -> Any:
+    """The model with a LoRA adapter, which alone is trained. `kind` is as for `load_model`.
+
+    Example:
+        model = with_lora(model, kind, options.lora_r, options.lora_target_modules)
+    """
+    with needs_extra("lora", "--use_lora"):
+        from peft import LoraConfig, get_peft_model
+    # GPT-2 stores its layers' weights transposed.
+    transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
+    config = LoraConfig(
+        task_type={"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind),
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=target_modules or "all-linear",
+        fan_in_fan_out=transposed,
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"Cannot add LoRA: {error}") from None
+
+
+def load_tokenizer(name: str) -> Any:
+    """With a clear error if there is none.
+
+    Example:
+        tokenizer = load_tokenizer(name)
+    """
+    with loading(name):
+        return AutoTokenizer.from_pretrained(name)

@@ -1,0 +1,85 @@
+"""Working as one of several processes. With one process, everything here is a plain call."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor, nn
+
+from hf_calib.errors import InputError, StorageError, TrainingError
+
+T = TypeVar("T")
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def from_all(value: T) -> list[T]:
+    if not is_distributed():
+        return [value]
+    values: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Wait for all ranks, and raise on each if any failed, so that none is left waiting. No collectives inside."""
+    try:
+        yield
+    except Exception as error:
+        kind = next((kind for kind in (InputError, StorageError, TrainingError) if isinstance(error, kind)), None)
+        from_all((kind, str(error)) if kind else (RuntimeError, repr(error)))
+        raise
+    for rank, failure in enumerate(from_all(None)):
+        if failure:
+            raise failure[0](f"{failure[1]} (On rank {rank}.)")
+
+
+def from_main(compute: Callable[[], T]) -> T:
+    """Compute on the first rank alone, and give every rank the result or the error."""
+    result: Any = None
+    with failing_together():
+        if not is_distributed() or dist.get_rank() == 0:
+            result = compute()
+    return from_all(result)[0]
+
+
+def summed(values: Tensor) -> Tensor:
+    """Over all ranks, in place."""
+    if is_distributed():
+        dist.all_reduce(values)
+    return values
+
+
+def check_launch(args: Any) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if launched > 1 and args.world_size == 1:
+        raise InputError(
+            f"{launched} processes were launched, but they did not connect: each would train a separate copy and "
+            f"overwrite the others in {args.output_dir}. Without GPUs, add --use_cpu (use_cpu=True in the arguments)."
+        )
+
+
+def share_batch_statistics(model: nn.Module) -> None:
+    """Give every rank the first one's BatchNorm statistics, which are the ones that get saved."""
+    if is_distributed():
+        for module in model.modules():
+            if getattr(module, "track_running_stats", False):
+                for buffer in module.buffers(recurse=False):
+                    dist.broadcast(buffer, 0)
+
+
+def shares_gradients(model: nn.Module) -> bool:
+    """Whether a wrapper around the model, other than that of `torch.compile`, keeps the ranks in step."""
+    return extract_model_from_parallel(model, keep_torch_compile=False) is not getattr(model, "_orig_mod", model)
+
+
+def merged_in_order(rows: dict[int, T]) -> list[T]:
+    """Every rank's rows, by their numbers."""
+    merged = {number: row for part in from_all(rows) for number, row in part.items()}
+    return [merged[number] for number in sorted(merged)]

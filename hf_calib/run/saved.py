@@ -1,0 +1,158 @@
+"""A finished run's model, loaded as what it was saved as. It is a `Scorer`."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from accelerate.utils import send_to_device
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoTokenizer, GenerationConfig
+
+from hf_calib.calibration.record import Record
+from hf_calib.calibration.repairs.base import Repair
+from hf_calib.data.batching import in_batches
+from hf_calib.data.models import base_model, is_seq2seq, is_speech_model
+from hf_calib.errors import InputError, needs_extra
+from hf_calib.io.atomic import read_json
+from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.metrics.scores import Scores, score
+from hf_calib.modeling import generation
+from hf_calib.modeling.behaviour import without_labels
+from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
+from hf_calib.modeling.folding import with_fold_of
+from hf_calib.reporting.results import Results
+from hf_calib.run.inference import local_folder
+from hf_calib.run.scorer import RowLogits, ScoredRows
+
+_ADAPTER_CLASSES = {
+    "CAUSAL_LM": "AutoPeftModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoPeftModelForSeq2SeqLM",
+    "SEQ_CLS": "AutoPeftModelForSequenceClassification",
+}
+
+
+def open_run(name: str | Path) -> Results:
+    """The quick part: find the run, and read its record and results."""
+    folder = local_folder(name)
+    if Record.find(folder) is None:
+        raise InputError(
+            f"{name} has no calibration.json, so it is no finished run. To calibrate a model from elsewhere, give "
+            "it to a recipe as --model_name_or_path, with --do_train false and --validation_file."
+        )
+    return Results.load(folder, splits=("validation", "reserved"))
+
+
+@dataclass
+class SavedModel:
+    """`processing_class` is None where none was saved. `collator` is its task's, and is set before it is run."""
+
+    record: Record
+    model: Any
+    processing_class: Any
+    collator: Any = None
+    batch_size: int = 16
+    train_dataset: Any = None
+
+    @classmethod
+    def load(cls, folder: Path) -> "SavedModel":
+        record = Record.load(folder)
+        is_adapter = (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists()
+        try:
+            model = _adapted(folder, record) if is_adapter else load_saved_weights(folder)
+            processor = _processor(folder, model)
+        except (OSError, ValueError, AttributeError, TypeError, SafetensorError) as error:
+            reason = (str(error).strip() or repr(error)).splitlines()[0]
+            raise InputError(f"Cannot load the model in {folder} with stock Transformers: {reason}") from None
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        return cls(with_fold_of(model, record), model.to(device).eval(), processor)
+
+    def batch(self, rows: Sequence[Any]) -> dict[str, Any]:
+        """Without labels, on the model's device and in its precision."""
+        batch = send_to_device(without_labels(self.collator(list(rows))), self.model.device)
+        return {
+            name: value.to(self.model.dtype) if value.is_floating_point() else value for name, value in batch.items()
+        }
+
+    def map_batches(
+        self, compute: Callable[[list[Any]], Iterable[Any]], rows: Sequence[Any], lengths: Sequence[int]
+    ) -> list[Any]:
+        outputs: dict[int, Any] = {}
+        with torch.no_grad(), fast_cpu_kernels(self.model):
+            for numbers in in_batches(np.argsort(lengths, kind="stable"), self.batch_size):
+                outputs.update(zip(numbers, compute([rows[number] for number in numbers]), strict=True))
+        return [outputs[number] for number in range(len(rows))]
+
+    def predict_logits(self, dataset: Any, metric_key_prefix: str = "test") -> RowLogits:
+        def logits(rows: list[Any]) -> np.ndarray:
+            return self.model(**self.batch(rows)).logits.cpu().double().numpy()
+
+        return RowLogits(
+            self.map_batches(logits, dataset, [len(row.get("input_ids", ())) for row in dataset]), None, {}
+        )
+
+    @torch.no_grad()
+    def score_rows(
+        self,
+        dataset: Any,
+        metric_key_prefix: str = "test",
+        *,
+        repair: Repair | None = None,
+        generate: bool | None = None,
+        collator: Any = None,
+        **generation_options: Any,
+    ) -> ScoredRows:
+        """It generates for all rows as one batch. It scores a row at a time, so that only its logits are in memory."""
+        with fast_cpu_kernels(self.model):
+            if generate:
+                pad = generation.padding_token(self.processing_class, self.model)
+                options = generation_options | {"pad_token_id": pad}
+                return ScoredRows(
+                    {}, generation.generate(self.model, self.batch(dataset), options, pad).cpu().numpy(), []
+                )
+            batches = ((collator or self.collator)([dataset[row]]) for row in range(len(dataset)))
+            return ScoredRows({}, None, [self._scores(batch, repair or Repair()) for batch in batches])
+
+    def _scores(self, batch: Mapping[str, Any], repair: Repair) -> Scores:
+        inputs = replace(self, collator=lambda rows: rows[0]).batch([batch])
+        logits, labels = self.model(**inputs).logits[0], batch["labels"][0].to(self.model.device)
+        if not is_seq2seq(self.model):
+            logits, labels = logits[:-1], labels[1:]
+        is_target = labels != IGNORE_INDEX
+        return score(repair.apply_to_tensor(logits[is_target].float()), labels[is_target])
+
+
+def load_saved_weights(folder: Path) -> Any:
+    architecture = (AutoConfig.from_pretrained(folder).architectures or ["AutoModel"])[0]
+    return getattr(transformers, architecture).from_pretrained(folder, dtype="auto")
+
+
+def _processor(folder: Path, model: Any) -> Any:
+    if is_speech_model(model):
+        return AutoProcessor.from_pretrained(folder)
+    if (folder / "tokenizer_config.json").is_file():
+        return AutoTokenizer.from_pretrained(folder)
+    return AutoImageProcessor.from_pretrained(folder) if (folder / "preprocessor_config.json").is_file() else None
+
+
+def _adapted(folder: Path, record: Record) -> Any:
+    with needs_extra("lora", f"The adapter in {folder}"):
+        import peft
+    settings, head = read_json(folder / "adapter_config.json"), {}
+    if not settings.get("base_model_name_or_path"):
+        raise InputError(
+            f"{folder} holds an adapter, and does not say for which model. Name it as base_model_name_or_path in "
+            "adapter_config.json."
+        )
+    if settings.get("task_type") == "SEQ_CLS" and (names := record.task.get("classes")):
+        numbers = {name: label for label, name in enumerate(names)}
+        head = {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
+    loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
+    model = loader.from_pretrained(str(folder), dtype=torch.float32, **head)
+    if "generation" in record.task:
+        model.generation_config = GenerationConfig.from_dict(record.task["generation"])
+        base_model(model).generation_config = model.generation_config
+    return model

@@ -1,0 +1,183 @@
+"""A recipe's training, validation and test data."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+
+from hf_calib.calibration.sets import check_enough_rows
+from hf_calib.errors import InputError
+from hf_calib.io.columns import Layout
+from hf_calib.io.files import load_hub_dataset, numbered, read_table, select_columns, without_blank_rows
+from hf_calib.metrics.leakage import repeated_rows, row_key
+from hf_calib.run.fitting import halves
+from hf_calib.run.options import RecipeOptions
+from hf_calib.run.sharing import made_once
+
+logger = logging.getLogger(__name__)
+
+Splits = dict[str, Dataset]
+SAMPLE_NAME = "the bundled English-German sample (model-written)"
+SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
+_SAMPLE_SPLIT_SHARE = 0.25
+
+
+def bundled_sample(layouts: Sequence[Layout]) -> Splits:
+    return in_three(read_table(sample_file("everyday_en_de.tsv", SAMPLE_NAME), layouts))
+
+
+def sample_file(name: str, description: str) -> Path:
+    logger.info(f"No data was given, so this run uses {description}.")
+    return Path(str(files("hf_calib.data") / "samples" / name))
+
+
+def in_three(rows: Dataset) -> Splits:
+    """A sample's splits. Its file goes topic by topic, and each split should have them all."""
+    size = round(_SAMPLE_SPLIT_SHARE * len(rows))
+    parts = np.split(np.random.default_rng(0).permutation(len(rows)), [-2 * size, -size])
+    return {name: rows.select(part) for name, part in zip(SPLIT_NAMES, parts, strict=True)}
+
+
+def read_splits(
+    options: RecipeOptions,
+    layouts: Sequence[Layout],
+    read_file: Callable[[Path], Dataset],
+    may_be_blank: str = "",
+) -> Splits:
+    """The text columns of each split that was given, without blank rows."""
+
+    def selected(rows: Dataset, where: str) -> Dataset:
+        table = select_columns(rows, layouts, where, keeps_others=True)
+        return numbered(table) if may_be_blank else table
+
+    def read() -> Splits:
+        if not options.dataset_name:
+            return {
+                name: without_blank_rows(read_file(path), path, may_be_blank)
+                for name, path in given_files(options).items()
+            }
+        where = {name: (f"{options.dataset_name} ({name})", rows) for name, rows in hub_splits(options).items()}
+        return {
+            name: without_blank_rows(selected(rows, label), label, may_be_blank)
+            for name, (label, rows) in where.items()
+        }
+
+    return made_once(read)
+
+
+def tokenised(splits: Splits, tokenise: Callable[[Dataset, str], Dataset]) -> Splits:
+    """`tokenise` gets each split's rows and its name."""
+    return made_once(lambda: {name: tokenise(rows, name) for name, rows in splits.items()})
+
+
+def given_files(options: RecipeOptions) -> dict[str, Path]:
+    paths = {"train": options.train_file, "validation": options.validation_file, "test": options.test_file}
+    return {name: Path(path).expanduser() for name, path in paths.items() if path}
+
+
+def hub_splits(options: RecipeOptions) -> Splits:
+    found = load_hub_dataset(str(options.dataset_name), options.dataset_config_name)
+    chosen = {ours: next((name for name in names if name in found), None) for ours, names in SPLIT_NAMES.items()}
+    if not any(chosen.values()):
+        raise InputError(f"{options.dataset_name} has no train, validation or test split. Found: {', '.join(found)}.")
+    return {ours: found[name] for ours, name in chosen.items() if name}
+
+
+def check_not_empty(splits: Splits, options: RecipeOptions) -> None:
+    for name, rows in splits.items():
+        if not len(rows):
+            raise InputError(
+                f"The {name} split is empty: {given_files(options).get(name, options.dataset_name)} has no usable rows."
+            )
+
+
+def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool = False) -> Splits:
+    """Hold out validation rows if need be, apply the limits, and drop the splits that the run will not use.
+
+    With `keep_order` the rows are running text, so the held-out ones are the last.
+    """
+    check_not_empty(splits, options)
+    if args.do_train and "train" not in splits:
+        raise InputError("There is no training data. Give --train_file, or --do_train false to only measure.")
+    if args.do_train and args.do_eval and "validation" not in splits:
+        splits = splits | _hold_out(splits["train"], keep_order)
+    limits = {
+        "train": options.max_train_samples,
+        "validation": options.max_eval_samples,
+        "test": options.max_predict_samples,
+    }
+    used = {
+        "train": args.do_train or args.smoothing_prior != "uniform" or args.class_weights == "balanced",
+        "validation": args.do_eval or args.eval_strategy != "no",
+        "test": args.do_predict,
+    }
+    arranged = {
+        name: splits[name].select(range(min(len(splits[name]), limits[name] or len(splits[name]))))
+        for name in SPLIT_NAMES
+        if name in splits and used[name]
+    }
+    if not args.do_train and not arranged.keys() - {"train"}:
+        raise InputError("There is nothing to do. Give --validation_file or --test_file to measure, or train.")
+    if options.wants_guarantee:
+        arranged = _with_reserved_rows(arranged, options)
+    return arranged
+
+
+def _with_reserved_rows(splits: Splits, options: RecipeOptions) -> Splits:
+    """A guarantee needs rows that play no part in steering ε, picking the checkpoint or fitting the repair."""
+    if len(splits.get("validation", ())) < 2:
+        raise InputError("A guarantee is set on validation data. Give --validation_file.")
+    fitting, reserved = halves(len(splits["validation"]))
+    if options.coverage is not None:
+        check_enough_rows(len(reserved), options.coverage)
+    logger.info(f"{len(reserved):,} of the validation rows are kept apart, to set the guarantees on.")
+    return splits | {
+        "validation": splits["validation"].select(fitting),
+        "reserved": splits["validation"].select(reserved),
+    }
+
+
+def _hold_out(rows: Dataset, keep_order: bool) -> Splits:
+    if len(rows) < 2:
+        raise InputError("One training row is too few to hold out a validation split. Give --validation_file.")
+    size = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(rows))))
+    # Not the run's seed: runs that are compared must be validated on the same rows.
+    order = np.arange(len(rows)) if keep_order else np.random.default_rng(0).permutation(len(rows))
+    logger.info(f"No validation data was given, so {size:,} of the {len(rows):,} training rows are held out.")
+    return {"train": rows.select(np.sort(order[:-size])), "validation": rows.select(np.sort(order[-size:]))}
+
+
+def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> dict[str, int]:
+    """Count the measured rows whose input is also trained on. Short lines, such as headings, repeat innocently."""
+
+    def keys(rows: Dataset) -> Iterator[bytes | None]:
+        for batch in rows.select_columns(column).with_format("arrow").iter(10_000):
+            for cell in batch[column].to_pylist():
+                cell = cell["bytes"] or Path(cell["path"]).read_bytes() if isinstance(cell, dict) else cell
+                yield None if least_words and len(cell.split()) < least_words else row_key(cell)
+
+    counts = {}
+    for name in (name for name in ("validation", "test") if name in splits and "train" in splits):
+        repeated = repeated_rows(filter(None, keys(splits["train"])), list(keys(splits[name])))
+        counts[f"{name}_rows_also_in_train"] = len(repeated)
+        if repeated:
+            logger.warning(
+                f"Leakage: {len(repeated):,} of the {len(splits[name]):,} {name} rows have {what} that also occurs in "
+                f"training, the first of them row {repeated[0] + 1:,}. Such rows flatter the figures."
+            )
+    return counts
+
+
+def with_labels(rows: Dataset, name: str) -> Dataset | None:
+    """None for a split that has no labels at all, as a Hub dataset's test split often does."""
+    blank = [not (label and label.strip()) for label in rows["label"][:]]
+    if any(blank) and (name == "train" or not all(blank)):
+        raise InputError(f"{rows['input'][blank.index(True)]} has no label. Give it one, or remove it.")
+    if any(blank):
+        logger.warning(f"The {name} split has no labels, so it is not measured.")
+    return None if any(blank) else rows

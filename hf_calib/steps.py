@@ -1,0 +1,8 @@
+"""The steps that a recipe is made of: reading data, loading a model, and the run itself.
+
+`steps.pyi` lists them. Each is imported on first use, so a recipe's `--help` waits for none.
+"""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub("hf_calib", __file__)

@@ -1,1 +1,0 @@
-"""Writing to disk so that nothing is lost: whole files, and a run's folder."""

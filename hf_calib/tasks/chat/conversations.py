@@ -1,0 +1,115 @@
+"""Conversations, from rows of `messages`, of ShareGPT or of Alpaca."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+
+from hf_calib.errors import InputError
+from hf_calib.io.delimited import plain_name
+from hf_calib.io.json_rows import nested_cell
+from hf_calib.io.run_predictions import OTHER_COLUMN
+
+MESSAGE_NAMES = ("messages", "conversations", "conversation")
+_ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "model": "assistant",
+    "bot": "assistant",
+    "observation": "tool",
+}
+_READ_BESIDE = ("system", "input", "context", "history", "tools")
+
+
+class Chat(NamedTuple):
+    """As a chat template takes it."""
+
+    messages: list[dict[str, Any]]
+    tools: list[Any] | None = None
+
+    def before_last_answer(self) -> "Chat":
+        return self._replace(messages=self.messages[:-1]) if self.messages[-1]["role"] == "assistant" else self
+
+    @classmethod
+    def from_text(cls, text: str) -> "Chat":
+        return cls(*json.loads(text))
+
+    @property
+    def words(self) -> str:
+        return "\n".join(message["content"] for message in self.messages)
+
+
+def chat_of(cell: Any, others: Mapping[str, Any], answer: str | None = None) -> Chat:
+    """`cell` holds the turns, or an instruction as text. `others` has the row's other cells."""
+    beside = {plain_name(name): value for name, value in others.items() if value and str(value).strip()}
+    turns = nested_cell(cell) if answer is None else None
+    if isinstance(turns, list) and (not isinstance(cell, str) or all(isinstance(turn, dict) for turn in turns)):
+        messages = [_message(turn) for turn in turns]
+    elif isinstance(cell, str):
+        messages = [*_history(beside.get("history"))]
+        given = [str(beside[name]) for name in ("input", "context") if name in beside]
+        messages.append({"role": "user", "content": "\n\n".join([cell, *given])})
+        messages += [] if answer is None else [{"role": "assistant", "content": answer}]
+    else:
+        raise InputError("it is neither text nor a list of turns")
+    if not messages:
+        raise InputError("it has no turns")
+    if "system" in beside and messages[0]["role"] != "system":
+        messages.insert(0, {"role": "system", "content": str(beside["system"])})
+    return Chat(messages, nested_cell(beside.get("tools")) or None)
+
+
+def _history(cell: Any) -> list[dict[str, Any]]:
+    pairs = nested_cell(cell) or []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise InputError("its history is no list of pairs of a question and an answer")
+    return [
+        {"role": role, "content": str(text)}
+        for pair in pairs
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
+
+
+def _message(turn: Any) -> dict[str, Any]:
+    if not isinstance(turn, dict):
+        raise InputError(f"the turn {str(turn)[:40]!r} is no object with a role and a content")
+    turn = {name.casefold(): value for name, value in turn.items() if value is not None}
+    speaker = str(turn.pop("role", None) or turn.pop("from", "")).strip().casefold()
+    content = turn.pop("content", turn.pop("value", "" if turn.get("tool_calls") else None))
+    if speaker not in _ROLES:
+        raise InputError(f"a turn has the role {speaker!r}, and not system, user, assistant or tool")
+    if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
+        content = "".join(part.get("text") or "" for part in content)
+    if not isinstance(content, str | int | float):
+        raise InputError(f"a turn of the {_ROLES[speaker]} has no text as its content")
+    return turn | {"role": _ROLES[speaker], "content": str(content)}
+
+
+def is_chat(rows: Dataset) -> bool:
+    return bool({"messages", "instruction"} & {*rows.column_names})
+
+
+def as_chats(rows: Dataset, where: str) -> Dataset:
+    """With the column `chat`, for `Chat.from_text`, and `prompt`, which is what comes before the last answer."""
+    others = [name for name in rows.column_names if name.startswith(OTHER_COLUMN)]
+    read = [name for name in others if plain_name(name.removeprefix(OTHER_COLUMN)) in _READ_BESIDE]
+
+    def converted(row: dict[str, Any], number: int) -> dict[str, str]:
+        beside = {name.removeprefix(OTHER_COLUMN): row[name] for name in read}
+        try:
+            if "messages" in row and not isinstance(nested_cell(row["messages"]), list):
+                raise InputError("it is no list of turns")
+            chat = chat_of(row.get("messages") or row["instruction"], beside, row.get("output"))
+            if all(message["role"] != "assistant" for message in chat.messages):
+                raise InputError("the assistant never speaks in it")
+            if chat.messages[0]["role"] == "assistant":
+                raise InputError("the assistant speaks first, with nothing to answer")
+        except InputError as error:
+            raise InputError(f"{where}, conversation {number + 1:,}: {error}. Mend it, or remove it.") from None
+        return {"chat": json.dumps(chat), "prompt": chat.before_last_answer().words}
+
+    dropped = [name for name in rows.column_names if name in read or name not in others]
+    return rows.map(converted, with_indices=True, remove_columns=dropped)

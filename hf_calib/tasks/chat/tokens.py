@@ -1,0 +1,189 @@
+"""Tokenise conversations with a model's chat template, and find the assistant's turns among the tokens.
+
+Few templates mark those turns. For the others, a turn starts where the prompt for it ends, as in generating, and ends
+where the conversation up to that turn does.
+"""
+
+import logging
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from datasets import Dataset
+from jinja2 import TemplateError
+from transformers import AutoTokenizer
+
+from hf_calib.data.text import check_known_targets, mapped
+from hf_calib.errors import InputError
+from hf_calib.io.opening import read_text, require_file
+from hf_calib.run.models import loading
+from hf_calib.tasks.chat.conversations import Chat
+
+logger = logging.getLogger(__name__)
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """How many tokens they start with alike."""
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+class ChatTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        if not tokenizer.chat_template:
+            raise InputError(
+                "The data holds conversations, and the model has no chat template to write them with. Choose a model "
+                "that was tuned for chat, often named Instruct, or give --chat_template."
+            )
+        self.tokenizer = tokenizer
+        self._has_markers = bool(re.search(r"\{%-?\s*generation\s*-?%\}", tokenizer.get_chat_template()))
+
+    def _applied(self, chat: Chat, **options: Any) -> Any:
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat.messages, tools=chat.tools, return_dict=True, tokenizer_kwargs={"verbose": False}, **options
+            )
+        except (TemplateError, TypeError) as error:
+            raise InputError(f"the model's chat template refuses it ({error})") from None
+
+    def tokens(self, chat: Chat, asks_for_answer: bool = False) -> list[int]:
+        return list(self._applied(chat, add_generation_prompt=asks_for_answer)["input_ids"])
+
+    @cached_property
+    def closings(self) -> list[list[int]]:
+        """What follows the assistant's words: in the middle of a conversation, and at its end."""
+
+        def after_answer(*later: dict[str, str]) -> list[int]:
+            first, second = (
+                self.tokens(Chat([{"role": "user", "content": "a"}, {"role": "assistant", "content": word}, *later]))
+                for word in "bc"
+            )
+            return first[len(first) - _shared(first[::-1], second[::-1]) :]
+
+        middle, last = after_answer({"role": "user", "content": "d"}), after_answer()
+        return [middle[: _shared(middle, last) or 1], last]
+
+    @cached_property
+    def end_token(self) -> int | None:
+        """The token with which the model ends its turn. For GLM, that is the one that opens the user's."""
+        closing = self.closings[1] or self.closings[0]
+        return next((token for token in closing if token in self.tokenizer.added_tokens_decoder), None)
+
+    def with_mask(self, chat: Chat) -> tuple[list[int], np.ndarray]:
+        """The tokens, and which of them the assistant writes, the end of each turn included."""
+        skips_turns = any(message.get("weight") == 0 for message in chat.messages)
+        tokens, mask = self._marked(chat) if self._has_markers and not skips_turns else self._found(chat)
+        if mask[-1] and not self.closings[1] and self.end_token not in (None, tokens[-1]):
+            tokens, mask = [*tokens, self.end_token], np.append(mask, False)
+        # Some templates leave the end of a turn outside it, and the model would never learn to stop.
+        for end in np.flatnonzero(mask[:-1] & ~mask[1:]) + 1:
+            mask[end] = tokens[end] == self.end_token != tokens[end - 1]
+        return tokens, mask
+
+    def _marked(self, chat: Chat) -> tuple[list[int], np.ndarray]:
+        encoded = self._applied(chat, return_assistant_tokens_mask=True)
+        return list(encoded["input_ids"]), np.array(encoded["assistant_masks"], bool)
+
+    def _found(self, chat: Chat) -> tuple[list[int], np.ndarray]:
+        tokens = self.tokens(chat)
+        mask = np.zeros(len(tokens), bool)
+        for turn, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                start = self._start(chat, turn, tokens)
+                mask[start : start + self._own_length(tokens[start : self._end(chat, turn, tokens, start)])] = True
+        return tokens, mask
+
+    def _own_length(self, turn: list[int]) -> int:
+        """Without the opening of the next turn, which some templates add whether asked to or not."""
+        if self.end_token not in turn:
+            return len(turn)
+        end = len(turn) - turn[::-1].index(self.end_token)
+        rest = self.tokenizer.decode(turn[end:]).replace(self.tokenizer.eos_token or "", "")
+        return end if rest.strip() else len(turn)
+
+    def _start(self, chat: Chat, turn: int, tokens: list[int]) -> int:
+        earlier = chat._replace(messages=chat.messages[:turn])
+        prompt = self.tokens(earlier, asks_for_answer=True)
+        start = _shared(prompt, tokens)
+        # A prompt's last tokens may merge with the answer's first, or open a thought that the data does not have.
+        if start == len(prompt) or _shared(prompt, self.tokens(earlier)) < start:
+            return start
+        # The template writes earlier turns otherwise once more follow. So see where other words would first show.
+        changed = [
+            [*chat.messages[:turn], chat.messages[turn] | {"content": word}, *chat.messages[turn + 1 :]]
+            for word in "bc"
+        ]
+        return min(_shared(self.tokens(chat._replace(messages=messages)), tokens) for messages in changed)
+
+    def _end(self, chat: Chat, turn: int, tokens: list[int], start: int) -> int:
+        so_far = self.tokens(chat._replace(messages=chat.messages[: turn + 1]))
+        if tokens[: len(so_far)] == so_far and len(so_far) > start:
+            return len(so_far)
+        closing = self.closings[0]
+        ends = (
+            place for place in range(start, len(tokens)) if closing and tokens[place : place + len(closing)] == closing
+        )
+        end = next(ends, None)
+        if end is None or (chat.messages[turn].get("tool_calls") and not self._ends_as_usual(so_far)):
+            raise InputError(
+                "the end of the assistant's turn cannot be found. Give a --chat_template with {% generation %} markers"
+            )
+        return end + len(closing)
+
+    def _ends_as_usual(self, tokens: list[int]) -> bool:
+        return tokens[-len(self.closings[1]) :] == self.closings[1]
+
+
+def tokenise_chats(rows: Dataset, name: str, chats: ChatTokenizer, block_size: int) -> Dataset:
+    """A long conversation loses its end. One whose answer is cut away stays, with nothing to learn or to measure."""
+
+    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
+        columns: dict[str, list[Any]] = {"input_ids": [], "assistant_masks": [], "cut": [], "needs": []}
+        for text in batch["chat"]:
+            chat = Chat.from_text(text)
+            try:
+                tokens, mask = chats.with_mask(chat)
+            except InputError as error:
+                raise InputError(f"{name}, the conversation that starts {chat.words[:60]!r}: {error}.") from None
+            cells = (tokens[:block_size], mask[:block_size].astype(int), len(tokens) > block_size)
+            for column, cell in zip(
+                columns.values(), (*cells, len(tokens) * (not mask[:block_size].any())), strict=True
+            ):
+                column.append(cell)
+        return columns
+
+    encoded = mapped(rows, encode, name, "conversations", f"limit: {block_size} tokens")
+    needs = np.array(encoded["needs"][:])
+    if needs.any():
+        fault = (
+            f"{name}: in {np.count_nonzero(needs):,} of the {len(needs):,} conversations the answer is cut away, the "
+            f"first of them number {np.flatnonzero(needs)[0] + 1:,}. To keep them, give --block_size {needs.max()}."
+        )
+        if np.count_nonzero(needs) > len(needs) / 2:
+            raise InputError(fault)
+        logger.warning(f"{fault} They count for nothing in this run.")
+    check_known_targets(encoded, "assistant_masks", chats.tokenizer, f"{name} answers")
+    return encoded.remove_columns("needs")
+
+
+def set_up_for_chat(model: Any, tokenizer: Any, template: str | None) -> ChatTokenizer:
+    """`template` is a Jinja file, or another model to take it from. The model will stop at the end of its turn.
+
+    Example:
+        set_up_for_chat(model, tokenizer, options.chat_template)
+    """
+    if template is not None and (Path(template).is_file() or template.endswith((".jinja", ".j2"))):
+        require_file(Path(template))
+        tokenizer.chat_template = read_text(Path(template), "utf-8")
+    elif template is not None:
+        with loading(template, "--chat_template"):
+            tokenizer.chat_template = AutoTokenizer.from_pretrained(template).chat_template
+    chats, ends = ChatTokenizer(tokenizer), model.generation_config.eos_token_id
+    ends = [] if ends is None else ends if isinstance(ends, list) else [ends]
+    if chats.end_token is None:
+        logger.warning("This chat template ends a turn with no token of the model's own, so it may not learn to stop.")
+    elif chats.end_token not in ends:
+        model.generation_config.eos_token_id = [*ends, chats.end_token]
+    return chats

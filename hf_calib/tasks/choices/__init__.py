@@ -1,0 +1,1 @@
+"""Questions with choices, answered by a language model."""

@@ -1,0 +1,161 @@
+"""Questions with choices, and which choice is right."""
+
+import re
+import string
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from datasets import Dataset
+
+from hf_calib.errors import InputError
+from hf_calib.io import files
+from hf_calib.io.columns import LastResort, Layout, names_for
+from hf_calib.io.delimited import plain_name
+from hf_calib.io.json_rows import nested_cell
+from hf_calib.io.labels import class_key
+from hf_calib.io.run_predictions import OTHER_COLUMN
+from hf_calib.run.options import RecipeOptions
+from hf_calib.run.splits import Splits, read_splits, sample_file
+
+LETTERS = string.ascii_uppercase
+QUESTION_NAMES, CHOICES_NAMES = ("question", "query", "prompt"), ("choices", "options", "endings")
+ANSWER_NAMES = ("answer", "answerKey", "answer_index", "label", "gold")
+QUESTIONS_NAME = "the bundled sample of everyday questions (model-written)"
+_ONE_CHOICE = re.compile(r"([a-z])|(?:choice|option)[ _]?([a-z]|\d+)")
+
+
+class Question(NamedTuple):
+    """`keys` are the names that the file gives its choices, if any."""
+
+    text: str
+    choices: list[str]
+    keys: Sequence[str] = ()
+
+
+def choice_columns(names: Sequence[str]) -> list[str]:
+    """Those named A, B, C… or choice_1, choice_2…, in order. A stray letter, such as `x`, is none of them."""
+    places = {}
+    for name in names:
+        if found := _ONE_CHOICE.fullmatch(plain_name(name)):
+            mark = found[1] or found[2]
+            places[int(mark) if mark.isdigit() else LETTERS.index(mark.upper())] = name
+    first = 0 if 0 in places else 1
+    count = next(count for count in range(len(places) + 1) if first + count not in places)
+    return [places[first + place] for place in range(count)]
+
+
+def question_of(text: Any, cells: Mapping[str, Any], list_names: Sequence[str] = CHOICES_NAMES) -> Question:
+    """`cells` has a list of the choices, or a column for each."""
+    wanted = {*map(plain_name, list_names)}
+    keys: Any = ()
+    if lists := [cell for name, cell in cells.items() if plain_name(name) in wanted]:
+        choices = nested_cell(lists[0])
+        if isinstance(choices, dict):  # As in ARC, or with a key for each.
+            is_arc = isinstance(choices.get("text"), list)
+            keys, choices = (
+                (choices.get("label", ()), choices["text"]) if is_arc else zip(*choices.items(), strict=True)
+            )
+        if not isinstance(choices, list | tuple):
+            raise InputError('its choices are no list, such as ["yes", "no"]')
+    else:
+        choices = [cells[name] for name in choice_columns(list(cells))]
+    if any(isinstance(choice, list | dict) for choice in choices):
+        raise InputError("a choice is not text")
+    texts = ["" if choice is None else str(choice).strip() for choice in choices]
+    while texts and not texts[-1]:
+        texts.pop()
+    if not 2 <= len(texts) <= len(LETTERS):
+        raise InputError(
+            f"it has {len(texts)} choices, and needs 2 to {len(LETTERS)}: a list under {list_names[0]!r}, or the "
+            "columns A, B, C and so on"
+        )
+    if not all(texts):
+        raise InputError(f"its choice {LETTERS[texts.index('')]} is blank")
+    return Question(str(text).strip(), texts, [str(key) for key in keys])
+
+
+def _place(names: Sequence[str], answer: str) -> int | None:
+    places = [place for place, name in enumerate(names) if class_key(name) == class_key(answer)]
+    return places[0] if places else None
+
+
+ANSWER_FORMATS: dict[str, Callable[[Question, str], int | None]] = {
+    "key": lambda question, answer: _place(question.keys[: len(question.choices)], answer),
+    "letter": lambda question, answer: _place(LETTERS[: len(question.choices)], answer.strip("(). ")),
+    "from_0": lambda question, answer: _place([*map(str, range(len(question.choices)))], answer),
+    "from_1": lambda question, answer: _place([*map(str, range(1, len(question.choices) + 1))], answer),
+    "text": lambda question, answer: _place(question.choices, answer),
+}
+
+
+def as_questions(rows: Dataset, where: str, answer_format: str | None) -> Dataset:
+    """With the columns `question`, `choices` and `label`, which counts from 0. Each format is tried on all rows."""
+    others = [name for name in rows.column_names if name.startswith(OTHER_COLUMN)]
+    plain = {name.removeprefix(OTHER_COLUMN): name for name in others}
+    read = (
+        {"choices": "choices"}
+        if "choices" in rows.column_names
+        else {name: plain[name] for name in choice_columns(list(plain))}
+    )
+    questions = []
+    for number, row in enumerate(rows, 1):
+        try:
+            questions.append(question_of(row["question"], {name: row[column] for name, column in read.items()}))
+        except InputError as error:
+            raise InputError(f"{where}, question {number:,}: {error}. Mend it, or remove it.") from None
+    labels = _labels(questions, rows["answer"][:], where, answer_format)
+    kept = {name: rows[name][:] for name in others if name not in read.values()}
+    columns = {"question": [each.text for each in questions], "choices": [each.choices for each in questions]}
+    return Dataset.from_dict(columns | {"label": labels} | kept)
+
+
+def _labels(questions: list[Question], answers: list[str], where: str, answer_format: str | None) -> list[int | None]:
+    formats = [answer_format] if answer_format else list(ANSWER_FORMATS)
+    readings = {name: list(map(ANSWER_FORMATS[name], questions, answers)) for name in formats}
+    whole = {name: labels for name, labels in readings.items() if None not in labels}
+    if not whole:
+        name = min(readings, key=lambda name: readings[name].count(None))
+        row = readings[name].index(None)
+        raise InputError(
+            f"{where}, question {row + 1:,}: the answer {answers[row][:40]!r} names none of its "
+            f"{len(questions[row].choices)} choices. Give every answer alike: as a letter, a number, or the "
+            "choice's text."
+        )
+    first, *rest = whole
+    if first != "key" and (rivals := [name for name in rest if whole[name] != whole[first]]):
+        raise InputError(
+            f"The answers of {where} can be read in two ways. Give --answer_format {first} or --answer_format "
+            f"{rivals[0]}."
+        )
+    return whole[first]
+
+
+def read_questions(
+    options: RecipeOptions,
+    question_column: str | None = None,
+    choices_column: str | None = None,
+    answer_column: str | None = None,
+    answer_format: str | None = None,
+) -> Splits:
+    """Each split's `question`, `choices` and `label`. Without any data, the bundled sample.
+
+    Example:
+        tables = read_questions(options)
+    """
+    shared = {
+        "question": names_for(question_column, QUESTION_NAMES),
+        "answer": names_for(answer_column, ANSWER_NAMES),
+    }
+    listed = shared | {"choices": names_for(choices_column, CHOICES_NAMES)}
+    layouts: list[Layout] = [listed] if choices_column else [listed, LastResort(shared)]
+    read = partial(files.read_table, layouts=layouts, form=options, keeps_others=True)
+    if not options.has_data:
+        rows = as_questions(read(sample_file("questions.tsv", QUESTIONS_NAME)), "The sample", None)
+        return {"validation": rows.shard(2, 0, contiguous=False), "test": rows.shard(2, 1, contiguous=False)}
+    tables = read_splits(options, layouts, read)
+    return {
+        name: as_questions(rows, f"the {name} data", answer_format) if len(rows) else rows
+        for name, rows in tables.items()
+        if name != "train" and (len(rows) or not options.dataset_name)
+    }

@@ -1,0 +1,125 @@
+"""A pretrained classifier, with its own head or a new one, and the splits that it is measured on."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from datasets import Dataset
+from torch import nn
+from transformers import AutoConfig
+
+from hf_calib.data.models import takes_several_labels
+from hf_calib.errors import InputError
+from hf_calib.io import files
+from hf_calib.io.labels import (
+    counted_classes,
+    match_classes,
+)
+from hf_calib.modeling import sharding
+from hf_calib.modeling.head import last_linear_layer
+from hf_calib.run.models import load_model, loading
+from hf_calib.run.options import RecipeOptions
+from hf_calib.run.splits import Splits
+from hf_calib.run.task import Split
+from hf_calib.tasks.labels.data import LabelNames
+
+logger = logging.getLogger(__name__)
+
+
+def label_settings(names: list[str]) -> dict[str, Any]:
+    """The settings of a model's config that name its classes.
+
+    Example:
+        config = ViTConfig(**label_settings(["cat", "dog"]))
+    """
+    return {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: number for number, name in enumerate(names)},
+        "problem_type": "multi_label_classification" if isinstance(names, LabelNames) else None,
+    }
+
+
+_NEW_HEAD = "hf_calib_new_head"
+
+
+def has_new_head(model: Any) -> bool:
+    """Whether `load_classifier` made its head for this data."""
+    return _NEW_HEAD in vars(model)
+
+
+def load_classifier(
+    kind: str, name: str, names: list[str], options: RecipeOptions, trains: bool
+) -> tuple[Any, list[str]]:
+    """The model and its classes. It keeps its head if that is for these classes, and otherwise gets a new one.
+
+    Example:
+        model, names = load_classifier("text", "bert-base-uncased", names, options, True)
+    """
+    with loading(name):
+        config = AutoConfig.from_pretrained(name)
+    own = [config.id2label[label] for label in range(config.num_labels)]
+    several = takes_several_labels(config)
+    if several != isinstance(names, LabelNames) and not trains:
+        raise InputError(
+            f"{name} gives a row {'several labels' if several else 'one label'}, and the data does not. "
+            f"Add {'--multi_label' if several else '--single_label'}, or train it first."
+        )
+    if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
+        return load_model(kind, name, dtype=options.dtype), type(names)(own)
+
+    settings = {"dtype": options.dtype, "ignore_mismatched_sizes": True, **label_settings(names)}
+    model = load_model(kind, name, has_new_head=True, **settings)
+    # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
+    head: Any = last_linear_layer(model)
+    with sharding.changeable(head):
+        for parameter in head.parameters():
+            nn.init.zeros_(parameter) if parameter.ndim == 1 else nn.init.normal_(parameter, std=0.002)
+    vars(model)[_NEW_HEAD] = True
+    logger.info(f"{name} gets a new head for {len(names)} classes.")
+    return model, names
+
+
+def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOptions, trains: bool) -> bool:
+    places = match_classes(names, own)
+    if not places and not trains and (places := counted_classes(names, own)):
+        meanings = ", ".join(f"{label} is {own[place]!r}" for label, place in list(places.items())[:4])
+        logger.info(f"The labels are read as the numbers of the model's classes: {meanings}.")
+    keeps = len({*own}) == len(own) and len(places) == len(names) and (len(names) == len(own) or not trains)
+    if keeps and getattr(options, "positive_label", None) and places[names[-1]] != len(own) - 1:
+        raise InputError(f"{name} has {own[-1]!r} as its positive class. Leave --positive_label out.")
+    if not keeps and not trains:
+        raise InputError(
+            f"{name} has no head for {[each for each in names if each not in places][:8]}, so it must be trained first."
+        )
+    return keeps
+
+
+def freeze_backbone(model: Any) -> None:
+    """Train only the head. The backbone also stays in evaluation mode.
+
+    Example:
+        freeze_backbone(model)
+    """
+
+    def keep_statistics(backbone: nn.Module, inputs: Any) -> None:
+        backbone.eval()
+
+    model.base_model.requires_grad_(False).register_forward_pre_hook(keep_statistics)
+
+
+def labelled_splits(rows: Mapping[str, Any], read: Splits, input_column: str) -> dict[str, Split]:
+    """The model's rows beside what was read: the text, or what names the image, and the file's other columns.
+
+    Example:
+        splits = labelled_splits(rows, tables, "text")
+    """
+    return {
+        name: Split(rows[name], {"input": table[input_column][:], **_row_numbers(table)}, files.other_columns(table))
+        for name, table in read.items()
+        if name != "train"
+    }
+
+
+def _row_numbers(table: Dataset) -> dict[str, list[str]]:
+    """Where each row stood in its file, since blank ones are skipped and others are held out."""
+    return {"row": [str(line + 1) for line in table[files.LINE][:]]} if files.LINE in table.column_names else {}

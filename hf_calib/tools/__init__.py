@@ -1,0 +1,1 @@
+"""Studies, the audit of a dataset, and robustness."""

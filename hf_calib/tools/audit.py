@@ -1,0 +1,176 @@
+"""Leakage in a dataset: overlap between its splits, and columns that give the label away."""
+
+from argparse import Namespace
+from dataclasses import dataclass
+from itertools import combinations
+from pathlib import Path
+from typing import Any
+
+import datasets
+
+from hf_calib.errors import InputError
+from hf_calib.io import files
+from hf_calib.io.columns import candidates, names_for, settle
+from hf_calib.io.delimited import is_index_column, plain_name
+from hf_calib.io.formats import FileFormat
+from hf_calib.io.tables import is_table
+from hf_calib.metrics.leakage import SUSPECT_SKILL, column_skill, repeated_rows, row_key
+from hf_calib.tasks.images.task import IMAGE_SUFFIXES
+from hf_calib.tools.wrong_labels import FILE_NAME
+
+_LABEL_NAMES = ("label", "labels", "category", "class", "target", "y")
+_SPLIT_ORDER = ("train", "val", "dev", "test")
+# In a column whose values are nearly all different, such as a text or an id, a repeat across splits means something.
+_DISTINCT_SHARE = 0.9
+
+Columns = dict[str, list[Any]]
+
+
+@dataclass(frozen=True)
+class Leakage:
+    overlaps: list[dict[str, Any]]
+    label_column: str | None
+    column_skill: dict[str, float | None]
+    suspect_columns: list[str]
+
+    def findings(self) -> list[str]:
+        label = self.label_column
+        lines = [
+            f"{each['rows']:,} of the {each['of']:,} rows of {each['split']} also occur in {each['also_in']}, going by "
+            f"{', '.join(each['columns'])}. The first: row {each['first_row']:,}."
+            for each in self.overlaps
+            if each["rows"]
+        ] or [
+            "No row occurs in two splits." if self.overlaps else "There is only one split, so overlap was not checked."
+        ]
+        lines += [
+            f"The column {name!r} alone predicts {label!r} suspiciously well. Will it exist at prediction time?"
+            for name in self.suspect_columns
+        ]
+        if label is None:
+            lines.append(
+                "No label column was found, so none was checked for giving it away. Name it with --label_column."
+            )
+        elif not self.suspect_columns and any(skill is not None for skill in self.column_skill.values()):
+            lines.append(f"No column alone gives {label!r} away.")
+        return lines
+
+
+def find_leakage(splits: dict[str, Columns], label_column: str | None) -> Leakage:
+    where, first = next(iter(splits.items()))
+    label = _label_column(first, label_column, where)
+    overlaps = [row for pair in combinations(splits, 2) for row in _overlaps(*pair, splits, label)]
+    skills = {
+        name: column_skill(values, first[label])
+        for name, values in first.items()
+        if label and name not in (label, FILE_NAME) and not isinstance(values[0], bytes)
+    }
+    suspects = [name for name, skill in skills.items() if skill is not None and skill >= SUSPECT_SKILL]
+    return Leakage(overlaps, label, skills, suspects)
+
+
+def split_paths(flags: Namespace) -> dict[str, Path]:
+    named = {"train": flags.train_file, "validation": flags.validation_file, "test": flags.test_file}
+    given = {str(path): path for path in flags.splits} | {name: path for name, path in named.items() if path}
+    if len(given) == 1 and (folder := next(iter(given.values()))).is_dir():
+        found = [
+            path
+            for word in _SPLIT_ORDER
+            for path in sorted(folder.iterdir())
+            if path.name.lower().startswith(word) and is_table(path)
+        ]
+        of_splits = [path for word in _SPLIT_ORDER for path in sorted(folder.glob(f"{word}*/")) if any(path.glob("*/"))]
+        given = {path.name: path for path in found or of_splits or [folder]}
+    return given
+
+
+def read_columns(given: dict[str, Path], flags: Namespace) -> dict[str, Columns]:
+    if flags.dataset_name:
+        tables = files.load_hub_dataset(flags.dataset_name, flags.dataset_config_name)
+    else:
+        tables = {name: _read_file(path, flags) for name, path in given.items()}
+    if not tables:
+        raise InputError(
+            "There is nothing to audit. "
+            "Give the splits' files with the training one first, a folder of tables, or --dataset_name."
+        )
+    for name, table in tables.items():
+        if not len(table):
+            raise InputError(f"{name} is empty: it has no rows.")
+    return {name: _columns(table) for name, table in tables.items()}
+
+
+def _read_file(path: Path, flags: Namespace) -> datasets.Dataset:
+    form = FileFormat.from_flags(flags)
+    if path.is_dir():
+        from hf_calib.io.media import media_files
+
+        names = [name for name in media_files(path, IMAGE_SUFFIXES) if len(name.parts) > 1]
+        if not names:
+            raise InputError(f"There is nothing to audit in {path}: no table named train, and no folders of images.")
+        cells = [{"bytes": (path / name).read_bytes()} for name in names]
+        return datasets.Dataset.from_dict(
+            {"image": cells, "label": [name.parts[0] for name in names], FILE_NAME: [*map(str, names)]}
+        )
+    if is_table(path) or path.is_file():
+        return files.read_whole_table(path, [flags.label_column] if flags.label_column else _LABEL_NAMES, form)
+    return files.read_aligned(
+        path, {side: [side] for side in (flags.source_lang, flags.target_lang)}, form
+    ).remove_columns(files.LINE)
+
+
+def _columns(table: datasets.Dataset) -> Columns:
+    arrow = table.with_format("arrow")[:].flatten()
+    # A stored image is its bytes; its file name is no input.
+    is_file_name = (
+        {
+            name
+            for name in arrow.column_names
+            if name.endswith(".path") and arrow[name.removesuffix("path") + "bytes"].null_count == 0
+        }
+        if any(name.endswith(".bytes") for name in arrow.column_names)
+        else set()
+    )
+    kept = [
+        name
+        for name in arrow.column_names
+        if name not in is_file_name and not is_index_column(plain_name(name)) and arrow[name].null_count < len(arrow)
+    ]
+    return {plain_name(name).removesuffix(".bytes"): arrow[name].to_pylist() for name in kept}
+
+
+def _label_column(columns: Columns, asked: str | None, where: str) -> str | None:
+    if asked and plain_name(asked) not in columns:
+        raise InputError(f"There is no column {asked!r}. Found: {', '.join(columns)}.")
+    matches = candidates(columns, names_for(asked, _LABEL_NAMES))
+    return settle(where, "label", matches, columns.get) if matches else None
+
+
+def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str | None) -> list[dict[str, Any]]:
+    first, second = splits[earlier], splits[later]
+    shared = [name for name in first if name in second and name not in (label, FILE_NAME)]
+    inputs = [name for name in shared if name != "id" and not name.endswith("_id")] or shared
+    if not inputs:
+        raise InputError(
+            f"{earlier} and {later} share no input column. Found: {', '.join(first)}; and {', '.join(second)}."
+        )
+    telling = [
+        name
+        for name in shared
+        if [name] != inputs and _is_text(first[name]) and len(set(first[name])) >= _DISTINCT_SHARE * len(first[name])
+    ]
+    rows: list[dict[str, Any]] = []
+    for names in (inputs, *([name] for name in telling)):
+        keys = [list(map(row_key, *(split[name] for name in names))) for split in (first, second)]
+        repeated = repeated_rows(*keys)
+        if not rows or len(repeated) > rows[0]["rows"]:
+            found = {"rows": len(repeated), "of": len(keys[1]), "first_row": repeated[0] + 1 if repeated else None}
+            rows.append({"split": later, "also_in": earlier, "columns": names, **found})
+    return rows
+
+
+def _is_text(values: list[Any]) -> bool:
+    """Measurements repeat by chance, and row numbers start afresh in each file."""
+    return isinstance(values[0], bytes) or (
+        all(isinstance(each, str | None) for each in values) and any(letter.isalpha() for letter in values[0] or "")
+    )

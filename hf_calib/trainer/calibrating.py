@@ -1,0 +1,97 @@
+"""Fit a temperature and choose a repair by running the model, in memory that does not grow with its vocabulary."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_calib.calibration.choosing import TokenEvidence, choose
+from hf_calib.calibration.record import Calibration
+from hf_calib.calibration.temperature import fit_temperature, solve_temperature
+from hf_calib.errors import InputError
+from hf_calib.metrics.checks import checked_logits
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.scores import nll_derivatives, temperature_curves
+from hf_calib.run import ranks
+from hf_calib.run.fitting import fit_repair
+from hf_calib.run.task import Task
+
+# A repair has one parameter for tokens, and this many of them pin it down.
+_MOST_TOKENS = 200_000
+_NO_TARGETS = "The validation data has no targets to fit a temperature on."
+
+# One pass over the validation data, as `Evaluator.over_targets` makes it.
+Pass = Callable[[Callable[[Tensor, Tensor], Any]], Iterator[tuple[list[int], list[Tensor]]]]
+
+
+class _Labelled(NamedTuple):
+    logits: Tensor
+    labels: Tensor
+
+
+def fitted(over_targets: Pass, task: Task, method: str | None, earlier: Calibration) -> Calibration:
+    """`earlier` with a new temperature and, unless `method` is None, a new repair. It is the same on every rank."""
+    if task.keeps_logits:
+        predictions = _with_logits(over_targets, task.several_labels)
+        if method is None:
+            return earlier.with_temperature(fit_temperature(predictions.log_probs(), predictions.labels))
+        return ranks.from_main(lambda: fit_repair(task, predictions, method, earlier))
+    if method in ("platt", "vector"):
+        raise InputError(f"The repair {method!r} is for classes, not tokens. Use auto.")
+    temperature, targets = _token_temperature(over_targets)
+    if method is None:
+        return earlier.with_temperature(temperature)
+    evidence = _token_evidence(over_targets, temperature, stride=-(-targets // _MOST_TOKENS))
+    return earlier.with_choice(ranks.from_main(lambda: choose(evidence, method, temperature)), temperature)
+
+
+def _in_order(batches: list[Any]) -> list[Any]:
+    """All ranks' batches, as one process would have met them."""
+    return [batch for step in zip(*ranks.from_all(batches), strict=True) for batch in step]
+
+
+def _with_logits(over_targets: Pass, several_labels: bool) -> Predictions:
+    """A classifier's logits are small, so one pass through the model serves every fit."""
+    sizes, batches = zip(*_in_order(list(over_targets(_Labelled))), strict=True)
+    logits, labels = (torch.cat(column) for column in zip(*batches, strict=True))
+    if not len(labels):
+        raise InputError(_NO_TARGETS)
+    checked = checked_logits(logits.double().numpy(), lambda row: "The validation data")
+    per_row = [size for of_batch in sizes for size in of_batch]
+    if several_labels and len({*per_row}) > 1:
+        raise InputError("To fit a repair, every validation row needs a 0 or a 1 for every label.")
+    example = np.repeat(np.arange(len(per_row)), per_row) if max(per_row) > 1 else None
+    return Predictions.from_logits(checked, labels.numpy().astype(np.int64), example=example)
+
+
+def _token_temperature(over_targets: Pass) -> tuple[float, int]:
+    """And the number of targets."""
+    totals = torch.zeros(3, dtype=torch.float64)
+
+    def derivatives(beta: float) -> tuple[float, float]:
+        sums = torch.zeros_like(totals)
+        for _, (slopes, curvatures) in over_targets(partial(nll_derivatives, beta=beta)):
+            sums += torch.stack([slopes, curvatures, torch.ones_like(slopes)]).double().sum(1)
+        slope, curvature, targets = totals.copy_(torch.stack(ranks.from_all(sums)).sum(0)).tolist()
+        if not targets:
+            raise InputError(_NO_TARGETS)
+        return slope, curvature
+
+    return solve_temperature(derivatives), int(totals[2])
+
+
+def _token_evidence(over_targets: Pass, temperature: float, stride: int) -> TokenEvidence:
+    """Every `stride`-th target, so that the memory is bounded."""
+    batches, seen = [], 0
+    for per_row, columns in over_targets(partial(temperature_curves, betas=TokenEvidence.betas(temperature))):
+        kept = slice(-seen % stride, None, stride)
+        rows = np.repeat(np.arange(len(per_row)), per_row)
+        batches.append((len(per_row), [np.array(values[kept]) for values in (rows, *map(Tensor.numpy, columns))]))
+        seen += sum(per_row)
+    sizes, parts = zip(*_in_order(batches), strict=True)
+    rows, *curves = (np.concatenate(column) for column in zip(*parts, strict=True))
+    first_rows = np.repeat(np.cumsum([0, *sizes[:-1]]), [len(part[0]) for part in parts])
+    return TokenEvidence(temperature, np.unique(first_rows + rows, return_inverse=True)[1], *curves)

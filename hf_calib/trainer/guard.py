@@ -1,0 +1,117 @@
+"""Ends a run cleanly: before a NaN reaches the weights, and after a checkpoint when it is asked to stop."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from hf_calib.errors import TrainingError
+from hf_calib.io.checkpoints import whole_checkpoints
+from hf_calib.modeling.sharding import own_part
+from hf_calib.run import ranks
+
+logger = logging.getLogger(__name__)
+
+# Under float16, an overflow only skips the step. So many in a row are no longer bad luck.
+_MOST_SKIPPED_STEPS = 50
+
+
+class Stopped(SystemExit):
+    """Training ended on a signal, after writing `checkpoint`. The exit status is the signal's usual one."""
+
+    def __init__(self, signal_number: int, checkpoint: Path) -> None:
+        super().__init__(128 + signal_number)
+        self.checkpoint = checkpoint
+
+
+class Guard(TrainerCallback):
+    """`explain_nan` may raise a better error than ours."""
+
+    def __init__(self, folder: Path, scales_loss: bool, explain_nan: Callable[[], None] = lambda: None) -> None:
+        self._folder, self._tolerated = folder, _MOST_SKIPPED_STEPS if scales_loss else 0
+        self._explain_nan = explain_nan
+        self._loss: Tensor | None = None
+        self._last_finite: Tensor | float = 0.0
+        self._bad_steps = 0
+        self._signal: int | None = None
+        self._is_stopping = False
+
+    def note_loss(self, loss: Tensor) -> None:
+        self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def loggable(self, loss: Tensor) -> Tensor:
+        """The latest finite loss. Unlike the stock filter, this does not wait for the device."""
+        self._last_finite = torch.where(loss.isfinite(), loss, self._last_finite)
+        return self._last_finite
+
+    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        loss, self._loss = torch.zeros((), device=args.device) if self._loss is None else self._loss, None
+        is_nan = ~loss.isfinite().all().to(args.device)
+        flags = torch.stack([is_nan, torch.full_like(is_nan, self._signal is not None)]).int()
+        is_bad, self._is_stopping = ranks.summed(flags).bool().tolist()
+        self._bad_steps = self._bad_steps + 1 if is_bad else 0
+        if is_bad:
+            with ranks.failing_together():
+                self._explain_nan()
+        if self._bad_steps > self._tolerated:
+            raise self._failure(f"The loss of step {state.global_step + 1} is NaN or infinite")
+
+    def check_weights(self, model: nn.Module, step: int, device: torch.device) -> None:
+        """A gradient can be NaN though its loss is not."""
+        faults = torch.zeros(1, dtype=torch.int32, device=device)
+        for parameter in model.parameters():
+            if parameter.requires_grad and not parameter.is_meta:
+                faults += own_part(parameter).isnan().any().to(device)
+        if ranks.summed(faults).item():
+            raise self._failure(f"The weights are NaN after step {step}")
+
+    def _failure(self, what: str) -> TrainingError:
+        whole = whole_checkpoints(self._folder)
+        kept = f"{whole[-1]} is the last good checkpoint." if whole else "There is no checkpoint yet."
+        return TrainingError(
+            f"{what}, so training has stopped. {kept} "
+            "Lower the learning rate, or look for NaN in the data; under fp16, try bf16."
+        )
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._is_stopping:
+            control.should_save = True
+            # A resumed run would go on with the next epoch, and never make this one's evaluation.
+            if args.eval_strategy == "epoch" and float(state.epoch).is_integer() and args.eval_delay <= state.epoch:
+                control.should_evaluate = True
+
+    def stop_if_asked(self, checkpoint: Path) -> None:
+        if self._is_stopping:
+            logger.warning(f"Stopped, with nothing lost. To go on: train(resume_from_checkpoint={str(checkpoint)!r})")
+            raise Stopped(self._signal or signal.SIGTERM, checkpoint)
+
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """A handler that the program has set itself stays, and a second Ctrl-C acts at once."""
+        usual: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+        is_main = threading.current_thread() is threading.main_thread()
+        caught = [number for number in usual if is_main and signal.getsignal(number) == usual[number]]
+
+        def ask_to_stop(number: int, frame: Any) -> None:
+            self._signal = number
+            if number == signal.SIGINT:
+                signal.signal(number, usual[number])
+            logger.warning("\nStopping after this step, with a checkpoint.")
+
+        try:
+            for number in caught:
+                signal.signal(number, ask_to_stop)
+            yield
+        finally:
+            for number in caught:
+                signal.signal(number, usual[number])
+        if self._signal is not None:
+            # It came after the last step. Whoever sent it still expects the program to end.
+            signal.raise_signal(self._signal)

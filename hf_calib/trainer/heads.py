@@ -1,0 +1,123 @@
+"""Get a pretrained classifier off to a good start.
+
+A new head that starts near zero, and learns at the backbone's rate, needs thousands of steps to give large logits.
+Until then the model is far too unsure. So the head starts as a linear probe, or else gets a higher rate of its own.
+"""
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from hf_calib.metrics.logistic import Logistic
+from hf_calib.modeling.behaviour import without_labels
+from hf_calib.modeling.features import Features
+from hf_calib.run import ranks
+from hf_calib.run.task import Split
+from hf_calib.tasks.classes.baselines import MOST_BASELINE_CLASSES, MOST_ROWS
+from hf_calib.tasks.classes.model import has_new_head
+from hf_calib.tasks.classes.task import Classes
+from hf_calib.tasks.labels.task import Labels
+from hf_calib.trainer import preflight
+from hf_calib.trainer.run import Run
+from hf_calib.trainer.trainer import CalibTrainer
+from hf_calib.trainer.training_data import TrainerData
+
+logger = logging.getLogger(__name__)
+
+_HEAD_RATE = 1e-3
+_PROBED_RATE = 1e-4  # On a frozen backbone, a probe has little left to learn.
+
+
+@contextmanager
+def prepared_head(
+    run: Run, trainer: CalibTrainer, task: Classes | Labels, splits: Mapping[str, Split]
+) -> Iterator[None]:
+    """Train and measure in here. It reads `freeze_backbone` and `linear_probe` from the run's options.
+
+    Example:
+        with prepared_head(run, trainer, task, splits):
+            run.train_and_measure(trainer, task, splits)
+    """
+    options: Any = run.options
+    args, probes = trainer.args, _should_probe(options, trainer)
+    # A sharded model cannot run before training starts.
+    can_run = args.do_train and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    with trainer.reusing_counts(), ExitStack() as stack:
+        probe = None
+        if can_run and (probes or options.freeze_backbone):
+            features, probe = _read_with_backbone(run, trainer, task, splits)
+            stack.enter_context(features.replayed() if features.kept else nullcontext())
+        if probes and probe is not None:
+            _start_from_probe(options, trainer, features.layer, probe)
+        elif not options.freeze_backbone:
+            give_new_head_its_rate(run, trainer)
+        yield
+
+
+def _dropouts(model: nn.Module) -> list[nn.Dropout]:
+    return [layer for layer in model.modules() if isinstance(layer, nn.Dropout) and layer.p > 0]
+
+
+def _should_probe(options: Any, trainer: CalibTrainer) -> bool:
+    args, is_new = trainer.args, has_new_head(trainer.model) and not options.resumes_older_run
+    if not (is_new and options.linear_probe) or args.head_temperature:  # Under a head temperature the head is rebuilt.
+        return False
+    # A probe leans on small differences between features. Dropout drowns those, and a high rate soon moves them.
+    return options.freeze_backbone or (args.learning_rate < _HEAD_RATE and not _dropouts(trainer.model))
+
+
+def give_new_head_its_rate(run: Run, trainer: CalibTrainer) -> None:
+    """A higher learning rate for a head that was made for this data, unless the user gave one.
+
+    Example:
+        give_new_head_its_rate(run, trainer)
+    """
+    args = trainer.args
+    if has_new_head(trainer.model) and args.head_learning_rate is None and not run.options.resumes_older_run:
+        args.head_learning_rate = _HEAD_RATE if args.learning_rate < _HEAD_RATE else None
+
+
+def _read_with_backbone(
+    run: Run, trainer: CalibTrainer, task: Classes | Labels, splits: Mapping[str, Split]
+) -> tuple[Features, Logistic | None]:
+    """And logistic regression on the features, unless the classes are too many."""
+    options: Any = run.options
+    preflight.check_training(trainer)
+    trainer.get_train_dataloader()  # Bad settings are refused in here, which is better before the long pass.
+    is_baseline = trainer.model.main_input_name == "pixel_values"
+    read = [name for name in splits if options.freeze_backbone or is_baseline or name == "validation"]
+    data = TrainerData(trainer, {name: splits[name].rows for name in read}, shows_progress=True)
+    inputs = without_labels(trainer._on_device(data.sources["train"].first_batch()))
+    features = Features(trainer.model, inputs, keeps=options.freeze_backbone)
+    if features.layer is None:
+        return features, None
+
+    def of_batch(batch: dict[str, Any]) -> np.ndarray:
+        with trainer._kernels(trainer.model):
+            return features.of(without_labels(trainer._on_device(batch))).numpy()
+
+    run.announce("Reading the data once with the pretrained backbone")
+    described = data.describe(of_batch, None if options.freeze_backbone else MOST_ROWS)
+    for kept in ranks.from_all(features.kept):
+        features.kept |= kept
+    if features.layer.out_features > MOST_BASELINE_CLASSES:
+        return features, None
+    baseline, probe = task.fit_baseline("the features of the frozen backbone", described, features.layer.out_features)
+    run.baseline = baseline if is_baseline else None
+    return features, probe
+
+
+@torch.no_grad()
+def _start_from_probe(options: Any, trainer: CalibTrainer, layer: nn.Linear, probe: Logistic) -> None:
+    layer.weight.copy_(torch.from_numpy(probe.weight))
+    layer.bias.copy_(torch.from_numpy(probe.bias))
+    logger.info("The new head starts as a linear probe: logistic regression on the backbone's features.")
+    for dropout in _dropouts(trainer.model):  # The backbone is frozen, then.
+        dropout.p = 0.0
+    if options.freeze_backbone and "learning_rate" not in options.given:
+        trainer.args.learning_rate = _PROBED_RATE

@@ -1,0 +1,112 @@
+"""The trainer's data loaders: the stock ones, with other batches or another way of sharing them among ranks."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
+from torch.utils.data import DataLoader
+
+from hf_calib.data.batching import TokenBudget, by_length, in_batches
+from hf_calib.data.collator import CalibCollator
+from hf_calib.data.loading import Shard, planned_loader, stream_loader
+from hf_calib.data.models import is_seq2seq
+from hf_calib.data.source import Source
+from hf_calib.errors import InputError
+from hf_calib.trainer.upstream import source_of
+
+if TYPE_CHECKING:
+    from hf_calib.trainer.parts import TrainerParts
+
+logger = logging.getLogger(__name__)
+
+
+def _shard(args: Any, one_seed: bool = False) -> Shard:
+    return Shard(args.process_index, args.world_size, args.seed if args.data_seed is None else args.data_seed, one_seed)
+
+
+def _worker_options(args: Any) -> dict[str, Any]:
+    names = ("num_workers", "multiprocessing_context", "prefetch_factor")
+    options = {name: getattr(args, f"dataloader_{name}") for name in names}
+    return {**options, "pin_memory": args.dataloader_pin_memory and torch.accelerator.is_available()}
+
+
+def _on_device(loader: DataLoader, args: Any) -> DataLoader:
+    # The batches are shared out already, so Accelerate is told of one process.
+    return prepare_data_loader(
+        loader,
+        args.device,
+        num_processes=1,
+        process_index=0,
+        put_on_device=True,
+        dispatch_batches=False,
+        non_blocking=args.accelerator_config.non_blocking,
+    )
+
+
+def training_loader(trainer: TrainerParts, stock: DataLoader, batch_size: int, fillers_allowed: bool) -> DataLoader:
+    """Without `fillers_allowed` the loss is not ours, and may be NaN on a batch without targets."""
+    args, source, options = trainer.args, source_of(stock), _worker_options(trainer.args)
+    keep_stock = (args.world_size > 1 and (not fillers_allowed or trainer.accelerator.split_batches)) or (
+        args.train_sampling_strategy == "batch_rebalance"
+    )
+    if args.max_tokens_per_batch and (keep_stock or source.is_stream):
+        raise InputError(
+            "max_tokens_per_batch does not work with a streaming dataset, batch_rebalance or, on several ranks, "
+            "split_batches or a loss of your own. Set it to 0 and use per_device_train_batch_size."
+        )
+    if keep_stock:
+        return stock
+    if source.is_stream:
+        return _on_device(stream_loader(source, batch_size, _shard(args), args.dataloader_drop_last, **options), args)
+    if args.max_tokens_per_batch:
+        budget = _token_budget(trainer, source)
+        plan, num_batches = budget.batches, len(budget)
+    else:
+        sampler: Any = stock.batch_sampler
+        sampler = sampler.batch_sampler if isinstance(sampler, BatchSamplerShard) else sampler
+        plan, num_batches = partial(_stock_batches, sampler), len(sampler)
+        if args.dataloader_drop_last:
+            num_batches -= num_batches % args.world_size
+    options["persistent_workers"] = args.dataloader_persistent_workers
+    return _on_device(planned_loader(source, plan, num_batches, _shard(args), **options), args)
+
+
+def _stock_batches(batch_sampler: Any, epoch: int) -> list[list[int]]:
+    if hasattr(batch_sampler.sampler, "set_epoch"):
+        batch_sampler.sampler.set_epoch(epoch)
+    return list(batch_sampler)
+
+
+def _token_budget(trainer: TrainerParts, source: Source) -> TokenBudget:
+    args, multiple = trainer.args, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
+    if "input_ids" not in source.first_batch():
+        raise InputError("max_tokens_per_batch needs batches with input_ids. Use per_device_train_batch_size.")
+    lengths = source.lengths(is_seq2seq(trainer.model))
+    budget = TokenBudget(lengths, args.max_tokens_per_batch, _shard(args).seed, multiple)
+    if budget.oversized_rows:
+        logger.warning(
+            f"{budget.oversized_rows:,} rows are longer than max_tokens_per_batch ({args.max_tokens_per_batch}). "
+            f"Each is a batch of its own, of up to {budget.lengths.sum(1).max()} tokens."
+        )
+    return budget
+
+
+def single_pass_loader(
+    trainer: TrainerParts, source: Source, batch_size: int, sort: bool, max_stream_rows: int | None = None
+) -> tuple[DataLoader, np.ndarray | None]:
+    """A loader over every row once, and the order of the rows if they were sorted by length."""
+    args = trainer.args
+    # Our collator draws a row's mask from the seed and the row alone, so one seed makes batching irrelevant.
+    shard = _shard(args, one_seed=isinstance(trainer.data_collator, CalibCollator))
+    # A generator of its own, so that evaluating leaves the random numbers of training as they were.
+    options = {**_worker_options(args), "generator": torch.Generator()}
+    if source.is_stream:
+        return _on_device(stream_loader(source, batch_size, shard, max_rows=max_stream_rows, **options), args), None
+    order = by_length(source.lengths(is_seq2seq(trainer.model))) if sort and source.is_tokenised else None
+    batches = in_batches(np.arange(len(source.dataset)) if order is None else order, batch_size)
+    return _on_device(planned_loader(source, lambda epoch: batches, len(batches), shard, **options), args), order

@@ -1,0 +1,150 @@
+"""The whole objective, over explicit target distributions. It serves classifiers, whose logits are small.
+
+L = (1−α)·labels(z, smoothed mixed labels) + α·τ²·KL(teacher ‖ z) − β·H(z) + λm·margin + λc·KL(p(x) ‖ p(x̃))
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_calib.losses import classes
+from hf_calib.losses.checks import IGNORE_INDEX, are_distributions, check_soft_labels, real_places
+from hf_calib.losses.priors import prior_like
+from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits
+from hf_calib.modeling.trials import overridden
+from hf_calib.trainer.objectives.teacher import Teacher
+from hf_calib.trainer.objectives.tokens import Step, Terms, TokenObjective
+from hf_calib.vision.head import SharedBatchNorm
+from hf_calib.vision.pixels import PixelFormat, mixed, mixup_draw, perturbed
+
+
+class ClassObjective(TokenObjective):
+    def __init__(
+        self,
+        model: nn.Module,
+        behaviour: Behaviour,
+        prior: Tensor | None,
+        teacher: Teacher | None,
+        args: Any,
+        pixel_format: PixelFormat,
+        class_weights: Tensor | None,
+    ) -> None:
+        super().__init__(model, behaviour, prior, teacher, args.distill_weight, args.distill_temperature)
+        self.args, self.pixel_format, self.class_weights = args, pixel_format, class_weights
+
+    def count_targets(self, batch: Mapping[str, Any]) -> int:
+        if batch.get("labels") is not None and batch["labels"].is_floating_point():
+            check_soft_labels(batch["labels"], self.behaviour.num_classes)
+        return super().count_targets(batch)
+
+    def _distributions(self, batch: Mapping[str, Any], real: Tensor) -> Tensor:
+        """`[real targets, classes]`."""
+        if batch.get("labels") is not None and batch["labels"].is_floating_point():
+            return batch["labels"][real].float()
+        return F.one_hot(self.targets(batch).flatten()[real].long(), self.behaviour.num_classes).float()
+
+    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+        count, weight, faults = super().tally(batch)
+        labels, targets = batch.get("labels", batch.get("shift_labels")), self.targets(batch).long()
+        if labels.is_floating_point():
+            if labels.shape[1:] != (self.behaviour.num_classes,):
+                check_soft_labels(labels, self.behaviour.num_classes)
+            faults = faults + ~are_distributions(labels)
+        if self.class_weights is not None:
+            self.class_weights = self.class_weights.to(count.dtype).to(count.device)
+            if labels.is_floating_point():
+                weights = labels.to(count.dtype) @ self.class_weights
+            else:
+                weights = self.class_weights[targets.clamp(0, self.behaviour.num_classes - 1)]
+            weight = weights.masked_fill(targets == IGNORE_INDEX, 0).sum()
+        return torch.stack([count, weight, faults])
+
+    def _mixed(
+        self, batch: Mapping[str, Any], labels: Tensor, real: Tensor, generator: np.random.Generator
+    ) -> tuple[dict[str, Any], Tensor]:
+        if not len(labels):
+            return dict(batch), labels
+        partners, shares = mixup_draw(len(labels), self.args.mixup_alpha, generator)
+        images = batch["pixel_values"].clone()
+        images[real] = mixed(images[real], partners, shares)
+        return {**batch, "pixel_values": images}, mixed(labels, partners, shares)
+
+    def _with_perturbed_copy(self, batch: Mapping[str, Any], generator: np.random.Generator) -> dict[str, Any]:
+        """One pass over both: DDP expects one, and it is the faster way."""
+        args, seed = self.args, int(generator.integers(1 << 62))
+        noisy = perturbed(batch["pixel_values"], self.pixel_format, args.macs_noise_std, args.macs_blur_sigma, seed)
+        return {
+            name: torch.cat([value, noisy if name == "pixel_values" else value]) if isinstance(value, Tensor) else value
+            for name, value in batch.items()
+        }
+
+    def terms(
+        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
+    ) -> tuple[Terms, Any]:
+        args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
+        real = real_places(targets, self.count_targets(batch) if step.targets is None else step.targets)
+        labels = self._distributions(batch, real)
+        # Without a seed this is no training step, and the input stays clean.
+        seen, labels = (
+            self._mixed(batch, labels, real, generator) if args.mixup_alpha and step.seed else (dict(batch), labels)
+        )
+        perturbs = bool(args.macs and args.consistency_weight and step.seed)
+        both = self._with_perturbed_copy(seen, generator) if perturbs else seen
+        with _batch_norm_fit_for(self.model, rows=len(targets) * (1 + perturbs), is_filler=not len(labels)):
+            outputs = model(**self._inputs(both))
+        all_logits: Any = own_loss_and_logits(outputs)[1]
+
+        def at_real(values: Tensor) -> Tensor:
+            return (
+                at_targets(values, targets)
+                .flatten(0, -2)[real.to(values.device)]
+                .to(labels.device, torch.promote_types(values.dtype, torch.float32))
+            )
+
+        logits = at_real(all_logits[: len(targets)])
+        log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
+        smoothed = classes.smoothed_targets(labels, step.smoothing, prior_like(self.prior, logits.shape[-1], logits))
+        weights = (
+            None
+            if self.class_weights is None
+            else (self.class_weights / step.mean_weight).to(logits.dtype).to(logits.device)
+        )
+        weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, weights, args.focal_gamma))}
+        if self.teacher is not None and self.distill_weight:
+            weighted["label_loss"] = (1 - self.distill_weight, weighted["label_loss"][1])
+            weighted["distill_loss"] = (
+                self.distill_weight,
+                classes.distillation(logits, at_real(self.teacher.logits(seen)), self.distill_temperature),
+            )
+        if args.confidence_penalty:
+            weighted["negative_entropy"] = (args.confidence_penalty, classes.negative_entropy(log_probs))
+        if args.macs and args.margin_weight:
+            weighted["margin_loss"] = (args.margin_weight, classes.margin_loss(logits, labels, args.macs_margin))
+        if perturbs:
+            weighted["consistency_loss"] = (
+                args.consistency_weight,
+                classes.divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
+            )
+        loss = torch.stack([weight * values.sum() for weight, values in weighted.values()]).sum()
+        parts = {"nll": classes.label_loss(log_probs.detach(), labels).sum()}
+        if len(weighted) > 1:
+            parts |= {name: values.sum() for name, (_, values) in weighted.items()}
+        return self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, both), outputs
+
+
+@contextmanager
+def _batch_norm_fit_for(model: nn.Module, rows: int, is_filler: bool) -> Iterator[None]:
+    """One row has no batch statistics, and a filler must not add to them."""
+    unusual = rows == 1 or is_filler
+    with ExitStack() as stack:
+        for layer in model.modules() if unusual else ():
+            if isinstance(layer, SharedBatchNorm):
+                stack.enter_context(overridden(layer, rows_count=not is_filler))
+            elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.track_running_stats:
+                stack.enter_context(overridden(layer, training=False))
+        yield

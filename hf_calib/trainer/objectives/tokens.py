@@ -1,0 +1,213 @@
+"""The forward pass of a token model, as sums that the trainer normalises."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hf_calib.data.models import with_decoder_inputs, with_documents_apart
+from hf_calib.errors import InputError
+from hf_calib.losses.checks import IGNORE_INDEX, check_labels, outside_vocabulary, real_rows
+from hf_calib.losses.classes import distillation
+from hf_calib.losses.distillation import DistillingSweep, Teaching
+from hf_calib.losses.head import LinearHead, product_dtype, widest_float
+from hf_calib.losses.linear import swept_sums
+from hf_calib.losses.smoothing import smoothed_loss_sums
+from hf_calib.metrics.scores import Columns, HeadInput
+from hf_calib.modeling.behaviour import (
+    LABEL_NAMES,
+    Behaviour,
+    at_targets,
+    has_labels,
+    own_loss_and_logits,
+    without_labels,
+)
+from hf_calib.modeling.capture import HeadCapture, depend_on
+from hf_calib.trainer.objectives.memo import Memo
+from hf_calib.trainer.objectives.teacher import Teacher
+
+logger = logging.getLogger(__name__)
+
+
+class Terms(NamedTuple):
+    """Sums over a batch's real targets: the whole loss, and the parts that are logged by name."""
+
+    loss: Tensor
+    parts: dict[str, Tensor]
+    targets: Tensor
+
+
+class Step(NamedTuple):
+    """What changes from batch to batch. Only a training step has a `seed`, for its mixing and noise.
+
+    `targets` is the number of the batch's real targets, if they were counted and checked. Nothing is then read back
+    from the device, and a failure shows as a loss of NaN, which `TokenObjective.explain_nan` can explain.
+    """
+
+    smoothing: float
+    seed: tuple[int, ...] = ()
+    mean_weight: float = 1.0
+    targets: int | None = None
+
+
+class TokenObjective:
+    def __init__(
+        self,
+        model: nn.Module,
+        behaviour: Behaviour,
+        prior: Tensor | None = None,
+        teacher: Teacher | None = None,
+        distill_weight: float = 0.0,
+        distill_temperature: float = 1.0,
+    ) -> None:
+        self.model, self.behaviour, self.prior = model, behaviour, prior
+        self.teacher, self.distill_weight, self.distill_temperature = teacher, distill_weight, distill_temperature
+        self._capture = HeadCapture(model, behaviour.head, behaviour.num_classes) if behaviour.head else None
+
+    @property
+    def is_fused(self) -> bool:
+        return self._capture is not None
+
+    def targets(self, batch: Mapping[str, Any]) -> Tensor:
+        return self.behaviour.alignment.targets(batch)
+
+    def count_targets(self, batch: Mapping[str, Any]) -> int:
+        """Also refuses a label outside the vocabulary, before an embedding or a kernel meets it."""
+        targets = self.targets(_labelled(batch))
+        check_labels(targets, self.behaviour.num_classes)
+        return int((targets != IGNORE_INDEX).sum())
+
+    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+        """On the batch's device: its real targets, their total weight, and the faults that `count_targets` names."""
+        targets = self.targets(_labelled(batch))
+        count, faults = (targets != IGNORE_INDEX).sum(), outside_vocabulary(targets, self.behaviour.num_classes).sum()
+        return torch.stack([count, count, faults]).to(widest_float(targets.device))
+
+    def terms(
+        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
+    ) -> tuple[Terms, Any]:
+        """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
+        targets, num_classes = self.targets(batch), self.behaviour.num_classes
+        teacher, kind, count = self.teacher if self.distill_weight else None, None, step.targets
+        if teacher is not None and self._capture and not keep_logits:
+            hidden, head = teacher.hidden_and_head(batch, targets, checks_later=count is not None)
+            teaching = Teaching(
+                real_rows(hidden, targets, num_classes, count)[0], head, self.distill_weight, self.distill_temperature
+            )
+            kind = partial(DistillingSweep, teaching)
+
+        def fused(hidden: Tensor, head: LinearHead) -> tuple[Tensor, ...]:
+            return swept_sums(at_targets(hidden, targets), head, targets, step.smoothing, self.prior, kind, count)
+
+        outputs, sums = self._forward(model, batch, None if keep_logits else fused, checks_later=count is not None)
+        logits: Any = own_loss_and_logits(outputs)[1]
+        if sums is not None:
+            loss = sums[0] + depend_on(logits).to(sums[0].device)
+            for capture in self._captures:
+                loss = loss + torch.where(capture.is_faithful, 0.0, torch.nan).to(loss.device)
+            sums = (loss, *sums[1:])
+        else:
+            sums = smoothed_loss_sums(at_targets(logits, targets), targets, step.smoothing, self.prior, count)
+            if teacher is not None:
+                pair = (
+                    real_rows(at_targets(each, targets), targets, num_classes, count)[0]
+                    for each in (logits, teacher.logits(batch))
+                )
+                distilled = distillation(next(pair), next(pair).to(logits.device), self.distill_temperature).sum()
+                sums = (torch.lerp(sums.loss, distilled, self.distill_weight), sums.nll, sums.loss, distilled)
+        parts = dict(zip(("nll", "label_loss", "distill_loss"), sums[1:], strict=False))
+        return self._with_auxiliary_loss(
+            Terms(sums[0], parts, (targets != IGNORE_INDEX).sum()), outputs, batch
+        ), outputs
+
+    @property
+    def _captures(self) -> list[HeadCapture]:
+        return [capture for capture in (self._capture, self.teacher and self.teacher.capture) if capture]
+
+    def explain_nan(self) -> None:
+        """Raises if the cause lies with the fused loss."""
+        for capture in self._captures:
+            capture.check()
+
+    def _with_auxiliary_loss(self, terms: Terms, outputs: Any, batch: Mapping[str, Any]) -> Terms:
+        """The model's own extra loss is a mean, so it enters the sum once for each target."""
+        own_loss, logits = own_loss_and_logits(outputs)
+        if self.behaviour.needs_labels and own_loss is not None and logits is not None:
+            own_targets = self.targets(self._inputs(batch))
+            own_logits = at_targets(logits, own_targets).flatten(0, -2)
+            nll = F.cross_entropy(own_logits.to(terms.loss.dtype), own_targets.flatten().long().to(logits.device))
+            mean = own_loss.mean() - nll
+        elif self.behaviour.auxiliary_weights:
+            mean = torch.stack(
+                [weight * outputs[name].mean() for name, weight in self.behaviour.auxiliary_weights.items()]
+            ).sum()
+        else:
+            return terms
+        auxiliary = (mean * terms.targets.to(mean.device)).to(terms.loss.device)
+        return Terms(terms.loss + auxiliary, terms.parts | {"aux_loss": auxiliary}, terms.targets)
+
+    @torch.no_grad()
+    def measure(
+        self,
+        model: nn.Module,
+        batch: Mapping[str, Any],
+        of_logits: Callable[[Tensor, Tensor], Columns],
+        keep_logits: bool = False,
+        memo: Memo | None = None,
+    ) -> tuple[Columns, Any]:
+        """What `of_logits` says of each real target's logits and label, row by row, and the model's outputs.
+
+        The model does not run, and the outputs are None, if `memo` has met this batch.
+        """
+        targets, num_classes = self.targets(batch), self.behaviour.num_classes
+        key = memo.key(batch) if memo is not None and self.is_fused and not keep_logits else None
+        if memo is not None and (known := memo.get(key)) is not None:
+            with torch.autocast(known.rows.device.type, enabled=False):
+                return known.measured(of_logits), None
+
+        def fused(hidden: Tensor, head: LinearHead) -> Columns:
+            rows, labels = real_rows(at_targets(hidden, targets), targets, num_classes)
+            given = HeadInput(rows, labels, head, product_dtype(rows, head.weight))
+            if memo is not None:
+                memo.put(key, given)
+            return given.measured(of_logits)
+
+        outputs, found = self._forward(model, batch, None if keep_logits else fused)
+        if found is None:
+            logits = own_loss_and_logits(outputs)[1]
+            assert logits is not None
+            found = of_logits(*real_rows(at_targets(logits, targets), targets, num_classes))
+        return found, outputs
+
+    def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = with_documents_apart(self.model, with_decoder_inputs(self.model, dict(batch)))
+        if not self.behaviour.needs_labels:
+            return without_labels(inputs)
+        if "labels" in inputs and inputs["labels"].is_floating_point():
+            inputs["labels"] = self.targets(batch)
+        # The model's own mean over no targets is NaN. Any labels will do then, since the result is weighted by zero.
+        is_empty = (self.targets(batch) == IGNORE_INDEX).all()
+        return inputs | {
+            name: inputs[name].masked_fill(is_empty, 0) for name in LABEL_NAMES if inputs.get(name) is not None
+        }
+
+    def _forward(
+        self, model: nn.Module, batch: Mapping[str, Any], fused: Any, checks_later: bool = False
+    ) -> tuple[Any, Any]:
+        if not self._capture or fused is None:
+            return model(**self._inputs(batch)), None
+        outputs, result = self._capture.run(model, self._inputs(batch), fused, checks_later)
+        if result is None:
+            logger.warning("Using the unfused loss from here on: the model went past its output layer's forward.")
+            self._capture = None
+        return outputs, result
+
+
+def _labelled(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not has_labels(batch):
+        raise InputError(f"A batch has no labels, only {sorted(batch)}. Add them in the dataset or the collator.")
+    return batch

@@ -1,0 +1,260 @@
+"""The parts that the trainer owns, and what it does with them around a training run."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from accelerate.utils import is_compiled_module
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
+
+from hf_calib.calibration.record import Record
+from hf_calib.data.collator import CalibCollator, without_augmentation
+from hf_calib.data.models import without_wrappers
+from hf_calib.data.source import Source
+from hf_calib.errors import InputError
+from hf_calib.io.checkpoints import checkpoint_to_resume, step_of
+from hf_calib.io.folder import RunFolder
+from hf_calib.modeling.behaviour import has_labels
+from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
+from hf_calib.modeling.head_swap import HeadSwap
+from hf_calib.modeling.trials import overridden
+from hf_calib.run import ranks
+from hf_calib.run.hub import Uploads
+from hf_calib.trainer import averaging, counting, preflight, resuming
+from hf_calib.trainer.arguments import objective_settings
+from hf_calib.trainer.checkpointer import Checkpointer
+from hf_calib.trainer.evaluator import Evaluator
+from hf_calib.trainer.guard import Guard
+from hf_calib.trainer.objectives.teacher import Teacher
+from hf_calib.trainer.objectives.tokens import TokenObjective
+from hf_calib.trainer.planner import Planner
+from hf_calib.trainer.saver import Saver, mark_as_trained
+from hf_calib.trainer.stepper import Stepper
+from hf_calib.trainer.upstream import Upstream, source_of
+
+
+class TrainerParts(Upstream):
+    """`CalibMixin` makes these parts, and its stock hooks hand over to them."""
+
+    model: Any
+    _planner: Planner
+    _evaluator: Evaluator
+    _stepper: Stepper
+    _checkpointer: Checkpointer
+    _saver: Saver
+    _guard: Guard
+    _uploads: Uploads
+    _head: HeadSwap | None
+    _is_training: bool
+    teacher: Teacher | None
+
+    @property
+    def _loss_is_custom(self) -> bool:
+        raise NotImplementedError
+
+    def _choose_collator(self, was_given: bool) -> None:
+        self.data_collator: Any
+        is_stock_default = not was_given and type(self.data_collator) is DataCollatorWithPadding
+        if is_stock_default and isinstance(self.processing_class, PreTrainedTokenizerBase):
+            self.data_collator = CalibCollator(self.processing_class)
+        if isinstance(self.data_collator, CalibCollator):
+            self.data_collator = copy.copy(self.data_collator)  # It is about to be fitted to this model.
+            self.data_collator.fit_to(without_wrappers(self.model))
+
+    @property
+    def record(self) -> Record:
+        """What `calibration.json` will hold. Until it is trained, a model from a run's folder keeps that run's."""
+        return self._saver.record
+
+    def update_record(self, **parts: Any) -> None:
+        """Change parts of the record, here and wherever these same weights were saved."""
+        self._saver.update(replace(self.record, **parts))
+
+    @property
+    def prior(self) -> Tensor | None:
+        return self._planner.prior
+
+    @property
+    def uses_fused_loss(self) -> bool:
+        """False until the first training or evaluation has probed the model."""
+        return self._objective is not None and self._objective.is_fused
+
+    @property
+    def head_temperature(self) -> float | None:
+        return self.record.head_temperature
+
+    @property
+    def _objective(self) -> TokenObjective | None:
+        return self._planner.objective
+
+    def _objective_for(self, rows: Source | Any, needs_labels: bool = False) -> TokenObjective | None:
+        """For a source, or for a batch that the user passes directly. Data without labels teaches nothing."""
+        if self._is_training or self._evaluator.current is not None:
+            return self._objective
+        batch = rows.first_batch() if isinstance(rows, Source) else rows
+        if (needs_labels or has_labels(batch)) and self._planner.update(batch) and self._objective is not None:
+            behaviour, is_ours = self._objective.behaviour, isinstance(self.data_collator, CalibCollator)
+            if is_ours:
+                self.data_collator.fit_to(without_wrappers(self.model), behaviour.alignment.shifts)
+            if not (is_ours and isinstance(rows, Source) and "labels" not in rows.columns):
+                preflight.warn_of_copying(behaviour, batch)
+        return self._objective
+
+    def _kernels(self, model: nn.Module) -> AbstractContextManager[None]:
+        is_compiled = self.args.torch_compile or is_compiled_module(self.model) or is_compiled_module(model)
+        applies = self.args.fast_cpu_kernels and self.args.device.type == "cpu" and not is_compiled
+        teacher = [] if self.teacher is None else [self.teacher.model]
+        return fast_cpu_kernels(self.model, *teacher) if applies else nullcontext()
+
+    def _validation_sources(self) -> dict[str, Source]:
+        if isinstance(self.eval_dataset, dict):
+            return {name: source_of(self.get_eval_dataloader(name)) for name in self.eval_dataset}
+        return {} if self.eval_dataset is None else {"eval_dataset": source_of(self.get_eval_dataloader())}
+
+    @contextmanager
+    def _running(self, resume: Any, trial: Any) -> Iterator[None]:
+        """The parts that last for one `train()`."""
+        args = self.args
+        with ExitStack() as stack:
+            with ranks.failing_together():
+                if args.should_save and args.save_strategy != "no" and trial is None:
+                    stack.enter_context(RunFolder(args.output_dir).locked())
+            # Machines with disks of their own may differ in their last whole checkpoint.
+            resume = resume and ranks.from_main(lambda: checkpoint_to_resume(resume, args.output_dir))
+            with ranks.failing_together():
+                self._checkpointer = Checkpointer(args, resume)
+            self._checkpointer.check_classes(self.model)
+            self._planner.start_training(
+                self._checkpointer.carried_prior(self._objective_settings(), self._planner.given_prior)
+            )
+            self._stepper = Stepper(args, self._checkpointer.identity.steering)
+            scales_loss = self.accelerator.scaler is not None or self.accelerator.mixed_precision == "fp16"
+            self._guard = Guard(Path(args.output_dir), scales_loss, self._planner.explain_nan)
+            stack.enter_context(overridden(args, logging_nan_inf_filter=args.logging_nan_inf_filter))
+            self.add_callback(self._guard)
+            stack.callback(self.remove_callback, self._guard)
+            stack.callback(self._remove_head)
+            stack.enter_context(overridden(self, _is_training=False))
+            if trial is None and not self._is_sharded_by_hand:
+                stack.enter_context(self._guard.catching_signals())
+            yield
+
+    def _objective_settings(self) -> dict[str, Any]:
+        return objective_settings(self.args, self._planner.given_prior is not None, self.teacher is not None)
+
+    def _install_head(self, source: Source) -> None:
+        if self.args.head_temperature and self._head is None:
+            # Random crops and flips would make the classes look harder to tell apart than they are.
+            if without_augmentation(self.data_collator) is not self.data_collator:
+                source = Source(source.dataset, without_augmentation(self.data_collator))
+            model, checkpoint = without_wrappers(self.model), self._checkpointer.resumed_from
+            self._head = HeadSwap(model, self.args, source, checkpoint, ranks.from_main)
+            self._head.install()
+
+    def _remove_head(self) -> None:
+        if self._head is not None:
+            self._head.remove()
+            # These hold the parameters of the head that is gone.
+            self._head = self.optimizer = self.lr_scheduler = None
+            self.model_wrapped = self.model
+
+    def _note_smoothing(self, steps_taken: int) -> None:
+        self.update_record(smoothing=self._stepper.smoothing_at(steps_taken - 1, self.state.max_steps))
+
+    def _note_foreign_loss(self) -> None:
+        if dropped := preflight.parts_in_use(self.args, self.teacher):
+            raise InputError(
+                f"{type(self).__name__}.compute_loss does not use the loss of super().compute_loss, so {dropped[0]} "
+                "would do nothing. Build on that loss, put CalibMixin first among the bases, or turn it off."
+            )
+        if resuming.OWN_LOSS not in self.record.objective:
+            self.update_record(objective=self.record.objective | {resuming.OWN_LOSS: True})
+
+    def reusing_passes(self) -> AbstractContextManager[None]:
+        """While the weights stay as they are, a second pass over the same rows repeats only the output layer."""
+        return self._evaluator.reusing_passes()
+
+    def reusing_counts(self) -> AbstractContextManager[None]:
+        return self._planner.reusing_counts()
+
+    def _write_checkpoint(self, trial: Any, write_as_stock: Callable[[Path], Path]) -> None:
+        args, state, folder, steering = self.args, self.state, self._run_folder(trial), self._stepper.steering
+        self._guard.check_weights(self.model, state.global_step, args.device)
+        with overridden(self, _is_checkpointing=True):
+            checkpoint = self._checkpointer.write(folder, state, write_as_stock, asdict(steering) if steering else None)
+        if not self._uploads.busy:  # An upload may still be reading an older one.
+            self._checkpointer.drop_old(folder, state.best_model_checkpoint)
+        self._guard.stop_if_asked(checkpoint)
+        may_push = args.hub_strategy != "end" and (args.hub_always_push or not self._uploads.busy)
+        if args.push_to_hub and may_push and self.is_world_process_zero():
+            self.callback_handler.on_push_begin(args, state, self.control)
+            self._uploads.push_checkpoint(self.hub_model_id, checkpoint, args.hub_strategy.value, state.global_step)
+
+    def _load_weights(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
+        model, is_split = without_wrappers(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled
+        with self._head.folded() if self._head else nullcontext():
+            if is_split or not resuming.load_unusual_weights(checkpoint, model):
+                # Through a compiled model, every name would miss by its prefix.
+                with overridden(self, model=self.model if self.is_fsdp_enabled else model):
+                    load_as_stock()
+        if self._head:
+            self._head.load(checkpoint)
+
+    def _start_training(self, dataloader: DataLoader) -> None:
+        source, model = source_of(dataloader), without_wrappers(self.model)
+        if self._head is None:
+            preflight.check_training(self)
+        if (objective := self._objective_for(source, needs_labels=True)) is not None:
+            preflight.check_data(
+                {"train_dataset": source, **self._validation_sources()},
+                objective,
+                counting.masks_at_random(self.data_collator),
+            )
+        self._checkpointer.start(dataloader, ranks.from_main(source.fingerprint), model)
+        self._allow_wrapping()
+        self._install_head(source)
+        # An adapter is saved without a config, which would name the classes.
+        task: dict[str, Any] = (
+            {"classes": resuming.classes_of(model)}
+            if hasattr(model, "peft_config") and not model.can_generate()
+            else {}
+        )
+        if (resumed := Record.find(self._checkpointer.resumed_from)) and resumed.is_of_older_run:
+            task["is_older_run"] = True
+        prior = None if self.prior is None else self.prior.numpy()
+        head_temperature = self._head.head.temperature if self._head else None
+        self._saver.update(
+            Record(self._objective_settings(), prior, None, head_temperature, task=task), weights_changed=True
+        )
+        mark_as_trained(model, self.record)
+        self._evaluator.forget()
+        self._is_training = True
+        if objective is not None and not self._loss_is_custom:
+            self.args.logging_nan_inf_filter = False  # The guard does its work, without waiting for the device.
+
+    def _end_training(self, trial: Any) -> int:
+        """Returns the step that the final weights are of."""
+        state = self.state
+        is_restored = self.args.load_best_model_at_end and state.best_model_checkpoint is not None
+        step = step_of(Path(state.best_model_checkpoint)) if is_restored else state.global_step
+        if self.args.average_checkpoints:
+            own = ranks.from_main(lambda: self._checkpointer.own_checkpoints(self._run_folder(trial)))
+            averaging.average(self.model, own, step, self.args.average_checkpoints, self._load_checkpoint)
+        self._guard.check_weights(self.model, state.global_step, self.args.device)
+        return step
+
+    def _after_training(self, trial: Any, step: int) -> None:
+        state = self.state
+        self._note_smoothing(step)
+        mark_as_trained(without_wrappers(self.model), self.record)
+        # An average was never evaluated.
+        self._evaluator.keep_from_training(state.log_history, -1 if self.args.average_checkpoints else step)
+        if self.args.load_best_model_at_end and state.best_model_checkpoint is not None:
+            self.update_record(task=self.record.task | {"checkpoint_picked_on_validation": True})
+        self._uploads.wait()
+        self._checkpointer.drop_old(self._run_folder(trial), state.best_model_checkpoint, is_over=True)
