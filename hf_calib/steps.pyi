@@ -19,6 +19,7 @@ from .run.task import Task as Task
 from .tasks import task_for as task_for
 from .tasks.chat.task import ChatModel as ChatModel
 from .tasks.chat.tokens import set_up_for_chat as set_up_for_chat
+from .tasks.chat.tokens import untrained_end_token as untrained_end_token
 from .tasks.choices.data import CHOICES_NAMES as CHOICES_NAMES
 from .tasks.choices.data import QUESTION_NAMES as QUESTION_NAMES
 from .tasks.choices.data import QUESTIONS_NAME as QUESTIONS_NAME
@@ -26,7 +27,6 @@ from .tasks.choices.data import read_questions as read_questions
 from .tasks.choices.task import Choices as Choices
 from .tasks.classes.data import encoded_labels as encoded_labels
 from .tasks.classes.data import macro_f1 as macro_f1
-from .tasks.classes.data import read_labelled_texts as read_labelled_texts
 from .tasks.classes.data import tokenise_labelled as tokenise_labelled
 from .tasks.classes.model import freeze_backbone as freeze_backbone
 from .tasks.classes.model import label_settings as label_settings
@@ -35,6 +35,7 @@ from .tasks.classes.model import load_classifier as load_classifier
 from .tasks.classes.priors import prior_from_files as prior_from_files
 from .tasks.classes.task import Classes as Classes
 from .tasks.classes.task import TextClasses as TextClasses
+from .tasks.classes.texts import read_labelled_texts as read_labelled_texts
 from .tasks.images.data import open_image as open_image
 from .tasks.images.data import pixel_values as pixel_values
 from .tasks.images.model import image_collator as image_collator

@@ -61,10 +61,15 @@ def main(argv: Sequence[str] | None) -> None:
     if options.freeze_backbone:
         steps.freeze_backbone(model)
     elif "learning_rate" not in options.given:
-        args.learning_rate = steps.usual_rate(model, is_pretrained=bool(options.model_name_or_path))
+        args.learning_rate = (
+            5e-4 if options.use_lora else steps.usual_rate(model, is_pretrained=bool(options.model_name_or_path))
+        )
     prior = steps.prior_from_files(options, args, names)
     rows = steps.process_images(tables, names, processor, args)
     run.count_overlap(tables, "image", "an image")
+    task = steps.task_for(model)
+    if options.use_lora:
+        model = steps.with_lora(model, "image", options.lora_r, options.lora_target_modules)
 
     trainer = steps.CalibTrainer(
         model,
@@ -76,7 +81,7 @@ def main(argv: Sequence[str] | None) -> None:
         compute_metrics=steps.macro_f1,
         prior=prior,
     )
-    task, splits = steps.task_for(model), steps.labelled_splits(rows, tables, "input")
+    splits = steps.labelled_splits(rows, tables, "input")
     with steps.prepared_head(run, trainer, task, splits):
         run.train_and_measure(trainer, task, splits)
     steps.add_robustness(run, trainer, rows, options)

@@ -27,7 +27,8 @@ class Options(ClassifierOptions):
 
     example = "classify-text --train_file train.csv --test_file test.csv --max_error 0.05"
 
-    text_column: str | None = option(None, "The column of text; by default text or sentence.")
+    text_column: list[str] | None = option(None, "The column of text, or several to join; by default text or sentence.")
+    text_pair_column: str | None = option(None, "The second text of a pair, such as hypothesis.")
     max_seq_length: int | None = option(None, f"Truncate texts to this many tokens; {DEFAULT_LENGTH} by default.")
     teacher_name_or_path: str | None = option(None, "Distil this classifier, which must have the same tokenizer.")
 
@@ -37,7 +38,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/classify_text",
         "max_tokens_per_batch": 512 if options.has_data else 128,
-        "learning_rate": 1e-3 if options.freeze_backbone else whole_model_rate,
+        "learning_rate": 1e-3 if options.freeze_backbone else 5e-4 if options.use_lora else whole_model_rate,
         "num_train_epochs": 3 if options.has_data else 4,
         # Smoothing would dilute a teacher.
         "when_steered": {} if options.teacher_name_or_path else {"smoothing_schedule": "auto"},
@@ -48,24 +49,26 @@ def defaults(options: Options) -> dict[str, Any]:
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     run = steps.Run(options, args)
-    columns = [options.text_column] if options.text_column else steps.TEXT_NAMES
-    tables, names = steps.read_labelled_texts(options, columns)
-    tables = run.arrange(tables)
+    data = steps.read_labelled_texts(options, options.text_column, options.text_pair_column)
+    tables = run.arrange(data.tables)
     run.count_overlap(tables, "text", "a text")
 
     name = options.model_name_or_path or DEFAULT_MODEL
-    model, names = steps.load_classifier("text", name, names, options, args.do_train)
+    model, names = steps.load_classifier("text", name, data.names, options, args.do_train)
     tokenizer = steps.load_tokenizer(name)
-    if tokenizer.pad_token is None:
-        # A decoder classifies from its last token, which it finds by the padding.
-        tokenizer.pad_token, model.config.pad_token_id = tokenizer.eos_token, tokenizer.eos_token_id
+    # A decoder classifies from its last token, which it finds by the padding.
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model.config.pad_token_id = tokenizer.pad_token_id
     if options.freeze_backbone:
         steps.freeze_backbone(model)
     teacher = None
     if options.teacher_name_or_path:
-        teacher = steps.load_model("text", options.teacher_name_or_path, dtype=options.dtype)
+        teacher = steps.load_model("text", options.teacher_name_or_path, trains=False, dtype=options.dtype)
     limit = steps.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
     rows = steps.tokenise_labelled(tables, names, tokenizer, limit)
+    task = steps.task_for(model, max_length=limit, **data.columns)
+    if options.use_lora:
+        model = steps.with_lora(model, "text", options.lora_r, options.lora_target_modules)
 
     trainer = steps.CalibTrainer(
         model,
@@ -77,7 +80,6 @@ def main(argv: Sequence[str] | None) -> None:
         prior=steps.prior_from_files(options, args, names),
         teacher=teacher,
     )
-    task = steps.task_for(model, input_columns=list(columns), max_length=limit)
     splits = steps.labelled_splits(rows, tables, "text")
     with steps.prepared_head(run, trainer, task, splits):
         run.train_and_measure(trainer, task, splits)

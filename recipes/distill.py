@@ -54,7 +54,7 @@ def main(argv: Sequence[str] | None) -> None:
     tables = run.arrange(tables)
 
     if options.teacher_name_or_path:
-        teacher = steps.load_model("image", options.teacher_name_or_path, dtype=options.dtype)
+        teacher = steps.load_model("image", options.teacher_name_or_path, trains=False, dtype=options.dtype)
         teacher_processor = steps.load_image_processor(options.teacher_name_or_path)
     elif options.has_data or not args.do_train:
         raise InputError("Give --teacher_name_or_path. recipes/classify_images.py trains one.")
@@ -73,9 +73,12 @@ def main(argv: Sequence[str] | None) -> None:
     if options.freeze_backbone:
         steps.freeze_backbone(model)
     elif options.model_name_or_path and "learning_rate" not in options.given:
-        args.learning_rate = steps.usual_rate(model, is_pretrained=True)
+        args.learning_rate = 5e-4 if options.use_lora else steps.usual_rate(model, is_pretrained=True)
     rows = steps.process_images(tables, names, processor, args)
     run.count_overlap(tables, "image", "an image")
+    task = steps.task_for(model)
+    if options.use_lora:
+        model = steps.with_lora(model, "image", options.lora_r, options.lora_target_modules)
 
     trainer = steps.CalibTrainer(
         model,
@@ -89,7 +92,7 @@ def main(argv: Sequence[str] | None) -> None:
         teacher=teacher,
         teacher_processing_class=teacher_processor,
     )
-    task, splits = steps.task_for(model), steps.labelled_splits(rows, tables, "input")
+    splits = steps.labelled_splits(rows, tables, "input")
     with steps.prepared_head(run, trainer, task, splits):
         run.train_and_measure(trainer, task, splits)
     steps.compare_with_teacher(run, trainer, teacher_processor, rows, options)

@@ -91,7 +91,9 @@ def main(argv: Sequence[str] | None) -> None:
         model, tokenizer = steps.build_from_scratch(kind, corpus.training_texts(tables), options, run.checkpoint)
     else:
         usual = DEFAULT_CHAT_MODEL if is_chat else DEFAULT_MODELS[kind]
-        model, tokenizer = steps.load_pretrained(options.model_name_or_path or usual, kind, options.dtype)
+        model, tokenizer = steps.load_pretrained(
+            options.model_name_or_path or usual, kind, options.dtype, args.do_train
+        )
     usual_size = (CHAT_BLOCK if is_chat else TEXT_BLOCK) if options.has_data else 64
     block_size = steps.length_limit(model, tokenizer, "--block_size", options.block_size, usual_size)
     if is_chat:
@@ -99,7 +101,8 @@ def main(argv: Sequence[str] | None) -> None:
     if options.packing:
         steps.check_packing(model, tokenizer, args.device)
     if options.use_lora:
-        model = steps.with_lora(model, kind, options.lora_r, options.lora_target_modules)
+        tokens = steps.untrained_end_token(model, tokenizer) if is_chat else []
+        model = steps.with_lora(model, kind, options.lora_r, options.lora_target_modules, tokens)
     rows = steps.tokenise_corpus(tables, tokenizer, block_size, options.stride, kind == "masked", options.packing)
 
     collator = steps.CalibCollator(tokenizer, mlm_probability=options.mlm_probability if kind == "masked" else None)

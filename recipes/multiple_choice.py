@@ -42,7 +42,7 @@ class Options(RecipeOptions):
     )
 
     def check_against(self, args: Any) -> None:
-        if args.do_train or self.train_file:
+        if args.do_train or self.train_file or self.use_lora:
             raise InputError("This recipe trains nothing. Give its questions as --validation_file and --test_file.")
         if self.fold_calibration or self.min_quality is not None:
             raise InputError("--fold_calibration and --min_quality are not for this recipe. For weights, run export.")
@@ -62,7 +62,9 @@ def main(argv: Sequence[str] | None) -> None:
     )
     tables = run.arrange(tables)
 
-    model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "causal", options.dtype)
+    model, tokenizer = steps.load_pretrained(
+        options.model_name_or_path or DEFAULT_MODEL, "causal", options.dtype, args.do_train
+    )
     steps.forget_fold(model)  # A repair of its tokens is now part of the model, whose choices get one of their own.
     trainer = steps.CalibTrainer(model, args, processing_class=tokenizer)
 

@@ -30,7 +30,7 @@ class Options(TokenOptions):
     example = "summarize --train_file train.jsonl --test_file test.jsonl"
     extra_metrics = ("rouge1", "rouge2", "rouge_l")
 
-    text_column: str | None = option(None, "The column to summarise; by default text, document, article or dialogue.")
+    text_column: list[str] | None = option(None, "The column to summarise, or several; by default text or article.")
     summary_column: str | None = option(None, "The column of summaries; by default summary, highlights or abstract.")
     source_prefix: str | None = option(None, "Text to put before each input. T5 gets `summarize: ` by default.")
     max_source_length: int | None = option(None, f"Truncate inputs to this many tokens; {SOURCE_LENGTH} by default.")
@@ -57,12 +57,15 @@ def main(argv: Sequence[str] | None) -> None:
     task = steps.Summary(desmooth=options.desmooth, generation_max_length=args.generation_max_length)
     task.check_early(options)
     run = steps.Run(options, args)
-    task.input_columns = [options.text_column] if options.text_column else TEXT_NAMES
+    first, *more = options.text_column or [""]
+    task.input_columns, task.joined_columns = [first] if first else TEXT_NAMES, more or None
     summary_columns = [options.summary_column] if options.summary_column else SUMMARY_NAMES
-    pairs = run.arrange(steps.read_summaries(options, task.input_columns, summary_columns))
+    pairs = run.arrange(steps.read_summaries(options, task.input_columns, summary_columns, more))
     run.count_overlap(pairs, "source", "a text")
 
-    model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
+    model, tokenizer = steps.load_pretrained(
+        options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype, args.do_train
+    )
     usual_prefix = "summarize: " if model.config.model_type == "t5" else ""
     task.prefix = usual_prefix if options.source_prefix is None else options.source_prefix
     task.max_length = steps.length_limit(

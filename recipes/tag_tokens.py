@@ -28,7 +28,9 @@ class Options(RecipeOptions):
     unfit_flags = ("max_error",)
 
     tokens_column: str | None = option(None, "In a table, the column that lists the words; by default tokens.")
-    tags_column: str | None = option(None, "And that of their tags; by default ner_tags, tags or labels.")
+    tags_column: str | None = option(
+        None, "And that of their tags. In a CoNLL file, its number; in CoNLL-U, upos or xpos."
+    )
     tag_names: list[str] | None = option(None, "Where tags are numbers: what each stands for, from 0 up.")
     max_seq_length: int | None = option(None, f"Read longer sentences in windows; {DEFAULT_LENGTH} tokens by default.")
     baseline: bool = option(True, "Compare with logistic regression on the same data.")
@@ -38,7 +40,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/tag_tokens",
         "max_tokens_per_batch": 512 if options.has_data else 128,
-        "learning_rate": 5e-5 if options.has_data else 1e-4,
+        "learning_rate": 5e-4 if options.use_lora else 5e-5 if options.has_data else 1e-4,
         "num_train_epochs": 3 if options.has_data else 8,
         "when_steered": {"smoothing_schedule": "auto"},
     }
@@ -59,6 +61,8 @@ def main(argv: Sequence[str] | None) -> None:
     tokenizer = steps.load_tokenizer(name)
     task.max_length = steps.length_limit(model, tokenizer, "--max_seq_length", options.max_seq_length, DEFAULT_LENGTH)
     rows = steps.tokenise_sentences(tables, tags, tokenizer, task.max_length)
+    if options.use_lora:
+        model = steps.with_lora(model, "tags", options.lora_r, options.lora_target_modules)
 
     collator = steps.CalibCollator(tokenizer, padding_side="right")
     trainer = steps.CalibTrainer(model, args, collator, rows.get("train"), rows.get("validation"), tokenizer)

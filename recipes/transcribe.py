@@ -27,7 +27,7 @@ class Options(TokenOptions):
     example = "transcribe --train_file clips/train --test_file clips/test --language de"
     extra_metrics = ("wer", "cer")
 
-    language: str = option("en", "The language that is spoken.")
+    language: str | None = option(None, "The language that is spoken; by default the one that the model hears.")
     audio_column: str | None = option(None, "The column that holds or names the recordings; by default audio or path.")
     text_column: str | None = option(None, "The column of transcripts; by default text, sentence or transcription.")
     num_beams: int = option(1, "The beam size of generation.")
@@ -50,17 +50,16 @@ def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     task = steps.Transcript(
         input_columns=[options.audio_column] if options.audio_column else None,
-        target_language=steps.iso_code(options.language),
         generation_max_length=args.generation_max_length,
     )
     task.check_early(options)
     run = steps.Run(options, args)
     pairs = run.arrange(steps.read_speech(options, options.audio_column, options.text_column))
 
-    model, processor = steps.load_whisper(options.model_name_or_path or DEFAULT_MODEL, options.language, options.dtype)
+    name = options.model_name_or_path or DEFAULT_MODEL
+    model, processor, language = steps.load_whisper(name, options.language, options.dtype, next(iter(pairs.values())))
     model.generation_config.update(num_beams=args.generation_num_beams)
-    if "language" not in options.given:
-        run.announce("The recordings are taken to be in English. For another language, give --language")
+    task.target_language = steps.iso_code(language)
     # After the token that starts the decoder come those of the language, the task and "no timestamps".
     task.forced_tokens = len(processor.tokenizer.prefix_tokens) - 1
     most_tokens = model.config.max_target_positions
@@ -78,7 +77,7 @@ def main(argv: Sequence[str] | None) -> None:
     run.train_and_measure(trainer, task, splits)
     run.finish(
         tags=["automatic-speech-recognition"],
-        language=steps.valid_codes(options.language),
+        language=steps.valid_codes(language),
         dataset=None if options.has_data else steps.SPEECH_SAMPLE_NAME,
     )
 

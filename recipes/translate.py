@@ -64,7 +64,9 @@ def main(argv: Sequence[str] | None) -> None:
         texts = chain(pairs["train"]["source"], pairs["train"]["target"])
         model, tokenizer = steps.build_from_scratch("seq2seq", texts, options, run.checkpoint)
     else:
-        model, tokenizer = steps.load_pretrained(options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype)
+        model, tokenizer = steps.load_pretrained(
+            options.model_name_or_path or DEFAULT_MODEL, "seq2seq", options.dtype, args.do_train
+        )
     steps.set_languages(tokenizer, model, source, target, options.source_prefix)
     max_source = steps.length_limit(model, tokenizer, "--max_source_length", options.max_source_length, DEFAULT_LENGTH)
     max_target = steps.length_limit(model, tokenizer, "--max_target_length", options.max_target_length, DEFAULT_LENGTH)

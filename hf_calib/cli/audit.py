@@ -2,19 +2,22 @@
 
 import json
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 
 import datasets
 
+from hf_calib.calibration.record import Record
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
+from hf_calib.io.columns import PAIR_NAMES, candidates
 from hf_calib.io.outputs import check_page
 from hf_calib.io.writing import check_output
 from hf_calib.reporting.page import render, suspects_section
 from hf_calib.reporting.suspects import suspects_table, write_suspects
 from hf_calib.reporting.tables import Table, bullets, text_table
-from hf_calib.tools.audit import Leakage, find_leakage, read_columns, split_paths
+from hf_calib.tools.audit import Leakage, find_leakage, read_columns, split_paths, with_one_input
 from hf_calib.tools.wrong_labels import WrongLabels, wrong_labels
 
 
@@ -23,8 +26,12 @@ def audit(flags: Namespace) -> None:
     paths = split_paths(flags)
     _check_outputs(flags, list(paths.values()))
     splits = read_columns(paths, flags)
+    names, group_column = _columns_to_judge(flags, next(iter(splits.values())))
+    flags.input_column = names[0] if names else None
+    if len(names) > 1:
+        splits = {name: with_one_input(columns, names, name) for name, columns in splits.items()}
     (name, first), source = next(iter(splits.items())), next(iter(paths.values()), Path())
-    leakage, wrong = find_leakage(splits, flags.label_column), WrongLabels("")
+    leakage, wrong = find_leakage(splits, flags.label_column, group_column), WrongLabels("")
     if not flags.no_suspects:
         wrong = wrong_labels(first, leakage.label_column, name, source if source.is_dir() else source.parent, flags)
     if flags.suspects:
@@ -42,6 +49,18 @@ def audit(flags: Namespace) -> None:
         print(json.dumps(asdict(leakage) | {"suspect_labels": wrong.suspects}, indent=2))
     else:
         print("\n\n".join([bullets(lines), *map(text_table, _tables(leakage, wrong))]))
+
+
+def _columns_to_judge(flags: Namespace, header: Iterable[str]) -> tuple[list[str], str | None]:
+    """Those that make the input, and that of the groups: from the flags, from a run, or by their usual names."""
+    task = Record.load(flags.run).task if flags.run else {}
+    names = flags.input_columns or [
+        *candidates(header, task.get("input_columns", ()))[:1],
+        *task.get("joined_columns", ()),
+    ]
+    names = [*names, *filter(None, [flags.text_pair_column or task.get("pair_column")])]
+    pairs = (list(pair) for pair in PAIR_NAMES if len(candidates(header, pair)) == 2)
+    return names or next(pairs, []), flags.group_column or task.get("group_column")
 
 
 def _check_outputs(flags: Namespace, inputs: list[Path]) -> None:

@@ -97,7 +97,11 @@ def _add_predict(predict: Parser) -> None:
         "file", type=Path, metavar="FILE", help="a table, a text file with a row on each line, or a folder of files"
     )
     predict.add_argument(
-        "--output", type=Path, required=True, metavar="FILE", help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx"
+        "--output",
+        type=Path,
+        required=True,
+        metavar="FILE",
+        help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx; for XLIFF also .xlf",
     )
     predict.add_switch("--overwrite", "replace --output if it exists")
     predict.add_argument(
@@ -109,9 +113,13 @@ def _add_predict(predict: Parser) -> None:
         "--messages_column",
         "--question_column",
         "--tokens_column",
-        dest="input_column",
+        dest="input_columns",
+        nargs="+",
         metavar="NAME",
-        help="the column to run on; by default the one that it was trained on",
+        help="the column to run on, or several to join; by default as in training",
+    )
+    predict.add_argument(
+        "--text_pair_column", metavar="NAME", help="the second text of a pair; by default as in training"
     )
     predict.add_argument("--output_prefix", default="", metavar="TEXT", help="put this before the new columns' names")
     predict.add_switch("--adapt_priors", "re-estimate how common each class is from this file")
@@ -140,8 +148,16 @@ def _add_audit(audit: Parser) -> None:
     audit.add_argument("--target_lang", default="de", help="for line-aligned files (default: de)")
     audit.add_switch("--json", "print JSON in place of tables")
     audit.add_argument(
-        "--text_column", "--image_column", dest="input_column", metavar="NAME", help="what a label is judged by"
+        "--text_column",
+        "--image_column",
+        dest="input_columns",
+        nargs="+",
+        metavar="NAME",
+        help="what a label is judged by",
     )
+    audit.add_argument("--text_pair_column", metavar="NAME", help="the second text of a pair")
+    audit.add_argument("--group_column", metavar="NAME", help="rows that agree in this column belong in one split")
+    audit.add_argument("--run", type=Path, metavar="RUN", help="take those three from this run")
     audit.add_argument("--model_name_or_path", help="judge images by this model's features, not by their pixels")
     audit.add_switch("--no_suspects", "do not look for wrong labels")
     _add_suspects(audit)

@@ -10,7 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from hf_calib.data.models import Architecture, architecture_of, needs_positions_when_left_padded, with_decoder_inputs
+from hf_calib.data.models import (
+    Architecture,
+    architecture_of,
+    attention_of,
+    base_model,
+    needs_positions_when_left_padded,
+    with_decoder_inputs,
+)
 from hf_calib.data.packing import LENGTHS, packed_batch
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import IGNORE_INDEX
@@ -80,7 +87,10 @@ class CalibCollator:
         if LENGTHS in rows[0]:
             if task != "causal" or not self._model_shifts_labels:
                 raise InputError(f"Packed rows, with {LENGTHS}, are for a causal LM that shifts its own labels.")
-            return packed_batch(rows, self._pad_token, self.pad_to_multiple_of or 1)
+            batch = packed_batch(rows, self._pad_token, self.pad_to_multiple_of or 1)
+            # Flash attention looks for the documents' ends only in a batch of one row.
+            is_flash = self.model is not None and "flash" in (attention_of(base_model(self.model).config) or "")
+            return {name: values.reshape(1, -1) for name, values in batch.items()} if is_flash else batch
         per_token = _per_token_columns(rows, task)
         salt = int(torch.randint(1 << 31, ())) if task == "masked" else 0
         for row in rows:

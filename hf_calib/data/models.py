@@ -1,6 +1,7 @@
 """What a batch has to know about the model that will read it."""
 
 import inspect
+from collections.abc import MutableMapping
 from typing import Any, Literal
 
 import torch
@@ -129,3 +130,41 @@ def _shifted_right(model: Any, labels: Tensor) -> Tensor:
 def _decoder_setting(config: Any, name: str) -> int | None:
     value = getattr(config, name, None)
     return getattr(config.get_text_config(decoder=True), name, None) if value is None else value
+
+
+def in_its_precision(model: nn.Module, batch: Any) -> Any:
+    """Pixels and sound, for a model in half precision. Few models convert them themselves."""
+    for name in {"pixel_values", "input_features"} & batch.keys():
+        dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
+        if dtype in (torch.bfloat16, torch.float16) and isinstance(batch[name], Tensor):
+            batch[name] = batch[name].to(dtype)
+    return batch
+
+
+def as_the_model_needs(model: nn.Module, batch: Any, pads_left: bool) -> Any:
+    """Whichever collator made it: pixels and sound in the weights' precision, and positions that skip left padding.
+
+    Only on the CPU is the mask looked at, since on a device that would mean waiting. There, `pads_left` decides.
+    """
+    if not isinstance(batch, MutableMapping):
+        return batch
+    batch = in_its_precision(model, batch)
+    mask = batch.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2 or "position_ids" in batch or "input_ids" not in batch:
+        return batch
+    if ((mask[:, 0] == 0).any() if mask.is_cpu else pads_left) and needs_positions_when_left_padded(model):
+        batch["position_ids"] = (mask.long().cumsum(1) - 1).clamp_min(0)
+        labels = batch.get("labels")
+        if isinstance(labels, Tensor) and labels.shape == mask.shape and architecture_of(model, True) == "causal":
+            # A row's first token would be predicted from padding. Unpadded, it is not predicted at all.
+            batch["labels"] = labels.masked_fill((batch["position_ids"] == 0) & (mask[:, :1] == 0), IGNORE_INDEX)
+    return batch
+
+
+def attention_of(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def commit_of(config: Any) -> str | None:
+    """The Hub's commit that a model was loaded from."""
+    return getattr(config, "_commit_hash", None)

@@ -18,8 +18,21 @@ _LINES_AT_ONCE = 1000
 _MOST_UNKNOWN = 0.1
 
 
+def bare(texts: Sequence[str], tokenizer: Any) -> list[str]:
+    """Without the tokens that open and close a text, where it has them already: they are about to be added."""
+    starts = tokenizer.convert_ids_to_tokens(special_tokens_around(tokenizer)[0])
+    ends = [token for token in (tokenizer.eos_token, tokenizer.sep_token) if token]
+
+    def stripped(text: str) -> str:
+        text = next((text.lstrip().removeprefix(mark) for mark in starts if text.lstrip().startswith(mark)), text)
+        return next((text.rstrip().removesuffix(mark) for mark in ends if text.rstrip().endswith(mark)), text)
+
+    return [stripped(text) for text in texts]
+
+
 def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_source: int, max_target: int) -> Dataset:
     def encode(argument: str, texts: list[str], limit: int) -> tuple[list[list[int]], list[bool]]:
+        texts = bare(texts, tokenizer)
         rows = tokenizer(**{argument: texts}, verbose=False).input_ids
         cut = [len(row) > limit for row in rows]
         for place in np.flatnonzero(cut):
@@ -80,7 +93,7 @@ def _token_streams(texts: Dataset, tokenizer: Any, keeps_apart: bool) -> list[np
     streams = []
     for batch in texts.iter(_LINES_AT_ONCE):
         for is_running, group in groupby(batch["text"], runs_on):
-            for text in ["".join(group)] if is_running else group:
+            for text in ["".join(group)] if is_running else bare(list(group), tokenizer):
                 parts = [
                     np.array(tokenizer(piece, add_special_tokens=False, verbose=False).input_ids, np.int32)
                     for piece in (text.split(CONTINUED) if is_running else pieces(text))
@@ -142,7 +155,8 @@ def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: i
     def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {"input_ids": [], "completion_mask": [], "cut": []}
         for prompt, completion in zip(encode(batch["prompt"]), encode(batch["completion"]), strict=True):
-            completion += closing
+            prompt = prompt[len(before) :] if prompt[: len(before)] == before else prompt
+            completion += [] if completion[-1:] == closing else closing
             room = block_size - len(before)
             columns["cut"].append(len(prompt) + len(completion) > room)
             # A long prompt loses its start, so that something is always left to learn.
@@ -163,9 +177,10 @@ def check_known_targets(rows: Dataset, mask_column: str, tokenizer: Any, what: s
 
 def tokenise_texts(rows: Dataset, name: str, tokenizer: Any, limit: int) -> Dataset:
     def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        whole = tokenizer(batch["text"], verbose=False).input_ids
+        texts = [bare(batch[column], tokenizer) for column in ("text", "pair") if column in batch]
+        whole = tokenizer(*texts, verbose=False).input_ids
         return {
-            **tokenizer(batch["text"], truncation=True, max_length=limit),
+            **tokenizer(*texts, truncation=True, max_length=limit),
             "cut": [len(row) > limit for row in whole],
         }
 

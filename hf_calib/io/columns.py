@@ -16,13 +16,22 @@ logger = logging.getLogger(__name__)
 # Each role, with the names that its column may have. A reader takes the first layout that it finds.
 Layout = Mapping[str, Sequence[str]]
 TEXT_NAMES = ("text", "sentence")
+# Columns that public data sets give the two texts of a pair.
+PAIR_NAMES = (
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    ("text", "text_pair"),
+    ("text_a", "text_b"),
+    ("text1", "text2"),
+)
 IMAGE_NAMES = ("image", "img")
 LABEL_NAMES = ("label", "labels", "fine_label", "category", "class")
 NO_HEADER = "If the file has no header row, name its columns in order with --column_names."
 
 
 class LastResort(dict[str, Sequence[str]]):
-    """A layout that is read only if no other fits. Where one does, a warning names the flags for this one."""
+    """A layout that is read only if no other fits."""
 
 
 def names_for(flag: str | None, usual: Sequence[str]) -> list[str]:
@@ -82,11 +91,6 @@ def _fitting_or_refused(where: Any, header: Sequence[str], layouts: Sequence[Lay
     last_resorts = fitting_layouts(header, [layout for layout in layouts if isinstance(layout, LastResort)])
     if not first_choices and not last_resorts:
         raise _missing_columns(where, header, layouts)
-    for other in last_resorts if first_choices else ():
-        if not other.keys() <= first_choices[0].keys():
-            logger.warning(
-                f"{where} is read as with {_as_flags(first_choices[0])}. It could also be {_as_flags(other)}."
-            )
     return first_choices or last_resorts
 
 
@@ -104,3 +108,12 @@ def _missing_columns(where: Any, header: Sequence[str], layouts: Sequence[Layout
 
 def _as_flags(roles: Mapping[str, Sequence[str]]) -> str:
     return " and ".join(f"--{role}_column {columns[0]}" for role, columns in roles.items())
+
+
+def cell_named(cells: Mapping[str, Any], name: str) -> Any:
+    return next((cells[column] for column in candidates(cells, [name])), None)
+
+
+def joined(cells: Iterable[Any]) -> str:
+    """Several texts of a row as one, each on a line of its own."""
+    return "\n".join(str(cell) for cell in cells if cell is not None and str(cell).strip())

@@ -14,7 +14,7 @@ from hf_calib.io.formats import UTF_8, FileFormat
 from hf_calib.io.opening import suffix_of, text_lines
 
 _SEPARATORS = (",", "\t", ";", "|")
-_LINES_ABOVE_HEADER = 20
+LINES_ABOVE_HEADER = 20
 _LONGEST_HEADER, _LONGEST_FIELD = 2_000_000, (1 << 31) - 1
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
@@ -45,7 +45,7 @@ def read_delimited(
     """
     csv.field_size_limit(_LONGEST_FIELD)
     first = None
-    for number, line in enumerate(islice(text_lines(path, form.encoding), _LINES_ABOVE_HEADER), 1):
+    for number, line in enumerate(islice(text_lines(path, form.encoding), LINES_ABOVE_HEADER), 1):
         splits = {
             mark: next(csv.reader([line[:_LONGEST_HEADER].replace("\r", " ")], delimiter=mark, skipinitialspace=True))
             for mark in _SEPARATORS

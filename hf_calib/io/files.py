@@ -10,7 +10,7 @@ import pyarrow as pa
 from datasets import Dataset, load_dataset
 
 from hf_calib.errors import InputError
-from hf_calib.io.columns import NO_HEADER, Layout, candidates, fitting_layouts, require_columns
+from hf_calib.io.columns import NO_HEADER, Layout, candidates, fitting_layouts, joined, require_columns
 from hf_calib.io.delimited import is_index_column, plain_name
 from hf_calib.io.formats import UTF_8, FileFormat
 from hf_calib.io.json_rows import JSON_SUFFIXES, nested_text
@@ -25,7 +25,19 @@ LINE = "line"
 CONTINUED = "\0"
 _LONGEST_LINE, _PIECE = 100_000, 10_000
 # The cells of these may be lists or objects, which are handed on as JSON.
-_NESTED_ROLES = ("messages", "choices", "label", "tokens", "tags", OTHER_COLUMN + "tools", OTHER_COLUMN + "history")
+_NESTED_ROLES = (
+    "messages",
+    "prompt",
+    "completion",
+    "question",
+    "choices",
+    "label",
+    "tokens",
+    "tags",
+    "spans",
+    OTHER_COLUMN + "tools",
+    OTHER_COLUMN + "history",
+)
 
 
 def read_table(path: Path, layouts: Sequence[Layout], form: FileFormat = UTF_8, keeps_others: bool = False) -> Dataset:
@@ -53,6 +65,22 @@ def _with_others(chosen: dict[str, str], header: Sequence[str], keeps_others: bo
 def other_columns(rows: Dataset) -> dict[str, list[str]]:
     names = [name for name in rows.column_names if name.startswith(OTHER_COLUMN)]
     return {name.removeprefix(OTHER_COLUMN): [cell or "" for cell in rows[name][:]] for name in names}
+
+
+def other_column(rows: Dataset, name: str, where: Any) -> str:
+    """The column that the file calls `name`, among those that have no role."""
+    others = [column.removeprefix(OTHER_COLUMN) for column in rows.column_names if column.startswith(OTHER_COLUMN)]
+    if not (matches := candidates(others, [name])):
+        raise InputError(f"{where} has no further column {name!r}. Found: {', '.join(others) or 'none'}.")
+    return OTHER_COLUMN + matches[0]
+
+
+def with_joined(rows: Dataset, role: str, more: Sequence[str], where: Any) -> Dataset:
+    """With the text of `more` columns after that of the role's own."""
+    if not more or not len(rows):
+        return rows
+    columns = [other_column(rows, name, where) for name in more]
+    return rows.map(lambda row: {role: joined(row[name] for name in (role, *columns))}, remove_columns=columns)
 
 
 def _rows_by_their_own_keys(table: TableFile, layouts: Sequence[Layout], keeps_others: bool) -> Dataset:
@@ -103,7 +131,14 @@ def as_json_text(dataset: Dataset, name: str) -> pa.Array:
     cells, names = dataset[name][:], getattr(getattr(dataset.features[name], "feature", None), "names", None)
     if names:
         cells = [cell and [names[label] if label >= 0 else None for label in cell] for cell in cells]
-    return pa.array([None if cell is None else nested_text(cell) for cell in cells], pa.large_string())
+    return pa.array([None if cell is None else nested_text(_without_nulls(cell)) for cell in cells], pa.large_string())
+
+
+def _without_nulls(cell: Any) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls."""
+    if isinstance(cell, dict):
+        return {name: _without_nulls(value) for name, value in cell.items() if value is not None}
+    return [_without_nulls(item) for item in cell] if isinstance(cell, list) else cell
 
 
 def plain_columns(dataset: Dataset) -> list[str]:

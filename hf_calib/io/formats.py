@@ -13,6 +13,7 @@ class FileFormat(Flags):
     column_names: list[str] | None = option(
         None, "For a CSV or TSV file without a header: its columns' names, in order."
     )
+    sheet: str | None = option(None, "In a workbook: the sheet to read, where several could be meant.")
 
     def __post_init__(self) -> None:
         try:

@@ -16,6 +16,7 @@ import yaml
 
 from hf_calib.errors import InputError
 
+_OFFICE_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".doc", ".docx", ".odt", ".pdf")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -35,6 +36,8 @@ def suffix_of(path: Path) -> str:
 
 def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """One at a time, each ending in a plain line feed unless it is the last."""
+    if suffix_of(path) in _OFFICE_SUFFIXES:
+        raise InputError(f"{path} is of a kind that is not read. Save it as .xlsx, .csv or .txt.")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     name = "UTF-8" if codec == "utf-8-sig" else encoding

@@ -20,7 +20,7 @@ from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.sentences import Sentences
 
 _USUAL_NAMES = {
-    "label": ("label", "true_label", "labels", "y_true", "target", "y"),
+    "label": ("label", "true_label", "labels", "y_true", "target", "y", "actual", "truth", "ground_truth", "gold"),
     "prediction": ("pred_label", "predicted_label", "predicted", "prediction", "y_pred", "pred"),
     "confidence": ("confidence",),
     "probability": ("probability", "prob", "proba", "probs", "y_prob", "y_score", "score", "p"),
@@ -66,6 +66,7 @@ class PredictionTable:
         if not len(self.columns[0]):
             raise InputError(f"{self.name} is empty: it has a header and no rows.")
         self._drop_rows_that_predict_skipped(roles)
+        self._drop_rows_with_hidden_labels(roles)
         if is_of_sentences:
             return Sentences(*(self._finite(self._settled(role, roles)) for role in ("confidence", "quality")))
         return self._predictions(roles, flagged)
@@ -96,8 +97,22 @@ class PredictionTable:
             self.notes.append(
                 f"Rows without a prediction are left out: {skipped:,}. The column {reasons[0]!r} says why."
             )
-            self.columns, where = [[cells[row] for row in kept] for cells in self.columns], self.where
-            self.where = lambda row: where(kept[row])
+            self._keep(kept)
+
+    def _drop_rows_with_hidden_labels(self, roles: dict[str, list[str]]) -> None:
+        """Data sets hide a label as −1. It is a class only if it is also predicted."""
+        if len(roles["label"]) != 1 or len(roles["prediction"]) != 1:
+            return
+        true, said = ([*map(class_key, self._cells(roles[role][0]))] for role in ("label", "prediction"))
+        if "-1" in true and "-1" not in said:
+            if {*true} == {"-1"}:
+                raise InputError(f"{self.name} has no labels: each is -1, which hides one. Give rows with true labels.")
+            self.notes.append(f"Rows with the label -1, which means none, are left out: {true.count('-1'):,}.")
+            self._keep([row for row, label in enumerate(true) if label != "-1"])
+
+    def _keep(self, rows: list[int]) -> None:
+        self.columns, where = [[cells[row] for row in rows] for cells in self.columns], self.where
+        self.where = lambda row: where(rows[row])
 
     def _predictions(self, roles: dict[str, list[str]], flagged: dict[str, str]) -> Predictions:
         classes = self._class_columns(roles, flagged)
@@ -184,7 +199,22 @@ class PredictionTable:
                     f"The true labels were read from {others[0]!r}: the other such column repeats the predictions."
                 )
                 return self._places[others[0]]
-        return self._settled("label", roles)
+        chosen = self._settled("label", roles)
+        self._refuse_echo(self.header[chosen], roles)
+        return chosen
+
+    def _refuse_echo(self, label: str, roles: dict[str, list[str]]) -> None:
+        """A truth that equals the prediction in every row, beside another column of the same classes."""
+        if self.form.label_column or self._cells(label) not in map(self._cells, roles["prediction"]):
+            return
+        classes = {*map(class_key, self._cells(label))}
+        for name in self.header:
+            cells = self._cells(name)
+            if cells != self._cells(label) and len(classes & {*map(class_key, cells)}) > len({*cells}) / 2:
+                raise InputError(
+                    f"{self.name}: {label!r} equals the prediction in every row, and {name!r} holds such classes too. "
+                    "Say which is the truth with --label_column."
+                )
 
     def _with_other_columns(self, predictions: Predictions, used: set[int]) -> Predictions:
         others = [

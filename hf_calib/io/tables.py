@@ -1,4 +1,4 @@
-"""The one reader of tables: CSV, TSV, JSON, JSON Lines and Parquet all become a header and streamed rows."""
+"""The one reader of tables: CSV, TSV, JSON, Parquet and workbooks all become a header and streamed rows."""
 
 from array import array
 from collections.abc import Callable, Iterator, Sequence
@@ -16,8 +16,9 @@ from hf_calib.io.delimited import Row, read_delimited
 from hf_calib.io.formats import UTF_8, FileFormat
 from hf_calib.io.json_rows import JSON_SUFFIXES, every_json_row, json_records, json_unit
 from hf_calib.io.opening import reading_parquet, require_file, suffix_of
+from hf_calib.io.workbooks import WORKBOOK_SUFFIXES, find_header, rows_below
 
-TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet")
+TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
 ABSENT: Any = object()  # The cell of a JSON row that lacks the key.
 _JSON_TYPES = {
     frozenset({bool}): pa.bool_(),
@@ -71,13 +72,22 @@ def open_table(
         return _parquet(path)
     if suffix_of(path) in JSON_SUFFIXES:
         return _json(path, form, verbatim)
+    if suffix_of(path) in WORKBOOK_SUFFIXES:
+        sheet, number, header = find_header(path, is_header, form)
+        return TableFile(path, _of_text(header), partial(rows_below, path, sheet, number, len(header), verbatim), "row")
     if suffix_of(path) not in (".csv", ".tsv", ".txt") and not form.column_names:
         raise InputError(
             f"{path} is not of a known kind, and pickles are never loaded. Use one of {', '.join(TABLE_SUFFIXES)}."
         )
     header = read_delimited(path, is_header, form)[0]
-    schema = pa.schema([(name, pa.string()) for name in header])
-    return TableFile(path, schema, lambda: read_delimited(path, is_header, form, verbatim)[1])
+    return TableFile(path, _of_text(header), lambda: read_delimited(path, is_header, form, verbatim)[1])
+
+
+def _of_text(header: list[str]) -> pa.Schema:
+    """Columns without a name are told apart as pandas does it."""
+    is_shared = sum(not name.strip() for name in header) > 1
+    names = (f"Unnamed: {place}" if is_shared and not name.strip() else name for place, name in enumerate(header))
+    return pa.schema([(name, pa.string()) for name in names])
 
 
 def _parquet(path: Path) -> TableFile:

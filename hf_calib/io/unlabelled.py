@@ -10,14 +10,30 @@ from typing import Any
 import pyarrow as pa
 
 from hf_calib.errors import InputError
-from hf_calib.io.columns import NO_HEADER, candidates, settle
+from hf_calib.io.columns import NO_HEADER, candidates, cell_named, joined, settle
 from hf_calib.io.delimited import Row, is_index_column, plain_name
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.json_rows import flattened
-from hf_calib.io.opening import require_file, text_lines
+from hf_calib.io.opening import require_file, suffix_of, text_lines
 from hf_calib.io.tables import ABSENT, TableFile, is_table, open_table
 
 logger = logging.getLogger(__name__)
+
+
+_MARKUP_SUFFIXES = (
+    ".xml",
+    ".html",
+    ".htm",
+    ".tmx",
+    ".po",
+    ".pot",
+    ".srt",
+    ".vtt",
+    ".yaml",
+    ".yml",
+    ".resx",
+    ".strings",
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +44,12 @@ class Inputs:
     size: int
     column: str
     folder: Path
+    joined: tuple[str, ...] = ()
+
+    def cell_of(self, cells: dict[str, Any]) -> Any:
+        """The row's input, with the text of any `joined` columns after it."""
+        cell = flattened(cells).get(self.column)
+        return joined([cell, *(cell_named(cells, name) for name in self.joined)]) if self.joined else cell
 
     def rows(self) -> Iterator[tuple[dict[str, Any], str]]:
         """Each row's cells by column, and what is wrong with it, if anything."""
@@ -44,6 +66,7 @@ def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, for
         )
     require_file(path)
     if not is_table(path) and not form.column_names:
+        _refuse_markup(path, form)
         return one_column(path, role, lambda: (line.removesuffix("\n") for line in text_lines(path, form.encoding)))
     table = _under_its_header(path, names, form)
     size, header = 0, dict.fromkeys(table.header)
@@ -52,6 +75,15 @@ def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, for
     if not size:
         raise InputError(f"{path} has no rows.")
     return Inputs(table, size, _input_column(path, list(header), names, is_asked, role), path.parent)
+
+
+def _refuse_markup(path: Path, form: FileFormat) -> None:
+    """Its lines are no rows, and a model would answer each all the same."""
+    first = next((line for line in text_lines(path, form.encoding) if line.strip()), "")
+    if suffix_of(path) in _MARKUP_SUFFIXES or first.lstrip().casefold().startswith(("<?xml", "<!doctype", "<html")):
+        raise InputError(
+            f"{path} is a document with markup, and not a text on each line. Give a table, or to a translator, XLIFF."
+        )
 
 
 def one_column(path: Path, name: str, cells: Callable[[], Iterable[Any]], kind: pa.DataType | None = None) -> Inputs:

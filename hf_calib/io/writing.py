@@ -5,7 +5,7 @@ import csv
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -26,8 +26,14 @@ _WORKBOOK_ROWS, _WORKBOOK_LETTERS = 1_048_575, 32_767
 Batches = Iterable[list[dict[str, Any]]]
 
 
-def check_output(path: Path, inputs: Iterable[str | Path | None], may_replace: bool, flag: str = "--output") -> None:
-    if path.suffix.lower() not in _SUFFIXES:
+def check_output(
+    path: Path,
+    inputs: Iterable[str | Path | None],
+    may_replace: bool,
+    flag: str = "--output",
+    other_suffixes: Sequence[str] = (),
+) -> None:
+    if path.suffix.lower() not in (*_SUFFIXES, *other_suffixes):
         raise InputError(f"{flag} {path} must end in one of {', '.join(_SUFFIXES)}.")
     check_is_no_input(path, inputs)
     if path.is_dir() or (path.exists() and not may_replace):

@@ -4,20 +4,25 @@ import torch
 from torch import Tensor
 
 
-def smoothed_targets(labels: Tensor, smoothing: float, prior: Tensor) -> Tensor:
-    """`prior` is a vector, or a matrix whose row `y` is the prior of class `y`."""
+def smoothed_targets(labels: Tensor, smoothing: float, prior: Tensor, class_weights: Tensor | None = None) -> Tensor:
+    """`prior` is a vector, or a matrix whose row `y` is the prior of class `y`.
+
+    Class weights scale a row by its true class. PyTorch scales each class's term instead, and the smoothed share of a
+    heavy class then pulls every row toward it.
+    """
+    if class_weights is not None:
+        labels = labels * class_weights
+        prior = prior if prior.ndim == 2 else prior.expand(len(prior), -1)
     return (1 - smoothing) * labels + smoothing * (labels @ prior if prior.ndim == 2 else prior)
 
 
-def label_loss(
-    log_probs: Tensor, targets: Tensor, class_weights: Tensor | None = None, focal_gamma: float = 0.0
-) -> Tensor:
-    """`−Σ_c w_c·t_c·(1 − p_c)^γ·log p_c`: PyTorch's weighted cross-entropy, with the focal factor of Lin et al."""
+def label_loss(log_probs: Tensor, targets: Tensor, focal_gamma: float = 0.0) -> Tensor:
+    """`−Σ_c t_c·(1 − p_c)^γ·log p_c`: the cross-entropy, with the focal factor of Lin et al."""
     terms = -targets * log_probs
     if focal_gamma:
         # The floor keeps the gradient finite at p = 1 when γ < 1.
         terms = terms * (-log_probs.expm1()).clamp_min(1e-12) ** focal_gamma
-    return (terms if class_weights is None else terms * class_weights).sum(-1)
+    return terms.sum(-1)
 
 
 def negative_entropy(log_probs: Tensor) -> Tensor:

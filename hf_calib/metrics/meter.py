@@ -36,10 +36,23 @@ class CalibrationMeter:
         self._confidence = torch.zeros(num_bins, dtype=torch.float64)
         self._sums = torch.zeros(len(_MEANS), dtype=torch.float64)
 
-    def update(self, logits: Tensor, labels: Tensor) -> None:
-        """Add a batch. Classes lie on the last axis; labels of -100 are skipped, and none are shifted."""
-        logits = torch.as_tensor(logits).detach()
-        self.add_scores(score(*real_rows(logits, torch.as_tensor(labels), logits.shape[-1])))
+    def update(
+        self, logits: Tensor | None = None, labels: Tensor | None = None, *, probs: Tensor | None = None
+    ) -> None:
+        """Add logits or `probs`, with classes on the last axis. Labels of -100 are skipped, and none are shifted."""
+        if labels is None or (logits is None) == (probs is None):
+            raise InputError("Give update(logits, labels), or update(probs=probs, labels=labels).")
+        values = torch.as_tensor(probs if logits is None else logits).detach()
+        values, labels = real_rows(values, torch.as_tensor(labels), values.shape[-1])
+        are_probs = bool((values >= 0).all() and ((values.sum(-1, dtype=torch.float32) - 1).abs() < 0.02).all())
+        if probs is not None and not are_probs:
+            raise InputError("probs must not be negative, and each row must add up to 1. Give logits as logits.")
+        if probs is None and are_probs and len(values):
+            raise InputError(
+                "Each row of these logits adds up to 1, so they look like probabilities. Give those as probs=. If they "
+                "are logits, give their log_softmax."
+            )
+        self.add_scores(score(values if probs is None else values.double().log(), labels))
 
     def add_scores(self, scores: Scores) -> None:
         confidence = scores.confidence.cpu()

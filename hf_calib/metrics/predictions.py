@@ -13,6 +13,8 @@ from hf_calib.metrics.sentences import Sentences
 # A probability of 0 for the true label has an infinite NLL. It is raised to this, as in scikit-learn.
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
+OTHER_CLASS = "other_class"  # Among the texts: a row's label, where the model has no such class.
+
 
 @dataclass(frozen=True)
 class Predictions:

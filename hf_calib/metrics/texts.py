@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import regex
 
 from hf_calib.errors import needs_extra
 from hf_calib.metrics.intervals import Estimate, ratio
@@ -18,6 +19,14 @@ _WORD = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 _TOKENIZERS = {"zh": "zh", "yue": "zh", **dict.fromkeys(("ja", "th", "km", "lo", "my", "bo", "dz"), "char")}
 
 Texts = list[str]
+
+
+# A letter of a script that puts no spaces between words. Each counts as a word.
+UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}ー]")
+
+
+def words_in(text: str) -> list[str]:
+    return UNSPACED.sub(r" \g<0> ", text).split()
 
 
 def _language_by_script(references: Texts) -> str:
@@ -73,9 +82,10 @@ def _edits(outputs: Texts, references: Texts) -> np.ndarray:
     rows = []
     for pair in zip(plain(references), plain(outputs), strict=True):
         reference, output = (" ".join(text.split()) for text in pair)
-        words, letters = jiwer.process_words(reference, output), jiwer.process_characters(reference, output)
+        words = jiwer.process_words(" ".join(words_in(reference)), " ".join(words_in(output)))
+        letters = jiwer.process_characters(reference, output)
         edits = [counts.substitutions + counts.deletions + counts.insertions for counts in (words, letters)]
-        rows.append([edits[0], len(reference.split()), edits[1], len(reference)])
+        rows.append([edits[0], len(words_in(reference)), edits[1], len(reference)])
     return np.array(rows, np.float64)
 
 

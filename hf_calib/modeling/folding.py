@@ -7,7 +7,7 @@ one is kept only if the model then gives the repaired probabilities.
 import logging
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -28,6 +28,8 @@ logger = logging.getLogger(__name__)
 
 # In the config, so that it travels with the weights wherever they are saved again.
 MARK = "folded_repair"
+_MOST_CHECKED_LOGITS = 2_000_000
+_SMALLEST_REPAIR = 4e-3  # A change below this may vanish when bfloat16 rounds a weight.
 
 
 @dataclass
@@ -71,11 +73,36 @@ def forget_fold(model: Any) -> None:
 
 
 def logits_of(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
-    with observing(model), seeded(0):
+    """In float64, and of no more positions than a check needs."""
+    with _checking(model):
         logits = own_loss_and_logits(model(**inputs))[1]
     if logits is None:
         raise InputError(f"{type(model).__name__} returns no logits, so there is nothing to calibrate.")
-    return logits.cpu().double()
+    return _sampled(logits)
+
+
+def _sampled(logits: Tensor) -> Tensor:
+    step = -(-logits.numel() // _MOST_CHECKED_LOGITS) if logits.ndim == 3 else 1
+    return (logits[:, ::step] if step > 1 else logits).cpu().double()
+
+
+@contextmanager
+def _checking(model: nn.Module) -> Iterator[None]:
+    """TF32 rounds a float32 product to three digits, which would look like a wrong fold."""
+    with ExitStack() as stack, observing(model), seeded(0):
+        for backend in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):  # type: ignore[attr-defined]
+            stack.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
+        yield
+
+
+def shows_repair(logits: Tensor, expected: Tensor, unrepaired: Tensor, allowed: float) -> bool:
+    """Within `allowed` of what is expected, and nearer to that than to no repair, which half precision could hide."""
+    possible = ~ruled_out(expected)
+    actual, wanted, before = (values.log_softmax(-1)[possible] for values in (logits, expected, unrepaired))
+    is_unchanged = torch.equal(actual, before) and mismatch(unrepaired, expected) > _SMALLEST_REPAIR
+    is_nearer = (actual - wanted).norm() <= (actual - before).norm() or mismatch(unrepaired, expected) <= allowed / 4
+    return mismatch(logits, expected) <= allowed and bool(is_nearer) and not is_unchanged
 
 
 def mismatch(logits: Tensor, expected: Tensor) -> float:
@@ -107,16 +134,18 @@ def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
     affine = repair.affine()
     if affine is None or repair.method == "none":
         return affine is not None
-    with observing(model), seeded(0):
+    with _checking(model):
         traced = trace(model, inputs)
     if traced.logits is None or not traced.heads:
         return False
     layers, heads = ([call.layer for call in calls] for calls in (traced.calls, traced.heads))
-    expected, dtype = repair.apply_to_tensor(traced.logits.cpu().double()), traced.calls[-1].dtype
+    unrepaired, dtype = _sampled(traced.logits), traced.calls[-1].dtype
+    expected = repair.apply_to_tensor(unrepaired)
 
     def error_of(edit: _Edit) -> float:
         with edit.tried():
-            return mismatch(logits_of(model, inputs), expected)
+            logits = logits_of(model, inputs)
+        return mismatch(logits, expected) if shows_repair(logits, expected, unrepaired, tolerance(dtype)) else torch.inf
 
     is_tied = _is_shared(model, heads[-1].weight)
     if affine.bias is not None:

@@ -62,7 +62,7 @@ def export_run(
     def write_model(staging: Path) -> None:
         for part in filter(None, [saved.model, saved.processing_class]):
             part.save_pretrained(staging)
-        _verify(load_saved_weights(staging).to(saved.model.device), inputs, repair.apply_to_tensor(logits))
+        _verify(load_saved_weights(staging).to(saved.model.device), inputs, repair.apply_to_tensor(logits), logits)
 
     with _appearing_whole(destination) as folder:
         extras = Extras((), write_model=write_model, repository=repository)
@@ -140,9 +140,10 @@ def _sample_batch(task: Task, saved: SavedModel, validation: Predictions | None)
     return task.sample_batch(saved, texts[:_SAMPLE_ROWS])
 
 
-def _verify(loaded: Any, inputs: dict[str, Any], expected: torch.Tensor) -> None:
-    error = folding.mismatch(folding.logits_of(loaded, inputs), expected)
-    if error > 10 * folding.tolerance(loaded.dtype):
+def _verify(loaded: Any, inputs: dict[str, Any], expected: torch.Tensor, unrepaired: torch.Tensor) -> None:
+    logits = folding.logits_of(loaded, inputs)
+    error = folding.mismatch(logits, expected)
+    if not folding.shows_repair(logits, expected, unrepaired, 10 * folding.tolerance(loaded.dtype)):
         raise InputError(
             f"Loaded again, the exported model is off from the repaired one by {error:.2%}, so nothing was written. "
             "Apply the repair after loading, with hf_calib.apply_calibration."

@@ -12,7 +12,7 @@ from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.temperature import fit_temperature
 from hf_calib.errors import InputError
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
 from hf_calib.reporting.results import Results
 from hf_calib.run.task import Task
 
@@ -70,6 +70,10 @@ def fit_repair(
     task: Task, predictions: Predictions, method: str, earlier: Calibration, all_rows: Predictions | None = None
 ) -> Calibration:
     """`earlier` with another repair. The NLL's temperature is only shown, so it may be fitted on `all_rows`."""
+    if OTHER_CLASS in predictions.texts:  # Their stand-in labels would flatten every probability.
+        predictions = all_rows = predictions.select(
+            np.flatnonzero([not name for name in predictions.texts[OTHER_CLASS]])
+        )
     temperature, everything = earlier.temperature, all_rows or predictions
     if everything.probs is not None:
         temperature = fit_temperature(everything.log_probs(), everything.labels)

@@ -10,7 +10,7 @@ from torch import nn
 from hf_calib.calibration.record import PRIOR_NAME, Record
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.data.models import base_model
+from hf_calib.data.models import base_model, commit_of
 from hf_calib.errors import InputError
 from hf_calib.io.folder import RECORD_NAME
 from hf_calib.modeling.folding import folded_repair
@@ -43,22 +43,26 @@ class _Applied:
             handle.remove()
 
 
-def local_folder(name: str | Path, only: list[str] | None = None) -> Path:
+def local_folder(name: str | Path, only: list[str] | None = None, revision: str | None = None) -> Path:
     """`name` if it is a folder, and otherwise a download of that repository's files, or of `only` some."""
     if Path(name).is_dir():
         return Path(name)
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=only, ignore_patterns=["*checkpoint*/*"]))
+        return Path(
+            snapshot_download(str(name), revision=revision, allow_patterns=only, ignore_patterns=["*checkpoint*/*"])
+        )
     except Exception as error:
         raise InputError(
             f"{str(name)!r} is no folder, and could not be fetched from the Hub. Give the run's folder."
         ) from error
 
 
-def record_folder(name: str | Path) -> Path:
-    return local_folder(name, [RECORD_NAME, PRIOR_NAME])
+def record_folder(name: str | Path, model: Any = None) -> Path:
+    """If `model` came from that repository, at the commit that it was loaded from."""
+    is_its_own = model is not None and str(name) == model.name_or_path
+    return local_folder(name, [RECORD_NAME, PRIOR_NAME], commit_of(model.config) if is_its_own else None)
 
 
 def apply_calibration(model: nn.Module, name_or_path: str | Path | None = None, *, method: str = "auto") -> Any:
@@ -81,7 +85,7 @@ def apply_calibration(model: nn.Module, name_or_path: str | Path | None = None, 
         raise InputError(f"method is {method!r}. Choose 'auto', 'temperature' or 'desmooth'.")
     inner = base_model(model)
     name = str(name_or_path or inner.name_or_path)
-    record, held = Record.load(record_folder(name)), folded_repair(model)
+    record, held = Record.load(record_folder(name, inner)), folded_repair(model)
     if "choices" in record.task and not record.calibration.folded:
         raise InputError(f"The repair of {name} is for the choices of questions, not for tokens. Use hf-calib predict.")
     if record.calibration.folded and held is None and record.calibration.repair != Repair():

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import (
     AutoConfig,
@@ -45,15 +46,19 @@ def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
     """
     try:
         yield
+    except SafetensorError as error:
+        raise InputError(f"A .safetensors file of {name} is cut off or damaged ({error}). Copy it again.") from None
+    except ImportError as error:
+        raise InputError(f"{name} needs another package. {' '.join(str(error).split())[:300]}") from None
     except (OSError, ValueError) as error:
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(f"Cannot load {name} for this recipe: {reason} Check {flag}.") from None
 
 
-def load_model(kind: str, name: str, has_new_head: bool = False, **settings: Any) -> Any:
+def load_model(kind: str, name: str, has_new_head: bool = False, trains: bool = True, **settings: Any) -> Any:
     """`kind` is seq2seq, causal, masked, speech, or what a classifier reads: text, tags or image.
 
-    It warns if any weight was left random, other than those of a new head.
+    It warns if any weight but a new head's was left random, or refuses where nothing `trains` them.
 
     Example:
         teacher = load_model("text", options.teacher_name_or_path, dtype=options.dtype)
@@ -65,6 +70,11 @@ def load_model(kind: str, name: str, has_new_head: bool = False, **settings: Any
     random = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     if has_new_head:
         random = [key for key in random if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+    if random and not trains:
+        raise InputError(
+            f"{name} has no weights for {len(random):,} parts of a {type(model).__name__}, such as {random[0]}, so its "
+            "answers would be random. Choose a model that was made for this task, or train it."
+        )
     if random:
         logger.warning(
             f"{name} has no weights for {len(random):,} parts of a {type(model).__name__}, such as {random[0]}, so "
@@ -73,13 +83,13 @@ def load_model(kind: str, name: str, has_new_head: bool = False, **settings: Any
     return model
 
 
-def load_pretrained(name: str, kind: str, dtype: str) -> tuple[Any, Any]:
+def load_pretrained(name: str, kind: str, dtype: str, trains: bool = True) -> tuple[Any, Any]:
     """The model and its tokenizer.
 
     Example:
         model, tokenizer = load_pretrained("google-t5/t5-small", "seq2seq", "float32")
     """
-    return load_model(kind, name, dtype=dtype), load_tokenizer(name)
+    return load_model(kind, name, trains=trains, dtype=dtype), load_tokenizer(name)
 
 
 def length_limit(model: Any, tokenizer: Any, flag: str, given: int | None, default: int) -> int:
@@ -180,8 +190,12 @@ def _learn_tokenizer(texts: Iterable[str], vocab_size: int, kind: str) -> str:
     return tokenizer.to_str()
 
 
-def with_lora(model: Any, kind: str, rank: int, target_modules: list[str] | None) -> Any:
+def with_lora(
+    model: Any, kind: str, rank: int, target_modules: list[str] | None, tokens: list[int] | None = None
+) -> Any:
     """The model with a LoRA adapter, which alone is trained. `kind` is as for `load_model`.
+
+    A classifier's head is trained whole, and so are the embeddings of `tokens`.
 
     Example:
         model = with_lora(model, kind, options.lora_r, options.lora_target_modules)
@@ -192,6 +206,8 @@ def with_lora(model: Any, kind: str, rank: int, target_modules: list[str] | None
     transposed = any(type(module).__name__ == "Conv1D" for module in model.modules())
     config = LoraConfig(
         task_type={"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM"}.get(kind),
+        modules_to_save=_outside_the_pretrained_part(model) if kind in ("text", "tags", "image") else None,
+        trainable_token_indices=_rows_to_train(model, tokens) if tokens else None,
         r=rank,
         lora_alpha=2 * rank,
         target_modules=target_modules or "all-linear",
@@ -201,6 +217,21 @@ def with_lora(model: Any, kind: str, rank: int, target_modules: list[str] | None
         return get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"Cannot add LoRA: {error}") from None
+
+
+def _outside_the_pretrained_part(model: Any) -> list[str]:
+    """The head, and any pooler, which a checkpoint may lack."""
+    children = [
+        name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]
+    ]
+    pooler = getattr(model.base_model, "pooler", None)
+    return children + ["pooler"] * bool(pooler is not None and [*pooler.parameters()])
+
+
+def _rows_to_train(model: Any, tokens: list[int]) -> dict[str, list[int]]:
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [embedding] if head.weight is embedding.weight else [embedding, head]
+    return {name: tokens for name, module in model.named_modules() if any(module is layer for layer in layers)}
 
 
 def load_tokenizer(name: str) -> Any:

@@ -37,12 +37,21 @@ class RecipeOptions(Request, FileFormat):
     train_file: str | None = option(None, "The training data.")
     validation_file: str | None = option(None, "The validation data; by default a part of any training data.")
     test_file: str | None = option(None, "The test data.")
+    group_column: str | None = option(None, "Rows that agree in this column, such as a customer's, stay in one split.")
     max_train_samples: int | None = option(None, "Use only the first N training rows.")
     max_eval_samples: int | None = option(None, "Use only the first N validation rows.")
     max_predict_samples: int | None = option(None, "Use only the first N test rows.")
     overwrite_output_dir: bool = option(False, "Replace a run that is already in output_dir.")
     early_stopping_patience: int | None = option(
         None, "Stop after this many evaluations without a better validation NLL, and keep the best checkpoint."
+    )
+    use_lora: bool = option(False, "Train LoRA adapters in place of the whole model.")
+    lora_r: int = option(8, "The adapters' rank. Their alpha is twice that.")
+    lora_target_modules: list[str] | None = option(
+        None, "The layers to adapt; all linear ones but the head by default."
+    )
+    show_examples: int | None = option(
+        None, "Print this many training rows as the model sees them, with what it learns."
     )
     fold_calibration: bool = option(
         False, "Write the repair into the saved weights, so that they are calibrated as they are."
@@ -80,12 +89,6 @@ class TokenOptions(RecipeOptions):
     """
 
     main_flags: ClassVar[tuple[str, ...]] = ("use_lora", "min_quality")
-
-    use_lora: bool = option(False, "Train LoRA adapters in place of the whole model.")
-    lora_r: int = option(8, "The adapters' rank. Their alpha is twice that.")
-    lora_target_modules: list[str] | None = option(
-        None, "The layers to adapt; all linear ones but the head by default."
-    )
 
     def check_against(self, args: Any) -> None:
         if self.repair in ("platt", "vector") or self.coverage is not None:

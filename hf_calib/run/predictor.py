@@ -16,7 +16,6 @@ from hf_calib.calibration import class_shift
 from hf_calib.calibration.record import Calibration
 from hf_calib.data.batching import in_batches
 from hf_calib.errors import InputError
-from hf_calib.io.json_rows import flattened
 from hf_calib.io.unlabelled import Inputs
 from hf_calib.run.saved import SavedModel
 from hf_calib.run.task import Answer, Input, Task
@@ -91,7 +90,7 @@ class Predictor:
                 yield [(cells, outcome) for (cells, _), outcome in zip(chunk, outcomes, strict=True)]
 
     def _read(self, inputs: Inputs, cells: Cells, fault: str) -> _Outcome:
-        cell = flattened(cells).get(inputs.column)
+        cell = inputs.cell_of(cells)
         if fault or cell is None or (isinstance(cell, str) and not cell.strip()):
             return _Outcome(reason=fault or "it is blank")
         others = {name: value for name, value in cells.items() if name != inputs.column}

@@ -64,7 +64,12 @@ class SavedModel:
         try:
             model = _adapted(folder, record) if is_adapter else load_saved_weights(folder)
             processor = _processor(folder, model)
-        except (OSError, ValueError, AttributeError, TypeError, SafetensorError) as error:
+        except SafetensorError as error:
+            weights = ", ".join(path.name for path in folder.glob("*.safetensors"))
+            raise InputError(
+                f"{folder}: {weights} is cut off or damaged ({error}). Copy it again from the run."
+            ) from None
+        except (OSError, ValueError, AttributeError, TypeError) as error:
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             raise InputError(f"Cannot load the model in {folder} with stock Transformers: {reason}") from None
         device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
@@ -141,15 +146,17 @@ def _processor(folder: Path, model: Any) -> Any:
 def _adapted(folder: Path, record: Record) -> Any:
     with needs_extra("lora", f"The adapter in {folder}"):
         import peft
-    settings, head = read_json(folder / "adapter_config.json"), {}
+    settings = read_json(folder / "adapter_config.json")
+    head: dict[str, Any] = {}
     if not settings.get("base_model_name_or_path"):
         raise InputError(
             f"{folder} holds an adapter, and does not say for which model. Name it as base_model_name_or_path in "
             "adapter_config.json."
         )
-    if settings.get("task_type") == "SEQ_CLS" and (names := record.task.get("classes")):
+    if names := record.task.get("classes"):
         numbers = {name: label for label, name in enumerate(names)}
         head = {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
+        head |= record.task.get("config", {})
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
     model = loader.from_pretrained(str(folder), dtype=torch.float32, **head)
     if "generation" in record.task:

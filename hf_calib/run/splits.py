@@ -1,7 +1,7 @@
 """A recipe's training, validation and test data."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,16 @@ from datasets import Dataset
 from hf_calib.calibration.sets import check_enough_rows
 from hf_calib.errors import InputError
 from hf_calib.io.columns import Layout
-from hf_calib.io.files import load_hub_dataset, numbered, read_table, select_columns, without_blank_rows
+from hf_calib.io.files import (
+    load_hub_dataset,
+    numbered,
+    other_column,
+    read_table,
+    select_columns,
+    with_joined,
+    without_blank_rows,
+)
+from hf_calib.io.labels import class_key
 from hf_calib.metrics.leakage import repeated_rows, row_key
 from hf_calib.run.fitting import halves
 from hf_calib.run.options import RecipeOptions
@@ -48,8 +57,12 @@ def read_splits(
     layouts: Sequence[Layout],
     read_file: Callable[[Path], Dataset],
     may_be_blank: str = "",
+    joined_columns: Sequence[str] = (),
 ) -> Splits:
-    """The text columns of each split that was given, without blank rows."""
+    """The text columns of each split that was given, without blank rows. `joined_columns` are added to `text`."""
+
+    def tidied(rows: Dataset, where: Any) -> Dataset:
+        return without_blank_rows(with_joined(rows, "text", joined_columns, where), where, may_be_blank)
 
     def selected(rows: Dataset, where: str) -> Dataset:
         table = select_columns(rows, layouts, where, keeps_others=True)
@@ -57,15 +70,9 @@ def read_splits(
 
     def read() -> Splits:
         if not options.dataset_name:
-            return {
-                name: without_blank_rows(read_file(path), path, may_be_blank)
-                for name, path in given_files(options).items()
-            }
+            return {name: tidied(read_file(path), path) for name, path in given_files(options).items()}
         where = {name: (f"{options.dataset_name} ({name})", rows) for name, rows in hub_splits(options).items()}
-        return {
-            name: without_blank_rows(selected(rows, label), label, may_be_blank)
-            for name, (label, rows) in where.items()
-        }
+        return {name: tidied(selected(rows, label), label) for name, (label, rows) in where.items()}
 
     return made_once(read)
 
@@ -104,8 +111,12 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
     check_not_empty(splits, options)
     if args.do_train and "train" not in splits:
         raise InputError("There is no training data. Give --train_file, or --do_train false to only measure.")
+    groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
     if args.do_train and args.do_eval and "validation" not in splits:
-        splits = splits | _hold_out(splits["train"], keep_order)
+        splits = splits | _hold_out(splits["train"], groups["train"], keep_order)
+        groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
+    if args.do_train and options.group_column:
+        splits = _without_measured_groups(splits, groups, options.group_column)
     limits = {
         "train": options.max_train_samples,
         "validation": options.max_eval_samples,
@@ -142,14 +153,38 @@ def _with_reserved_rows(splits: Splits, options: RecipeOptions) -> Splits:
     }
 
 
-def _hold_out(rows: Dataset, keep_order: bool) -> Splits:
-    if len(rows) < 2:
-        raise InputError("One training row is too few to hold out a validation split. Give --validation_file.")
+def group_keys(rows: Dataset, column: str | None, split: str) -> list[str] | None:
+    """Each row's group. A row whose cell is blank is a group of its own."""
+    if column is None:
+        return None
+    cells = rows[other_column(rows, column, f"--group_column: the {split} data")][:]
+    return [class_key(cell) or f"\0{split} {number}" for number, cell in enumerate(cells)]
+
+
+def _without_measured_groups(splits: Splits, groups: Mapping[str, Any], column: str) -> Splits:
+    measured = {key for name in splits if name != "train" for key in groups[name]}
+    kept = [row for row, key in enumerate(groups["train"]) if key not in measured]
+    if len(kept) < len(groups["train"]) / 2:
+        raise InputError(
+            f"Most training rows share their {column} with validation or test rows. Split the files by that column, or "
+            "give all rows as --train_file."
+        )
+    if dropped := len(groups["train"]) - len(kept):
+        logger.info(f"{dropped:,} training rows share their {column} with measured rows, and are left out.")
+    return splits | {"train": splits["train"].select(kept)}
+
+
+def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool) -> Splits:
     size = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(rows))))
+    unit = np.arange(len(rows)) if groups is None else np.unique(groups, return_inverse=True)[1]
+    if unit.max() < 1:
+        raise InputError("One training row or group is too few to hold out a validation split. Give --validation_file.")
     # Not the run's seed: runs that are compared must be validated on the same rows.
-    order = np.arange(len(rows)) if keep_order else np.random.default_rng(0).permutation(len(rows))
-    logger.info(f"No validation data was given, so {size:,} of the {len(rows):,} training rows are held out.")
-    return {"train": rows.select(np.sort(order[:-size])), "validation": rows.select(np.sort(order[-size:]))}
+    order = np.arange(unit.max() + 1) if keep_order else np.random.default_rng(0).permutation(unit.max() + 1)
+    last_first = order[:0:-1]  # One always stays for training.
+    is_held = np.isin(unit, last_first[: 1 + np.searchsorted(np.bincount(unit)[last_first].cumsum(), size)])
+    logger.info(f"No validation data was given, so {is_held.sum():,} of the {len(rows):,} training rows are held out.")
+    return {"train": rows.select(np.flatnonzero(~is_held)), "validation": rows.select(np.flatnonzero(is_held))}
 
 
 def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> dict[str, int]:

@@ -5,7 +5,7 @@ it needs itself.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -16,7 +16,7 @@ from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import NEEDS_MIN_QUALITY, Request
 from hf_calib.errors import InputError
-from hf_calib.io.columns import TEXT_NAMES, names_for
+from hf_calib.io.columns import TEXT_NAMES, candidates, cell_named, joined, names_for
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.unlabelled import Inputs, open_inputs
 from hf_calib.metrics.measures import Measures
@@ -93,6 +93,9 @@ class Task:
 
     Attributes:
         input_columns: The names that the input's column may have.
+        joined_columns: Further columns, whose text follows the input's.
+        pair_column: The second text of a pair.
+        group_column: Rows that agree in it, such as one customer's, are not independent.
         max_length: The most tokens of an input.
         prefix: Text that is put before each input.
         head_has_bias: Without one, weights can hold no repair but a temperature.
@@ -128,6 +131,9 @@ model = $model_class.from_pretrained($location)"""
     prefix: str | None = None
     head_has_bias: bool = True
     max_new_tokens: int | None = None
+    joined_columns: list[str] | None = None
+    pair_column: str | None = None
+    group_column: str | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -270,12 +276,25 @@ model = $model_class.from_pretrained($location)"""
     def usual_columns(self) -> list[str]:
         return self.input_columns or list(TEXT_NAMES)
 
-    def open_inputs(self, path: Path, column: str | None, form: FileFormat) -> Inputs:
-        return open_inputs(path, names_for(column, self.usual_columns()), bool(column), self.role, form)
+    def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
+        """`columns` are those that the user names, in place of the ones that the model was trained on."""
+        first, *more = columns or ["", *(self.joined_columns or ())]
+        inputs = open_inputs(path, names_for(first, self.usual_columns()), bool(first), self.role, form)
+        for name in [*more, *filter(None, [self.pair_column])]:
+            if not candidates(inputs.table.header, [name]):
+                raise InputError(
+                    f"{path} has no column {name!r}, which the model reads too. Add it, or name the columns with "
+                    "--text_column and --text_pair_column."
+                )
+        return replace(inputs, joined=tuple(more))
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
         """One input, from its cell and the rest of its row. If it cannot be used, the `InputError` says why."""
-        return self.tokenised(scorer, text_in(cell))
+        if self.pair_column is None:
+            return self.tokenised(scorer, text_in(cell))
+        if not str(second := cell_named(others, self.pair_column) or "").strip():
+            raise InputError(f"its {self.pair_column} is blank")
+        return self.tokenised(scorer, text_in(cell), text_in(second))
 
     def length_limit(self, scorer: Scorer, reserved: int = 0) -> int:
         """The most tokens of an input, where so many of the model's positions are `reserved`."""
@@ -284,12 +303,16 @@ model = $model_class.from_pretrained($location)"""
         positions = min(position_limit(scorer.model) or 10**9, scorer.processing_class.model_max_length)
         return min(self.max_length or _USUAL_LENGTH, positions - reserved)
 
-    def tokenised(self, scorer: Scorer, text: str) -> Input:
-        tokenizer, limit, text = scorer.processing_class, self.length_limit(scorer), f"{self.prefix or ''}{text}"
-        tokens = tokenizer(text, verbose=False).input_ids
-        if was_cut := len(tokens) > limit:
-            tokens = tokenizer(text, truncation=True, max_length=limit).input_ids
-        return Input({"input_ids": tokens}, text, was_cut)
+    def tokenised(self, scorer: Scorer, text: str, second: str | None = None) -> Input:
+        from hf_calib.data.text import bare
+
+        tokenizer, limit = scorer.processing_class, self.length_limit(scorer)
+        texts = bare([f"{self.prefix or ''}{text}", *filter(None, [second])], tokenizer)
+        encoded = tokenizer(*texts, verbose=False)
+        if was_cut := len(encoded.input_ids) > limit:
+            encoded = tokenizer(*texts, truncation=True, max_length=limit)
+        # A pair needs its token types too.
+        return Input(dict(encoded) if second else {"input_ids": encoded.input_ids}, joined([text, second]), was_cut)
 
     def collator(self, scorer: Scorer) -> Callable[[list[Any]], Any]:
         from hf_calib.data.collator import CalibCollator

@@ -12,6 +12,7 @@ import numpy as np
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.desmoothing import Desmoothing
+from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
 from hf_calib.io.columns import TEXT_NAMES
@@ -190,7 +191,13 @@ class Generation(Tokens):
 
     def card_notes(self, calibration: Calibration) -> list[str]:
         note = "Its texts were generated with the smoothing undone (`--desmooth`), which `generate` alone does not do."
-        return [note] if self.desmooth else []
+        notes = [note] if self.desmooth else []
+        if calibration.folded and isinstance(repair := calibration.repair, Temperature):
+            notes.append(
+                f"The weights divide the logits by {repair.temperature:.4g}, which also acts on sampling. To sample as "
+                f"before the repair, divide your `temperature` by {repair.temperature:.4g}."
+            )
+        return notes
 
 
 class _LazyRows:

@@ -1,6 +1,8 @@
 """Leakage in a dataset: overlap between its splits, and columns that give the label away."""
 
+import re
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
@@ -10,15 +12,17 @@ import datasets
 
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.columns import candidates, names_for, settle
+from hf_calib.io.columns import LABEL_NAMES, candidates, joined, names_for, settle
 from hf_calib.io.delimited import is_index_column, plain_name
 from hf_calib.io.formats import FileFormat
+from hf_calib.io.labels import class_key
 from hf_calib.io.tables import is_table
 from hf_calib.metrics.leakage import SUSPECT_SKILL, column_skill, repeated_rows, row_key
 from hf_calib.tasks.images.task import IMAGE_SUFFIXES
 from hf_calib.tools.wrong_labels import FILE_NAME
 
-_LABEL_NAMES = ("label", "labels", "category", "class", "target", "y")
+_LABEL_NAMES = (*LABEL_NAMES, "target", "y")
+_GROUP_NAME = re.compile(r"_id$|^(customer|user|account|author|speaker|patient|document|doc|thread|group)$")
 _SPLIT_ORDER = ("train", "val", "dev", "test")
 # In a column whose values are nearly all different, such as a text or an id, a repeat across splits means something.
 _DISTINCT_SHARE = 0.9
@@ -32,6 +36,7 @@ class Leakage:
     label_column: str | None
     column_skill: dict[str, float | None]
     suspect_columns: list[str]
+    shared_groups: list[dict[str, Any]]
 
     def findings(self) -> list[str]:
         label = self.label_column
@@ -42,6 +47,11 @@ class Leakage:
             if each["rows"]
         ] or [
             "No row occurs in two splits." if self.overlaps else "There is only one split, so overlap was not checked."
+        ]
+        lines += [
+            f"{each['rows']:,} of the {each['of']:,} rows of {each['split']} have a {each['column']} that is also in "
+            f"{each['also_in']}. To keep such rows in one split, train with --group_column {each['column']}."
+            for each in self.shared_groups
         ]
         lines += [
             f"The column {name!r} alone predicts {label!r} suspiciously well. Will it exist at prediction time?"
@@ -56,7 +66,7 @@ class Leakage:
         return lines
 
 
-def find_leakage(splits: dict[str, Columns], label_column: str | None) -> Leakage:
+def find_leakage(splits: dict[str, Columns], label_column: str | None, group_column: str | None = None) -> Leakage:
     where, first = next(iter(splits.items()))
     label = _label_column(first, label_column, where)
     overlaps = [row for pair in combinations(splits, 2) for row in _overlaps(*pair, splits, label)]
@@ -66,7 +76,34 @@ def find_leakage(splits: dict[str, Columns], label_column: str | None) -> Leakag
         if label and name not in (label, FILE_NAME) and not isinstance(values[0], bytes)
     }
     suspects = [name for name, skill in skills.items() if skill is not None and skill >= SUSPECT_SKILL]
-    return Leakage(overlaps, label, skills, suspects)
+    groups = _group_columns(first, label, group_column, where)
+    shared = [row for pair in combinations(splits, 2) for name in groups for row in _shared_groups(*pair, splits, name)]
+    return Leakage(overlaps, label, skills, suspects, shared)
+
+
+def _group_columns(columns: Columns, label: str | None, asked: str | None, where: str) -> list[str]:
+    """The one that is asked for, or else those named like a person or a document whose values repeat."""
+    if asked and plain_name(asked) not in columns:
+        raise InputError(f"{where} has no column {asked!r}. Found: {', '.join(columns)}.")
+    if asked:
+        return [plain_name(asked)]
+    named = [name for name in columns if name != label and _GROUP_NAME.search(name)]
+    return [name for name in named if 1 < len({*map(str, columns[name])}) < len(columns[name])]
+
+
+def _shared_groups(earlier: str, later: str, splits: dict[str, Columns], name: str) -> list[dict[str, Any]]:
+    known, cells = {*map(class_key, splits[earlier].get(name, ()))} - {""}, splits[later].get(name, ())
+    rows = sum(class_key(cell) in known for cell in cells)
+    return [{"split": later, "also_in": earlier, "column": name, "rows": rows, "of": len(cells)}] if rows else []
+
+
+def with_one_input(columns: Columns, names: Sequence[str], where: str) -> Columns:
+    """With the text of the named columns joined in the first, as a model reads it."""
+    if missing := [name for name in names if plain_name(name) not in columns]:
+        raise InputError(f"{where} has no column {missing[0]!r}. Found: {', '.join(columns)}.")
+    first, *more = map(plain_name, names)
+    texts = [joined(cells) for cells in zip(*(columns[name] for name in (first, *more)), strict=True)]
+    return {name: cells for name, cells in columns.items() if name not in more} | {first: texts}
 
 
 def split_paths(flags: Namespace) -> dict[str, Path]:

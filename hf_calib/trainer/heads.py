@@ -64,11 +64,13 @@ def _dropouts(model: nn.Module) -> list[nn.Dropout]:
 
 
 def _should_probe(options: Any, trainer: CalibTrainer) -> bool:
-    args, is_new = trainer.args, has_new_head(trainer.model) and not options.resumes_older_run
+    args = trainer.args
+    is_new = has_new_head(trainer.model) and not (options.resumes_older_run or options.use_lora)
     if not (is_new and options.linear_probe) or args.head_temperature:  # Under a head temperature the head is rebuilt.
         return False
     # A probe leans on small differences between features. Dropout drowns those, and a high rate soon moves them.
-    return options.freeze_backbone or (args.learning_rate < _HEAD_RATE and not _dropouts(trainer.model))
+    is_asked = "linear_probe" in options.given
+    return is_asked or options.freeze_backbone or (args.learning_rate < _HEAD_RATE and not _dropouts(trainer.model))
 
 
 def give_new_head_its_rate(run: Run, trainer: CalibTrainer) -> None:
@@ -117,7 +119,7 @@ def _start_from_probe(options: Any, trainer: CalibTrainer, layer: nn.Linear, pro
     layer.weight.copy_(torch.from_numpy(probe.weight))
     layer.bias.copy_(torch.from_numpy(probe.bias))
     logger.info("The new head starts as a linear probe: logistic regression on the backbone's features.")
-    for dropout in _dropouts(trainer.model):  # The backbone is frozen, then.
+    for dropout in _dropouts(trainer.model):
         dropout.p = 0.0
     if options.freeze_backbone and "learning_rate" not in options.given:
         trainer.args.learning_rate = _PROBED_RATE

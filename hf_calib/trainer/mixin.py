@@ -41,6 +41,7 @@ from hf_calib.trainer.guard import Guard
 from hf_calib.trainer.loaders import training_loader
 from hf_calib.trainer.objectives.teacher import Teacher
 from hf_calib.trainer.planner import Planner
+from hf_calib.trainer.precision import keep_master_weights
 from hf_calib.trainer.saver import Saver, record_of
 from hf_calib.trainer.stepper import Stepper
 from hf_calib.trainer.upstream import source_of
@@ -107,6 +108,7 @@ class CalibMixin(CalibratingTrainer):
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
         model = super().call_model_init(trial)
+        keep_master_weights(model, self.args)
         if getattr(self.args, "generation_config", None) is not None and hasattr(self, "load_generation_config"):
             model.generation_config = self.load_generation_config(self.args.generation_config)
         if isinstance(getattr(self, "data_collator", None), CalibCollator):
@@ -124,6 +126,8 @@ class CalibMixin(CalibratingTrainer):
     ) -> TrainOutput:
         if has_length(self.train_dataset) and len(self.train_dataset) == 0:
             raise InputError("train_dataset is empty. Give it at least one row.")
+        if keep_master_weights(self.model, self.args):
+            self._planner.forget()
         with self._running(resume_from_checkpoint, trial):
             checkpoint = self._checkpointer.resumed_from
             output = super().train(checkpoint and str(checkpoint), trial, ignore_keys_for_eval)

@@ -102,7 +102,7 @@ class TrainerParts(Upstream):
             if is_ours:
                 self.data_collator.fit_to(without_wrappers(self.model), behaviour.alignment.shifts)
             if not (is_ours and isinstance(rows, Source) and "labels" not in rows.columns):
-                preflight.warn_of_copying(behaviour, batch)
+                preflight.refuse_copying(behaviour, batch)
         return self._objective
 
     def _kernels(self, model: nn.Module) -> AbstractContextManager[None]:

@@ -146,11 +146,11 @@ def check_data(sources: Mapping[str, Source], objective: TokenObjective, masks_a
             )
 
 
-def warn_of_copying(behaviour: Behaviour, batch: Mapping[str, Any]) -> None:
+def refuse_copying(behaviour: Behaviour, batch: Mapping[str, Any]) -> None:
     """For labels that are the user's own. Those that our collator makes, it shifts for such a model."""
     unshifted = not behaviour.alignment.shifts and batch.get("shift_labels") is None
     if unshifted and (batch["labels"] >= 0).sum() > 2 and repeats_input(batch):
-        logger.warning(
+        raise InputError(
             "The labels equal the input, but this model's own loss does not shift them, so it will learn to copy. "
             "Shift the labels by one position, or leave them out and let CalibCollator make them."
         )

@@ -9,14 +9,21 @@ from typing import TYPE_CHECKING, Any
 import torch
 from accelerate.utils import send_to_device
 
-from hf_calib.data.models import base_model, device_of, is_partitioned, is_sharded, without_wrappers
+from hf_calib.data.models import (
+    attention_of,
+    base_model,
+    device_of,
+    in_its_precision,
+    is_partitioned,
+    is_sharded,
+    without_wrappers,
+)
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import check_labels
 from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import Behaviour
 from hf_calib.run import ranks
 from hf_calib.trainer.objectives.probe import NotCrossEntropy, probe
-from hf_calib.trainer.upstream import attention_of
 
 if TYPE_CHECKING:
     from hf_calib.trainer.parts import TrainerParts
@@ -31,7 +38,8 @@ def probed(trainer: TrainerParts, batch: Mapping[str, Any], why_unfused: str) ->
 
     def attempt() -> Behaviour | str:
         try:
-            return probe(model, send_to_device(dict(batch), device_of(model)), why_unfused, compares_gradients)
+            inputs = in_its_precision(model, send_to_device(dict(batch), device_of(model)))
+            return probe(model, inputs, why_unfused, compares_gradients)
         except NotCrossEntropy as reason:
             return str(reason)
         except IndexError:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ from hf_calib.tasks import task_of_model
 from hf_calib.tasks.classes.model import has_new_head
 from hf_calib.trainer import machines, preflight
 from hf_calib.trainer.arguments import show_messages
+from hf_calib.trainer.examples import shown_examples
 from hf_calib.trainer.guard import Stopped
 from hf_calib.trainer.measuring import Measuring
 from hf_calib.trainer.progress import library_silenced, show_progress
@@ -130,6 +132,9 @@ class Run(Measuring):
     def train_and_measure(self, trainer: CalibTrainer, task: Task, splits: Mapping[str, Split]) -> None:
         """Measure before, train, save, and keep each split's predictions. `finish` does the rest."""
         task.check_early(self.options)
+        task.group_column = self.options.group_column
+        if self.options.show_examples and trainer.train_dataset is not None:
+            ranks.from_main(partial(print, shown_examples(trainer, self.options.show_examples or 0)))
         if self.options.fold_calibration:
             preflight.check_can_fold(trainer)
         show_progress(trainer)
@@ -188,6 +193,9 @@ class Run(Measuring):
         if is_adapter and trainer.model.can_generate():
             # An adapter is saved without these, and they may hold the language to write or the token to stop at.
             settings["generation"] = trainer.model.generation_config.to_diff_dict()
+        elif is_adapter:
+            config = vars(trainer.model.config)
+            settings["config"] = {name: config[name] for name in ("problem_type", "pad_token_id") if name in config}
         trainer.update_record(task=settings)
         trainer.save_model(_internal_call=True)
         with ranks.failing_together():

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import datasets
+from accelerate.utils import is_compiled_module
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset
 from transformers import Trainer
 
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
-from hf_calib.data.models import base_model, forward_arguments, is_sharded
+from hf_calib.data.models import as_the_model_needs, base_model, forward_arguments, is_sharded, without_wrappers
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import PREFIX
@@ -118,8 +119,12 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             self.model._is_accelerate_prepared = True
 
     def _allow_wrapping(self) -> None:
-        """Evaluating marks a model as prepared. Accelerate would leave it out of DDP, and ranks would drift apart."""
-        if self.args.world_size > 1 and not is_sharded(self.model) and not ranks.shares_gradients(self.model_wrapped):
+        """Evaluating marks a model as prepared. Accelerate would then leave it out of DDP, or not compile it."""
+        lacks_ddp = self.args.world_size > 1 and not ranks.shares_gradients(self.model_wrapped)
+        lacks_compiling = (
+            self.args.torch_compile and self.model_wrapped is self.model and not is_compiled_module(self.model)
+        )
+        if (lacks_ddp or lacks_compiling) and not is_sharded(self.model):
             self.model._is_accelerate_prepared = False
             self.model_wrapped = self.model
 
@@ -171,6 +176,10 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             self.model_preparation_time = round(time.time() - start, 4)  # The stock loop reports it.
         yield
 
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        pads_left = getattr(self.processing_class, "padding_side", None) == "left"
+        return as_the_model_needs(without_wrappers(self.model), super()._prepare_inputs(inputs), pads_left)
+
     def _on_device(self, batch: Any) -> dict[str, Any]:
         return dict(self._prepare_inputs(batch))
 
@@ -200,7 +209,3 @@ def version_of(tensor: Tensor) -> object:
 def use_one_gpu(args: Any) -> None:
     """In place of `DataParallel`."""
     args._n_gpu = 1
-
-
-def attention_of(config: Any) -> str | None:
-    return getattr(config, "_attn_implementation", None)

@@ -103,7 +103,7 @@ def test_running_text_adds_up_to_the_file(tmp_path):
         ("a.jsonl", b'{"en": "a", "de": "b"}\n{"en": ', "line 2: Expecting value"),
         ("a.jsonl", b'{"en": ["a"], "de": "b"}', "must be text"),
         ("a.parquet", b"text", "not a readable Parquet"),
-        ("a.xlsx", b"text", "not of a known kind"),
+        ("a.pkl", b"text", "not of a known kind"),
     ],
 )
 def test_bad_files_name_the_cause(tmp_path, name, content, message):

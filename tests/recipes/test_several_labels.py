@@ -20,7 +20,8 @@ from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import ThresholdRule, label_thresholds
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.tasks.classes.data import encoded_labels, read_labelled_texts
+from hf_calib.tasks.classes.data import encoded_labels
+from hf_calib.tasks.classes.texts import read_labelled_texts
 from tests import tiny
 from tests.launching import on_two_ranks
 from tests.shortcuts import calibration_for
@@ -95,7 +96,8 @@ def test_a_folded_repair_is_known_by_the_name_that_asked_for_it(name):
 
 
 def read(path, **options):
-    rows, names = read_labelled_texts(classify_text.Options(train_file=str(path), **options), ["text"])
+    data = read_labelled_texts(classify_text.Options(train_file=str(path), **options))
+    rows, names = data.tables, data.names
     return list(names), encoded_labels(rows, names)["train"].tolist()
 
 
@@ -134,7 +136,7 @@ def test_a_split_without_any_label_is_not_scored(tmp_path, caplog):
     (tmp_path / "train.csv").write_text("text,label\na,x;y\nb,x\nc,y\n")
     (tmp_path / "test.csv").write_text("text,label\na,\nb,\n")
     options = classify_text.Options(train_file=f"{tmp_path}/train.csv", test_file=f"{tmp_path}/test.csv")
-    assert list(read_labelled_texts(options, ["text"])[0]) == ["train"]
+    assert list(read_labelled_texts(options).tables) == ["train"]
     assert "test split has no labels" in caplog.text
 
 

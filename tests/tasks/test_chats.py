@@ -145,7 +145,14 @@ def test_an_instruction_takes_its_input_and_system_prompt(tmp_path):
 
 
 def test_numbers_in_a_tool_call_stay_numbers(tmp_path):
-    turns = [TURNS[0], {"role": "assistant", "content": "", "tool_calls": [{"arguments": {"a": 2, "b": "2"}}]}]
+    turns = [
+        TURNS[0],
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"function": {"name": "f", "arguments": {"a": 2, "b": "2"}}}],
+        },
+    ]
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": turns}))
     assert read(path) == [turns]
 
@@ -164,10 +171,10 @@ def test_a_faulty_chat_is_named(tmp_path, messages, fault):
         read(path)
 
 
-def test_a_file_with_text_and_chats_is_read_as_before_with_a_warning(tmp_path, caplog):
+def test_a_file_with_text_and_chats_is_asked_about(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": TURNS, "text": "a"}))
-    assert read_corpus(language_model.Options(train_file=str(path))).form == "text"
-    assert "could also be --messages_column messages" in caplog.text
+    with pytest.raises(ValueError, match="--text_column text, or with --messages_column messages"):
+        read_corpus(language_model.Options(train_file=str(path)))
     assert read_corpus(language_model.Options(train_file=str(path), messages_column="messages")).form == "chat"
 
 

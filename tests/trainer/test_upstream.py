@@ -7,7 +7,8 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedConfig, PreTrainedModel, Seq2SeqTrainer, Trainer, TrainingArguments
 
-from hf_calib.trainer.upstream import attention_of, use_one_gpu, version_of
+from hf_calib.data.models import attention_of
+from hf_calib.trainer.upstream import use_one_gpu, version_of
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Conversations, from rows of `messages`, of ShareGPT or of Alpaca."""
 
 import json
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,7 +10,10 @@ from datasets import Dataset
 from hf_calib.errors import InputError
 from hf_calib.io.delimited import plain_name
 from hf_calib.io.json_rows import nested_cell
+from hf_calib.io.labels import class_key
 from hf_calib.io.run_predictions import OTHER_COLUMN
+
+logger = logging.getLogger(__name__)
 
 MESSAGE_NAMES = ("messages", "conversations", "conversation")
 _ROLES = {
@@ -20,7 +24,13 @@ _ROLES = {
     "model": "assistant",
     "bot": "assistant",
     "observation": "tool",
+    "function": "tool",
+    "function_response": "tool",
+    "function_call": "assistant",
+    "tool_call": "assistant",
 }
+_VERDICT_NAMES = ("label", "is_good", "good", "correct", "is_correct", "rating", "feedback", "thumbs_up", "desirable")
+_GOOD, _BAD = ("true", "1", "good", "yes", "up", "correct"), ("false", "0", "-1", "bad", "no", "down", "incorrect")
 _READ_BESIDE = ("system", "input", "context", "history", "tools")
 
 
@@ -78,7 +88,13 @@ def _message(turn: Any) -> dict[str, Any]:
         raise InputError(f"the turn {str(turn)[:40]!r} is no object with a role and a content")
     turn = {name.casefold(): value for name, value in turn.items() if value is not None}
     speaker = str(turn.pop("role", None) or turn.pop("from", "")).strip().casefold()
-    content = turn.pop("content", turn.pop("value", "" if turn.get("tool_calls") else None))
+    content = turn.pop("content", turn.pop("value", "" if turn.keys() & {"tool_calls", "function_call"} else None))
+    calls = turn.pop("tool_calls", None) or turn.pop("function_call", None)
+    if speaker in ("function_call", "tool_call"):
+        calls, content = content, ""
+    if calls:
+        listed = nested_cell(calls)
+        turn["tool_calls"] = [_tool_call(call) for call in (listed if isinstance(listed, list) else [listed])]
     if speaker not in _ROLES:
         raise InputError(f"a turn has the role {speaker!r}, and not system, user, assistant or tool")
     if isinstance(content, list) and all(isinstance(part, dict) and part.get("type") == "text" for part in content):
@@ -86,6 +102,51 @@ def _message(turn: Any) -> dict[str, Any]:
     if not isinstance(content, str | int | float):
         raise InputError(f"a turn of the {_ROLES[speaker]} has no text as its content")
     return turn | {"role": _ROLES[speaker], "content": str(content)}
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    """As Transformers' templates take it. Arguments that are JSON text, as in OpenAI's form, would be encoded twice."""
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not function.get("name"):
+        raise InputError("a tool call is no object with a name and arguments")
+    arguments = nested_cell(function.get("arguments") or {})
+    if not isinstance(arguments, dict):
+        raise InputError(f"the arguments of its call of {function['name']} are no JSON object")
+    return (call if "function" in call else {"type": "function"}) | {"function": function | {"arguments": arguments}}
+
+
+def without_bad_answers(rows: Dataset, where: str) -> Dataset:
+    """Data for preference training marks each answer as good or bad, and only the good ones are to be imitated."""
+    for column in rows.column_names:
+        if column.startswith(OTHER_COLUMN) and plain_name(column.removeprefix(OTHER_COLUMN)) in _VERDICT_NAMES:
+            verdicts = [class_key(cell) for cell in rows[column][:]]
+            if {*verdicts} <= {*_GOOD, *_BAD, ""} and (bad := sum(verdict in _BAD for verdict in verdicts)):
+                name = column.removeprefix(OTHER_COLUMN)
+                logger.info(f"{where}: {bad:,} rows are left out, since the column {name!r} marks their answer as bad.")
+                rows = rows.select([row for row, verdict in enumerate(verdicts) if verdict not in _BAD])
+    return rows
+
+
+def with_turns_joined(rows: Dataset) -> Dataset:
+    """A prompt and a completion that are each a list of turns make one conversation."""
+
+    def turns(cell: str) -> list[Any] | None:
+        listed = nested_cell(cell)
+        is_turns = (
+            isinstance(listed, list)
+            and listed
+            and all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in listed)
+        )
+        return listed if is_turns else None
+
+    def conversation(row: dict[str, str]) -> dict[str, str]:
+        asked = turns(row["prompt"]) or [{"role": "user", "content": row["prompt"]}]
+        answer = turns(row["completion"]) or [{"role": "assistant", "content": row["completion"]}]
+        return {"messages": json.dumps([*asked, *answer])}
+
+    if "prompt" not in rows.column_names or not any(turns(rows[0][side]) for side in ("prompt", "completion")):
+        return rows
+    return rows.map(conversation, remove_columns=["prompt", "completion"])
 
 
 def is_chat(rows: Dataset) -> bool:

@@ -4,30 +4,55 @@ Few templates mark those turns. For the others, a turn starts where the prompt f
 where the conversation up to that turn does.
 """
 
+import json
 import logging
 import re
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from datasets import Dataset
 from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
+from hf_calib.data.models import device_of, is_partitioned
 from hf_calib.data.text import check_known_targets, mapped
 from hf_calib.errors import InputError
 from hf_calib.io.opening import read_text, require_file
+from hf_calib.modeling.trials import observing
 from hf_calib.run.models import loading
 from hf_calib.tasks.chat.conversations import Chat
 
 logger = logging.getLogger(__name__)
 
 
+_EXPECTED = 0.05  # A model that was tuned for chat gives its end token far more.
+
+
 def _shared(first: list[int], second: list[int]) -> int:
     """How many tokens they start with alike."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((place for place, (one, other) in pairs if one != other), min(len(first), len(second)))
+
+
+def _parts_of(message: dict[str, Any], with_reasoning: bool) -> Iterator[tuple[str, str]]:
+    """What an assistant's turn says, each with a word for its kind."""
+    thought, _, words = message["content"].rpartition("</think>")
+    yield "text", words.strip()
+    for reasoning in (
+        thought.replace("<think>", ""),
+        *map(message.get, ("reasoning_content", "reasoning", "thinking")),
+    ):
+        if reasoning and with_reasoning:
+            yield "reasoning", str(reasoning).strip()
+    for call in message.get("tool_calls", ()):
+        yield "tool call", call["function"]["name"]
+        yield from (
+            ("tool argument", value) for value in call["function"]["arguments"].values() if isinstance(value, str)
+        )
 
 
 class ChatTokenizer:
@@ -81,6 +106,31 @@ class ChatTokenizer:
         for end in np.flatnonzero(mask[:-1] & ~mask[1:]) + 1:
             mask[end] = tokens[end] == self.end_token != tokens[end - 1]
         return tokens, mask
+
+    def check_learned(self, chat: Chat, learned: list[int]) -> None:
+        """A template drops what it does not know, and the model would learn to end its turn with nothing said."""
+
+        def squeezed(tokens: list[int]) -> str:
+            return "".join(self.tokenizer.decode(tokens).split())
+
+        def occurs(part: str) -> bool:
+            forms = (part, json.dumps(part)[1:-1], json.dumps(part, ensure_ascii=False)[1:-1])
+            return any(
+                squeezed(self.tokenizer(form, add_special_tokens=False, verbose=False).input_ids) in text
+                for form in forms
+            )
+
+        text = squeezed(learned)
+        last_question = max((turn for turn, each in enumerate(chat.messages) if each["role"] == "user"), default=0)
+        for turn, message in enumerate(chat.messages):
+            if message["role"] == "assistant" and message.get("weight") != 0:
+                # Templates hide earlier turns' reasoning on purpose, as they do when the model is used.
+                for what, part in _parts_of(message, with_reasoning=turn > last_question):
+                    if not occurs(part):
+                        raise InputError(
+                            f"the chat template drops the assistant's {what} {part[:40]!r}, so it is not learned. "
+                            "Give a --chat_template that shows it, or take it out of the data"
+                        )
 
     def _marked(self, chat: Chat) -> tuple[list[int], np.ndarray]:
         encoded = self._applied(chat, return_assistant_tokens_mask=True)
@@ -137,7 +187,7 @@ class ChatTokenizer:
 
 
 def tokenise_chats(rows: Dataset, name: str, chats: ChatTokenizer, block_size: int) -> Dataset:
-    """A long conversation loses its end. One whose answer is cut away stays, with nothing to learn or to measure."""
+    """A long conversation loses its end. One whose answer is cut away is not trained on, and has nothing to measure."""
 
     def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
         columns: dict[str, list[Any]] = {"input_ids": [], "assistant_masks": [], "cut": [], "needs": []}
@@ -145,6 +195,7 @@ def tokenise_chats(rows: Dataset, name: str, chats: ChatTokenizer, block_size: i
             chat = Chat.from_text(text)
             try:
                 tokens, mask = chats.with_mask(chat)
+                chats.check_learned(chat, np.array(tokens)[mask].tolist())
             except InputError as error:
                 raise InputError(f"{name}, the conversation that starts {chat.words[:60]!r}: {error}.") from None
             cells = (tokens[:block_size], mask[:block_size].astype(int), len(tokens) > block_size)
@@ -163,9 +214,9 @@ def tokenise_chats(rows: Dataset, name: str, chats: ChatTokenizer, block_size: i
         )
         if np.count_nonzero(needs) > len(needs) / 2:
             raise InputError(fault)
-        logger.warning(f"{fault} They count for nothing in this run.")
+        logger.warning(f"{fault} They are left out.")
     check_known_targets(encoded, "assistant_masks", chats.tokenizer, f"{name} answers")
-    return encoded.remove_columns("needs")
+    return (encoded.select(np.flatnonzero(needs == 0)) if name == "train" else encoded).remove_columns("needs")
 
 
 def set_up_for_chat(model: Any, tokenizer: Any, template: str | None) -> ChatTokenizer:
@@ -187,3 +238,23 @@ def set_up_for_chat(model: Any, tokenizer: Any, template: str | None) -> ChatTok
     elif chats.end_token not in ends:
         model.generation_config.eos_token_id = [*ends, chats.end_token]
     return chats
+
+
+def untrained_end_token(model: Any, tokenizer: Any) -> list[int]:
+    """The token that ends a turn, if the model does not expect it after an answer. An adapter alone cannot teach it.
+
+    Example:
+        model = with_lora(model, "causal", 8, None, untrained_end_token(model, tokenizer))
+    """
+    chats = ChatTokenizer(tokenizer)
+    turns = [
+        {"role": "user", "content": "What is the capital of France?"},
+        {"role": "assistant", "content": "The capital of France is Paris."},
+    ]
+    tokens, mask = chats.with_mask(Chat(turns))
+    places = [place for place in np.flatnonzero(mask) if tokens[place] == chats.end_token]
+    if not places or is_partitioned(model):
+        return []
+    with observing(model):
+        logits = model(torch.tensor([tokens[: places[-1]]], device=device_of(model))).logits[0, -1]
+    return [] if logits.float().softmax(-1)[chats.end_token] > _EXPECTED else [tokens[places[-1]]]

@@ -45,19 +45,25 @@ def choice_columns(names: Sequence[str]) -> list[str]:
     return [places[first + place] for place in range(count)]
 
 
+def _keys_and_choices(listed: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    if isinstance(listed, dict):  # As in ARC, or with a key for each.
+        is_arc = isinstance(listed.get("text"), list)
+        return (listed.get("label", ()), listed["text"]) if is_arc else (list(listed), list(listed.values()))
+    if not isinstance(listed, list):
+        raise InputError('its choices are no list, such as ["yes", "no"]')
+    if all(isinstance(choice, dict) and "text" in choice for choice in listed):
+        return [choice["label"] for choice in listed if "label" in choice], [choice["text"] for choice in listed]
+    return (), listed
+
+
 def question_of(text: Any, cells: Mapping[str, Any], list_names: Sequence[str] = CHOICES_NAMES) -> Question:
     """`cells` has a list of the choices, or a column for each."""
     wanted = {*map(plain_name, list_names)}
     keys: Any = ()
+    if isinstance(nested := nested_cell(text), dict) and {"stem", "choices"} <= nested.keys():  # As AI2 publishes them.
+        text, cells = nested["stem"], {list_names[0]: nested["choices"]}
     if lists := [cell for name, cell in cells.items() if plain_name(name) in wanted]:
-        choices = nested_cell(lists[0])
-        if isinstance(choices, dict):  # As in ARC, or with a key for each.
-            is_arc = isinstance(choices.get("text"), list)
-            keys, choices = (
-                (choices.get("label", ()), choices["text"]) if is_arc else zip(*choices.items(), strict=True)
-            )
-        if not isinstance(choices, list | tuple):
-            raise InputError('its choices are no list, such as ["yes", "no"]')
+        keys, choices = _keys_and_choices(nested_cell(lists[0]))
     else:
         choices = [cells[name] for name in choice_columns(list(cells))]
     if any(isinstance(choice, list | dict) for choice in choices):

@@ -93,13 +93,22 @@ class Choices(Classes):
     def logits(self, scorer: Scorer, inputs: list[Input]) -> np.ndarray:
         questions = [given.value for given in inputs]
         lengths = [len(each.text) + max(map(len, each.choices)) for each in questions]
-        return np.stack(scorer.map_batches(lambda batch: self._prompts(scorer).logits(batch), questions, lengths))
+        logits = np.stack(scorer.map_batches(lambda batch: self._prompts(scorer).logits(batch), questions, lengths))
+        # Choices with the same text are one answer, under the first one's letter.
+        for row, question in zip(logits, questions, strict=True):
+            for place, choice in enumerate(question.choices):
+                if (first := question.choices.index(choice)) < place:
+                    row[first] = (
+                        np.logaddexp(row[first], row[place]) if self.choices["method"] == "letter" else row[first]
+                    )
+                    row[place] = -np.inf
+        return logits
 
     def measure(self, scorer: Scorer, split: Split, prefix: str) -> Measurement:
         logits = self.logits(scorer, [Input(None, question) for question, _ in split.rows])
         predictions = Predictions.from_logits(
             checked_logits(logits, lambda row: f"Question {row + 1}"),
-            np.array([label for _, label in split.rows]),
+            np.array([question.choices.index(question.choices[label]) for question, label in split.rows]),
             class_names=dict(enumerate(ascii_uppercase[: self.choices["width"]])),
             texts=dict(split.texts),
             columns=dict(split.columns),
@@ -131,7 +140,9 @@ class Choices(Classes):
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
         from hf_calib.tasks.choices.data import CHOICES_NAMES, question_of
 
-        question = question_of(text_in(cell), others, self.choices_columns or CHOICES_NAMES)
+        question = question_of(
+            cell if isinstance(cell, dict) else text_in(cell), others, self.choices_columns or CHOICES_NAMES
+        )
         return Input({"input_ids": self._encoded(question)[0]}, question)
 
     def names(self, scorer: Scorer) -> Mapping[int, str]:

@@ -1,8 +1,7 @@
-"""A classifier's texts and labels, and its classes."""
+"""A classifier's classes, and its rows as the model takes them."""
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,6 @@ from transformers import EvalPrediction
 
 from hf_calib.data import text
 from hf_calib.errors import InputError
-from hf_calib.io import files
 from hf_calib.io.columns import candidates
 from hf_calib.io.labels import (
     check_one_spelling,
@@ -25,11 +23,11 @@ from hf_calib.io.labels import (
     with_new_classes,
 )
 from hf_calib.io.opening import read_parquet
+from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.measures import MOST_CLASSES
-from hf_calib.run.splits import Splits, bundled_sample, check_not_empty, given_files, hub_splits, read_splits, tokenised
+from hf_calib.run.splits import Splits, given_files, hub_splits, tokenised
 from hf_calib.tasks.classes.options import ClassifierOptions
 from hf_calib.tasks.labels.data import LabelNames, labels_in
-from hf_calib.tasks.labels.detection import with_any_label_sets
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +77,7 @@ def _check_classes(names: list[str], options: ClassifierOptions) -> None:
 
 
 def encoded_labels(splits: Splits, names: list[str]) -> dict[str, np.ndarray]:
-    """For `LabelNames`, a 0 or 1 for each row and label.
+    """For `LabelNames`, a 0 or 1 for each row and label. A class that the model lacks gets -100.
 
     Example:
         labels = encoded_labels(tables, names)
@@ -89,11 +87,13 @@ def encoded_labels(splits: Splits, names: list[str]) -> dict[str, np.ndarray]:
         sets = [*map(labels_in, rows["label"][:])] if has_several else []
         cells = [label for each in sets for label in each] if has_several else rows["label"][:]
         numbers = match_classes({*cells}, names) or counted_classes({*cells}, names)
-        if unknown := {*cells} - numbers.keys():
+        unknown, keys = {*cells} - numbers.keys(), {*map(class_key, names)}
+        if unclear := [label for label in unknown if has_several or split == "train" or class_key(label) in keys]:
             raise InputError(
-                f"The {split} data has the label {min(unknown)!r}, which could be none or several of the classes. "
+                f"The {split} data has the label {min(unclear)!r}, which could be none or several of the classes. "
                 "Spell it as in training."
             )
+        numbers |= dict.fromkeys(unknown, IGNORE_INDEX)
         labels[split] = np.array([numbers[cell] for cell in cells])
         if has_several:
             owners, chosen = np.repeat(np.arange(len(sets)), [*map(len, sets)]), labels[split].astype(int)
@@ -120,37 +120,6 @@ def declared_classes(options: ClassifierOptions, label_columns: list[str]) -> li
         return None
     columns = candidates(rows.column_names, label_columns)
     return getattr(rows.features[columns[0]], "names", None) if columns else None
-
-
-def read_labelled_texts(options: ClassifierOptions, text_columns: Sequence[str]) -> tuple[Splits, list[str]]:
-    """Each split's `text` and `label`; and the classes, or the labels of which a row may have several.
-
-    Without any data it gives the bundled sample, labelled as questions or not.
-
-    Example:
-        tables, names = read_labelled_texts(options, ["text", "sentence"])
-    """
-    layouts = options.layouts({"text": text_columns})
-
-    def read(path: Path) -> Dataset:
-        return files.numbered(files.read_table(path, layouts, options, keeps_others=True))
-
-    def labelled(row: dict[str, str]) -> dict[str, str]:
-        # The last mark gives the label, and is then taken away.
-        return {"text": row["text"][:-1], "label": "question" if row["text"].endswith("?") else "other"}
-
-    if options.has_data:
-        tables = read_splits(options, layouts, read, may_be_blank="label")
-    else:
-        tables = {name: rows.map(labelled) for name, rows in bundled_sample([{"text": ["en"]}]).items()}
-    tables, label_names = with_any_label_sets(tables, options)
-    if label_names is not None:
-        return tables, label_names
-    tables = {name: files.without_blank_rows(rows, f"The {name} data") for name, rows in tables.items()}
-    # A Hub dataset's test split often has no labels.
-    tables = {name: rows for name, rows in tables.items() if len(rows) or not options.dataset_name}
-    check_not_empty(tables, options)
-    return tables, class_names(tables, declared_classes(options, options.label_columns), options)
 
 
 def tokenise_labelled(tables: Splits, names: list[str], tokenizer: Any, max_length: int) -> Splits:

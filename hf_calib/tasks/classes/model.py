@@ -4,17 +4,20 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from torch import nn
 from transformers import AutoConfig
 
-from hf_calib.data.models import takes_several_labels
+from hf_calib.data.models import base_model, takes_several_labels
 from hf_calib.errors import InputError
 from hf_calib.io import files
+from hf_calib.io.columns import joined
 from hf_calib.io.labels import (
     counted_classes,
     match_classes,
 )
+from hf_calib.metrics.predictions import OTHER_CLASS
 from hf_calib.modeling import sharding
 from hf_calib.modeling.head import last_linear_layer
 from hf_calib.run.models import load_model, loading
@@ -44,7 +47,7 @@ _NEW_HEAD = "hf_calib_new_head"
 
 def has_new_head(model: Any) -> bool:
     """Whether `load_classifier` made its head for this data."""
-    return _NEW_HEAD in vars(model)
+    return _NEW_HEAD in vars(base_model(model))
 
 
 def load_classifier(
@@ -65,7 +68,7 @@ def load_classifier(
             f"Add {'--multi_label' if several else '--single_label'}, or train it first."
         )
     if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
-        return load_model(kind, name, dtype=options.dtype), type(names)(own)
+        return load_model(kind, name, trains=trains, dtype=options.dtype), type(names)(own)
 
     settings = {"dtype": options.dtype, "ignore_mismatched_sizes": True, **label_settings(names)}
     model = load_model(kind, name, has_new_head=True, **settings)
@@ -84,7 +87,11 @@ def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOpti
     if not places and not trains and (places := counted_classes(names, own)):
         meanings = ", ".join(f"{label} is {own[place]!r}" for label, place in list(places.items())[:4])
         logger.info(f"The labels are read as the numbers of the model's classes: {meanings}.")
-    keeps = len({*own}) == len(own) and len(places) == len(names) and (len(names) == len(own) or not trains)
+    # Rows of a class that the model lacks can be measured, as wrong. With two classes, "not the other" would be right.
+    can_lack = not trains and len(own) > 2 and len(places) > len(names) / 2 and not isinstance(names, LabelNames)
+    keeps = (
+        len({*own}) == len(own) and (len(places) == len(names) or can_lack) and (len(names) == len(own) or not trains)
+    )
     if keeps and getattr(options, "positive_label", None) and places[names[-1]] != len(own) - 1:
         raise InputError(f"{name} has {own[-1]!r} as its positive class. Leave --positive_label out.")
     if not keeps and not trains:
@@ -114,10 +121,29 @@ def labelled_splits(rows: Mapping[str, Any], read: Splits, input_column: str) ->
         splits = labelled_splits(rows, tables, "text")
     """
     return {
-        name: Split(rows[name], {"input": table[input_column][:], **_row_numbers(table)}, files.other_columns(table))
+        name: Split(
+            rows[name],
+            {"input": _shown(table, input_column), **_row_numbers(table), **_other_classes(rows[name], table)},
+            files.other_columns(table),
+        )
         for name, table in read.items()
         if name != "train"
     }
+
+
+def _shown(table: Dataset, input_column: str) -> list[str]:
+    columns = [table[name][:] for name in (input_column, "pair") if name in table.column_names]
+    return [joined(cells) for cells in zip(*columns, strict=True)]
+
+
+def _other_classes(rows: Any, table: Dataset) -> dict[str, list[str]]:
+    """The label of each row whose class the model lacks, if there are any."""
+    if "label" not in table.column_names or not (hasattr(rows, "labels") or isinstance(rows, Dataset)):
+        return {}
+    labels = np.array(rows["labels"][:] if isinstance(rows, Dataset) else rows.labels)
+    if labels.ndim > 1 or labels.min() >= 0:
+        return {}
+    return {OTHER_CLASS: [name if label < 0 else "" for name, label in zip(table["label"][:], labels, strict=True)]}
 
 
 def _row_numbers(table: Dataset) -> dict[str, list[str]]:

@@ -43,6 +43,10 @@ class ClassifierOptions(RecipeOptions, ThresholdRequest):
     def check_against(self, args: Any) -> None:
         if self.threshold_rule and not self.has_validation(args):
             raise InputError("A threshold is chosen on validation data. Give some, and leave --do_eval on.")
+        if self.use_lora and self.freeze_backbone:
+            raise InputError(
+                "--use_lora trains the backbone through adapters, and --freeze_backbone not at all. Keep one."
+            )
         if self.single_label and self.asks_for_several_labels:
             raise InputError("--single_label contradicts the flags for several labels a row. Keep one or the other.")
         if self.label_column and self.indicator_columns:

@@ -1,5 +1,6 @@
 """One class for each row. Its logits are stored whole, so any repair can be applied to them later."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, cast
@@ -15,7 +16,7 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.classes import BinaryMeasures, ClassMeasures
 from hf_calib.metrics.decisions import confusion_matrix, decide
 from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.names import figure, in_words, interval
@@ -62,6 +63,9 @@ class Classes(Task):
     def measure(self, scorer: Scorer, split: Split, prefix: str) -> Measurement:
         logits, labels, metrics = scorer.predict_logits(split.rows, prefix)
         labels = hard_labels(labels)
+        if OTHER_CLASS in split.texts:
+            # Their class has no logit, so they stand under the least likely one, and are wrong.
+            labels, metrics = np.where(labels < 0, logits.argmin(1), labels), {}
         details = {"class_names": class_names_of(scorer), "texts": dict(split.texts), "columns": dict(split.columns)}
         predictions = Predictions.from_logits(logits, np.maximum(labels, 0), **details)
         return Measurement(
@@ -115,7 +119,12 @@ class Classes(Task):
         predictions, validation = analysis.predictions, analysis.results.predictions.get("validation")
         counts = cast(ClassMeasures, analysis.repaired.measures).counts
         analysis.per_class = {name: counts.of_class(label) for label, name in enumerate(predictions.classes)}
-        analysis.suspects = suspects_in(analysis.shipped)
+        analysis.suspects = None if OTHER_CLASS in predictions.texts else suspects_in(analysis.shipped)
+        if others := Counter(filter(None, predictions.texts.get(OTHER_CLASS, ()))):
+            analysis.notes.append(
+                f"{others.total():,} rows have a class that the model lacks, such as {others.most_common(1)[0][0]!r}. "
+                "They count as wrong. In the NLL and the tables by class, each stands under its least likely class."
+            )
         if (
             analysis.calibration.threshold_rule is not None
             and analysis.threshold is not None

@@ -31,20 +31,27 @@ _IMAGES_AT_ONCE = 256
 
 
 def open_image(stored: Stored | None, name: str) -> Image.Image:
-    """Upright and in RGB, as Transformers' pipelines load an image.
+    """Upright, in RGB, and on white where it is transparent.
 
     Example:
         image = open_image(row["image"], row["input"])
     """
     try:
         with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:  # type: ignore[index]
-            return _in_eight_bits(ImageOps.exif_transpose(image), image.format, name).convert("RGB")
+            return on_white(_in_eight_bits(ImageOps.exif_transpose(image), image.format, name))
     except InputError:
         raise
     except Exception as error:
         raise InputError(
             f"The image {name} is missing or broken ({type(error).__name__}). Replace or remove it."
         ) from None
+
+
+def on_white(image: Image.Image) -> Image.Image:
+    """In RGB. Converting alone would show whatever colour the transparent pixels have, which as a rule is black."""
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _in_eight_bits(image: Image.Image, file_format: str | None, name: str) -> Image.Image:

@@ -48,6 +48,8 @@ class ImageOptions(ClassifierOptions):
         super().__post_init__()
         if self.architecture and self.model_name_or_path:
             raise InputError("--architecture is for a new model, and --model_name_or_path names another. Keep one.")
+        if self.use_lora and not self.model_name_or_path:
+            raise InputError("--use_lora adapts a pretrained model. Name one with --model_name_or_path.")
         if self.corruptions_dir or self.corruptions:
             self._check_corruptions()
 

@@ -16,6 +16,7 @@ from hf_calib.run import ranks
 from hf_calib.run.sharing import made_once
 from hf_calib.run.splits import SPLIT_NAMES, Splits, check_not_empty, given_files, hub_splits, with_labels
 from hf_calib.tasks.classes.data import class_names
+from hf_calib.tasks.classes.texts import without_hidden_labels
 from hf_calib.tasks.images.data import labelled_images, read_images, select_images
 from hf_calib.tasks.images.options import ImageOptions
 from hf_calib.tasks.labels.detection import with_any_label_sets
@@ -49,7 +50,7 @@ def read_image_splits(options: ImageOptions, allows_several_labels: bool = True)
         labelled, declared = _labelled_splits(options)
         return labelled
 
-    found, label_names = with_any_label_sets(made_once(read), options)
+    found, label_names = with_any_label_sets(without_hidden_labels(made_once(read)), options)
     if label_names is not None and not allows_several_labels:
         raise InputError("This recipe needs one label a row, and the data has several. Use classify-images.")
     if label_names is not None:

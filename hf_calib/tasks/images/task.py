@@ -1,6 +1,6 @@
 """Classifiers of images: with one class for each, or with any number of labels."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,8 +43,8 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
     def usual_columns(self) -> list[str]:
         return [*IMAGE_NAMES, "path", "file"]
 
-    def open_inputs(self, path: Path, column: str | None, form: FileFormat) -> Inputs:
-        return media_inputs(path, self.role, IMAGE_SUFFIXES) or super().open_inputs(path, column, form)
+    def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
+        return media_inputs(path, self.role, IMAGE_SUFFIXES) or super().open_inputs(path, columns, form)
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
         from hf_calib.tasks.images.data import open_image

@@ -36,12 +36,25 @@ def with_any_label_sets(splits: Splits, options: ClassifierOptions) -> tuple[Spl
         )
         splits = with_label_sets(splits, None)
     else:
+        _refuse_unclear_lists(splits, options)
         return splits, None
     for name, rows in filled.items():
         if name != "train" and "label" in rows.column_names and not any(map(spelling, rows.unique("label"))):
             logger.warning(f"The {name} split has no labels, so it is not measured.")
             splits = {other: kept for other, kept in splits.items() if other != name}
     return splits, _label_names(splits, declared, options)
+
+
+def _refuse_unclear_lists(splits: Splits, options: ClassifierOptions) -> None:
+    """Such as `billing login`, where each word is also a label alone."""
+    names = {spelling(cell) for rows in splits.values() if len(rows) for cell in rows.unique("label")}
+    for name in () if options.single_label else sorted(names):
+        for mark in " /+&":
+            if len(parts := {part.strip() for part in name.split(mark)}) > 1 and parts <= names:
+                raise InputError(
+                    f"The label {name!r} could be one class, or a list of labels that also occur alone. Add "
+                    f"--single_label for the first, or --label_separator {mark!r} for the second."
+                )
 
 
 def _from_indicator_columns(splits: Splits, options: ClassifierOptions) -> tuple[Splits, list[str]]:

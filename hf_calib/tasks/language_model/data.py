@@ -12,22 +12,22 @@ from transformers import AutoConfig
 from hf_calib.data import packing, text
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.columns import LastResort, Layout, names_for
+from hf_calib.io.columns import Layout, names_for
 from hf_calib.io.tables import is_table
 from hf_calib.run.models import loading
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits, bundled_sample, read_splits, tokenised
 from hf_calib.run.task import Split
-from hf_calib.tasks.chat.conversations import MESSAGE_NAMES, as_chats, is_chat
+from hf_calib.tasks.chat.conversations import MESSAGE_NAMES, as_chats, is_chat, with_turns_joined, without_bad_answers
 from hf_calib.tasks.chat.tokens import ChatTokenizer, tokenise_chats
 
 _USUAL_LAYOUTS: list[Layout] = [
     {"prompt": ["prompt"], "completion": ["completion"]},
     {"text": ["text"]},
-    LastResort({"messages": MESSAGE_NAMES}),
-    LastResort({"instruction": ["instruction"], "output": ["output", "response"]}),
+    {"messages": MESSAGE_NAMES},
+    {"instruction": ["instruction"], "output": ["output", "response"]},
 ]
-_INPUT_ROLES = {"chat": ("messages", "instruction"), "prompt": ("prompt",), "text": ("text",)}
+_INPUT_ROLES = {"chat": ("messages", "instruction", "prompt"), "prompt": ("prompt",), "text": ("text",)}
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def read_corpus(options: RecipeOptions, needs_documents: bool = False) -> Corpus
 
     if options.has_data:
         tables = read_splits(options, layouts, read)
-        tables = {name: as_chats(rows, f"The {name} data") if is_chat(rows) else rows for name, rows in tables.items()}
+        tables = {name: _to_learn_from(rows, f"The {name} data") for name, rows in tables.items()}
     else:
         sample = bundled_sample([{"text": ["en"]}])
         tables = {name: rows.map(lambda row: {"text": row["text"] + "\n"}) for name, rows in sample.items()}
@@ -80,6 +80,13 @@ def read_corpus(options: RecipeOptions, needs_documents: bool = False) -> Corpus
     return Corpus(
         tables, form, [name for layout in layouts for role in _INPUT_ROLES[form] for name in layout.get(role, ())]
     )
+
+
+def _to_learn_from(rows: Dataset, where: str) -> Dataset:
+    if not len(rows) or "text" in rows.column_names:
+        return rows
+    rows = without_bad_answers(with_turns_joined(rows), where)
+    return as_chats(rows, where) if is_chat(rows) and len(rows) else rows
 
 
 def _form(rows: Dataset) -> str:

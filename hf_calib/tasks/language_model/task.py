@@ -38,13 +38,14 @@ class LanguageModel(Generation):
         if positions <= self.max_new_tokens:
             raise InputError(f"--max_new_tokens {self.max_new_tokens} leaves no room for a prompt in this model.")
 
-    def tokenised(self, scorer: Scorer, text: str) -> Input:
+    def tokenised(self, scorer: Scorer, text: str, second: str | None = None) -> Input:
         """As in training: nothing closes a prompt, and a long one loses its start."""
         from hf_calib.data.text import special_tokens_around
 
         tokenizer, limit = scorer.processing_class, self.length_limit(scorer, self.max_new_tokens or 0)
         start = special_tokens_around(tokenizer)[0]
         tokens = tokenizer(f"{self.prefix or ''}{text}", add_special_tokens=False, verbose=False).input_ids
+        tokens = tokens[len(start) :] if tokens[: len(start)] == start else tokens
         return Input({"input_ids": start + tokens[-max(1, limit - len(start)) :]}, text, len(start + tokens) > limit)
 
     def collator(self, scorer: Scorer) -> Callable[[list[Any]], Any]:

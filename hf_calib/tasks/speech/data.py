@@ -19,12 +19,13 @@ from hf_calib.io import files
 from hf_calib.io.columns import Layout, names_for, require_columns
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.media import Stored, media_files, stored_cell
-from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of
+from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of, text_lines
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import is_table
+from hf_calib.metrics.texts import UNSPACED
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.sharing import made_once
-from hf_calib.run.splits import Splits, given_files, hub_splits, in_three, sample_file
+from hf_calib.run.splits import SPLIT_NAMES, Splits, given_files, hub_splits, in_three, sample_file
 from hf_calib.tasks.speech.task import AUDIO_NAMES, AUDIO_SUFFIXES
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,8 @@ def sound_features(extractor: Any, sounds: Sequence[np.ndarray]) -> Tensor:
 
 def read_recordings(path: Path, layout: Layout, form: FileFormat) -> datasets.Dataset:
     """A table that holds or names the recordings; or a folder with such a table, or with a text file beside each."""
+    if path.is_dir() and (path / "clips").is_dir() and (path / "train.tsv").is_file():
+        raise InputError(f"{path} has several splits. Give one of them, such as {path / 'test.tsv'}.")
     if path.is_dir() and not (tables := [table for table in sorted(path.glob("metadata.*")) if is_table(table)]):
         return _read_folder(path, form)
     if path.is_dir() and len(tables) > 1:
@@ -74,8 +77,27 @@ def read_recordings(path: Path, layout: Layout, form: FileFormat) -> datasets.Da
     require_file(path)
     if suffix_of(path) == ".parquet":
         return select_recordings(datasets.Dataset(read_parquet(path)), layout, path.name, path.parent)
+    if (path.parent / "wavs").is_dir() and not form.column_names and _is_ljspeech(path, form):
+        return select_recordings(_read_ljspeech(path, form), {role: [role] for role in layout}, path.name, path.parent)
     rows = files.without_blank_rows(files.read_table(path, [layout], form, keeps_others=True), path)
-    return select_recordings(rows, {role: [role] for role in layout}, path.name, path.parent)
+    # Common Voice names its recordings without their folder.
+    in_clips = len(rows) and (path.parent / "clips" / rows[0]["audio"]).is_file()
+    return select_recordings(
+        rows, {role: [role] for role in layout}, path.name, path.parent / ("clips" if in_clips else "")
+    )
+
+
+def _is_ljspeech(path: Path, form: FileFormat) -> bool:
+    first = next((line for line in text_lines(path, form.encoding) if line.strip()), "")
+    return (path.parent / "wavs" / f"{first.partition('|')[0].strip()}.wav").is_file()
+
+
+def _read_ljspeech(path: Path, form: FileFormat) -> datasets.Dataset:
+    """`name|text|text with the numbers spelled out`, with no header and no quoting. Whisper writes the first kind."""
+    lines = [[*line.strip().split("|"), ""] for line in text_lines(path, form.encoding) if line.strip()]
+    return datasets.Dataset.from_dict(
+        {"audio": [f"wavs/{line[0]}.wav" for line in lines], "text": [line[1] for line in lines]}
+    )
 
 
 def _read_folder(folder: Path, form: FileFormat) -> datasets.Dataset:
@@ -140,8 +162,11 @@ class SpokenRows(torch.utils.data.Dataset):
         self._targets = []
         for row in rows:
             with _sound_file(row["audio"], row["source"], self._extractor.chunk_length):
-                # Whisper writes a space before its first word.
-                words = tokenizer(" " + row["target"].strip(), add_special_tokens=False, verbose=False).input_ids
+                # Whisper writes a space before its first word, in the scripts that have spaces.
+                text = row["target"].strip()
+                words = tokenizer(
+                    text if UNSPACED.match(text) else f" {text}", add_special_tokens=False, verbose=False
+                ).input_ids
             target = [*forced, *words, tokenizer.eos_token_id]
             if len(target) > most_tokens:
                 raise InputError(
@@ -175,6 +200,14 @@ def _read_splits(options: RecipeOptions, audio_column: str | None, text_column: 
     }
     if not options.has_data:
         return in_three(read_recordings(sample_file("speech.parquet", SPEECH_SAMPLE_NAME), layout, options))
+    # A Common Voice folder holds all its splits.
+    folder = Path(options.dataset_name or options.train_file or "").expanduser()
+    if (options.dataset_name or options.train_file) and (folder / "clips").is_dir():
+        own = {name: folder / f"{stem}.tsv" for name, stem in zip(SPLIT_NAMES, ("train", "dev", "test"), strict=True)}
+        paths = {name: path for name, path in own.items() if path.is_file()}
+        if "train" in paths:
+            paths |= {name: path for name, path in given_files(options).items() if name != "train"}
+            return {name: read_recordings(path, layout, options) for name, path in paths.items()}
     if options.dataset_name:
         tables = hub_splits(options)
         return {name: select_recordings(rows, layout, name, Path()) for name, rows in tables.items()}

@@ -1,6 +1,6 @@
 """Write down what is said in a recording."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -74,8 +74,8 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
     def usual_columns(self) -> list[str]:
         return self.input_columns or list(AUDIO_NAMES)
 
-    def open_inputs(self, path: Path, column: str | None, form: FileFormat) -> Inputs:
-        return media_inputs(path, self.role, AUDIO_SUFFIXES) or super().open_inputs(path, column, form)
+    def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
+        return media_inputs(path, self.role, AUDIO_SUFFIXES) or super().open_inputs(path, columns, form)
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
         from hf_calib.tasks.speech.data import open_sound, stored_sound

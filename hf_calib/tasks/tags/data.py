@@ -1,10 +1,8 @@
-"""Sentences with a tag for each word: from CoNLL files or tables, and in windows that a model can read."""
+"""Sentences with a tag for each word: read, brought to one scheme, and cut into windows that a model can read."""
 
-import json
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,67 +12,27 @@ from datasets import Dataset
 from hf_calib.data.text import special_tokens_around
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.columns import names_for
-from hf_calib.io.formats import FileFormat
+from hf_calib.io.columns import TEXT_NAMES, LastResort, Layout, names_for
 from hf_calib.io.json_rows import nested_cell
 from hf_calib.io.labels import check_one_spelling, class_key, match_classes, spelling
-from hf_calib.io.opening import require_file, suffix_of, text_lines
+from hf_calib.io.opening import suffix_of
 from hf_calib.io.tables import is_table
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits, check_not_empty, in_three, read_splits, sample_file, tokenised
+from hf_calib.tasks.tags.formats import SPAN_NAMES, WORD, from_table, is_conllu, read_conll, read_conllu
 from hf_calib.tasks.tags.task import TAG_NAMES, TOKEN_NAMES
 
 logger = logging.getLogger(__name__)
 
 TAGGED_SAMPLE_NAME = "the bundled sample of tagged sentences (model-written and model-labelled)"
 MOST_TAGS = 1000
-_WORD = r"(?V1)https?://\S+|\p{Han}|['’]s\b|[@#]?[\w--\p{Han}]+(?:(?:[-.]|['’](?!s\b))[\w--\p{Han}]+)*|\X(?<!\s)"
 _AS_BIO = {"B": "B", "S": "B", "U": "B", "I": "I", "E": "I", "L": "I", "M": "I"}
-
-
-def conll_sentences(path: Path, form: FileFormat) -> Iterator[list[tuple[int, list[str]]]]:
-    """Each sentence's lines, numbered and split into their fields. A first column that counts the words is dropped."""
-    sample = list(islice(_blocks(path, form), 20))
-    is_counted = any(len(lines) > 1 for lines in sample) and all(
-        len(fields) > 2 and fields[0] == str(place) for lines in sample for place, (_, fields) in enumerate(lines, 1)
-    )
-    if is_counted and len(sample[0][0][1]) > 3:
-        raise InputError(f"{path} numbers its words, and has several columns after them. Keep the word and its tag.")
-    for lines in _blocks(path, form):
-        yield [(number, fields[is_counted:] or fields) for number, fields in lines]
-
-
-def _blocks(path: Path, form: FileFormat) -> Iterator[list[tuple[int, list[str]]]]:
-    require_file(path)
-    sentence: list[tuple[int, list[str]]] = []
-    for number, line in enumerate(text_lines(path, form.encoding), 1):
-        fields = [field.strip() for field in line.strip("\n").split("\t")] if "\t" in line else line.split()
-        # A hash sign may be a word too, but then only its tag follows.
-        is_comment = not sentence and line.startswith("# ") and "\t" not in line and ("=" in line or ":" in line)
-        if any(fields) and not is_comment and fields[0] != "-DOCSTART-":
-            sentence.append((number, [field for field in fields if field]))
-        elif sentence:
-            yield sentence
-            sentence = []
-    if sentence:
-        yield sentence
-
-
-def read_conll(path: Path, form: FileFormat) -> Dataset:
-    """A word and its tag on each line, first and last, and a blank line between sentences."""
-    rows: dict[str, list[str]] = {"tokens": [], "tags": []}
-    for lines in conll_sentences(path, form):
-        for number, fields in lines:
-            if len(fields) < 2:
-                raise InputError(f"{path}, line {number}: {fields[0][:40]!r} is no word with its tag. Give it both.")
-        rows["tokens"].append(json.dumps([fields[0] for _, fields in lines]))
-        rows["tags"].append(json.dumps([fields[-1] for _, fields in lines]))
-    return Dataset.from_dict(rows)
 
 
 def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dataset:
     """With lists of `tokens` and `tags`, and the sentence as `text`. Numbers become the `tag_names` that they count."""
+    are_numbers = all(class_key(tag).lstrip("-").isdecimal() for cell in rows["tags"] for tag in _items(cell))
 
     def converted(row: dict[str, str], number: int) -> dict[str, Any]:
         tokens, tags = (_items(row[name]) for name in ("tokens", "tags"))
@@ -86,7 +44,7 @@ def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dat
                 f"{where}, sentence {number + 1:,} has {unfit[0]!r} in place of a tag. Tag every word, or leave the "
                 "sentence or its split out."
             )
-        if tags and all(tag.isdecimal() for tag in tags):
+        if tags and are_numbers:
             if tag_names is None or max(map(int, tags)) >= len(tag_names):
                 raise InputError(
                     f"{where}, sentence {number + 1:,} has the number {max(map(int, tags))} as a tag. Say what each "
@@ -104,6 +62,16 @@ def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dat
 def _items(cell: str) -> list[Any]:
     listed = nested_cell(cell)
     return listed if isinstance(listed, list) else cell.split()
+
+
+def _usual_spellings(tags: set[str]) -> dict[str, str]:
+    """With `PER-B` as `B-PER`; and with a zero, a dash or an underscore as `O`, among tags that mark entities."""
+    marks, outside = "".join(_AS_BIO), {"0", "-", "_"}
+    named = tags - outside - {"O", "o"}
+    is_mark_first = all(re.match(rf"(?i)[{marks}][-_].", tag) for tag in named)
+    is_mark_last = not is_mark_first and all(re.search(rf"(?i).[-_][{marks}]$", tag) for tag in named)
+    spellings = {tag: f"{tag[-1]}-{tag[:-2]}" if is_mark_last and tag in named else tag for tag in tags}
+    return spellings | dict.fromkeys(tags & outside if named and (is_mark_first or is_mark_last) else (), "O")
 
 
 def in_bio(tags: Sequence[str]) -> list[str]:
@@ -132,7 +100,7 @@ def words_of(cell: Any) -> Words:
     if isinstance(listed, list) and all(isinstance(word, str) for word in listed):
         text, pattern = " ".join("_".join(word.split()) or "_" for word in listed), r"\S+"
     elif isinstance(cell, str):
-        text, pattern = cell, _WORD
+        text, pattern = cell, WORD
     else:
         raise InputError("it is neither text nor a list of words")
     if not (matches := list(regex.finditer(pattern, text))):
@@ -212,24 +180,34 @@ def read_sentences(
     Example:
         tables, tags = read_sentences(options)
     """
-    layout = {
-        "tokens": names_for(tokens_column, TOKEN_NAMES),
-        "tags": names_for(tags_column, TAG_NAMES),
+    listed = {
+        "tokens": names_for(tokens_column, [*TOKEN_NAMES, "word", "token"]),
+        "tags": names_for(tags_column, [*TAG_NAMES, "tag"]),
     }
+    layouts: list[Layout] = [
+        listed,
+        LastResort({"text": names_for(tokens_column, TEXT_NAMES), "spans": names_for(tags_column, SPAN_NAMES)}),
+    ]
 
     def read(path: Path) -> Dataset:
-        has_columns = is_table(path) and (suffix_of(path) != ".tsv" or tokens_column or tags_column)
-        return files.read_table(path, [layout], options, True) if has_columns else read_conll(path, options)
+        names_columns = tokens_column or (tags_column and not tags_column.isdecimal())
+        if is_table(path) and (suffix_of(path) != ".tsv" or names_columns):
+            return from_table(files.read_table(path, layouts, options, True), path)
+        return (read_conllu if is_conllu(path, options) else read_conll)(path, options, tags_column)
 
     if options.has_data:
-        tables = read_splits(options, [layout], read)
+        tables = read_splits(options, [listed], read)
     else:
         tables = in_three(read(sample_file("entities.conll", TAGGED_SAMPLE_NAME)))
     check_not_empty(tables, options)
     tables = {name: as_tagged(rows, f"The {name} data", tag_names) for name, rows in tables.items()}
     tags = {tag for rows in tables.values() for each in rows["tags"] for tag in each}
-    if {"O", "o"} & tags or all(tag[1:2] == "-" for tag in tags):
-        tables = {name: rows.map(lambda row: {"tags": in_bio(row["tags"])}) for name, rows in tables.items()}
+    usual = _usual_spellings(tags)
+    if {"O", "o"} & {*usual.values()} or all(tag[1:2] == "-" for tag in usual.values()):
+        tables = {
+            name: rows.map(lambda row: {"tags": in_bio([usual[tag] for tag in row["tags"]])})
+            for name, rows in tables.items()
+        }
         tags = {tag for rows in tables.values() for each in rows["tags"] for tag in each}
     check_one_spelling(tags, "The data")
     if not 2 <= len(tags) <= MOST_TAGS:

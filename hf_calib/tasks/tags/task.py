@@ -37,7 +37,7 @@ from hf_calib.tasks.classes.task import PIPELINE_USAGE, class_names_of
 
 logger = logging.getLogger(__name__)
 
-CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
+CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 TOKEN_NAMES, TAG_NAMES = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner")
 
 _SPAN = pa.struct(
@@ -163,15 +163,17 @@ class Tags(Task):
     def usual_columns(self) -> list[str]:
         return [*(self.input_columns or TOKEN_NAMES), *TEXT_NAMES]
 
-    def open_inputs(self, path: Path, column: str | None, form: FileFormat) -> Inputs:
-        from hf_calib.tasks.tags.data import conll_sentences
+    def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
+        from hf_calib.tasks.tags.formats import conll_sentences, conllu_sentences
 
         def sentences() -> Iterator[list[str]]:
+            if suffix_of(path) == ".conllu":
+                return ([word["form"] for word in words] for words in conllu_sentences(path, form))
             return ([fields[0] for _, fields in lines] for lines in conll_sentences(path, form))
 
         if suffix_of(path) in CONLL_SUFFIXES:
             return one_column(path, "tokens", sentences, pa.list_(pa.string()))
-        inputs = super().open_inputs(path, column, form)
+        inputs = super().open_inputs(path, columns, form)
         cells = [cells.get(inputs.column) for cells, _ in islice(inputs.rows(), 50)]
         ends = [cell.split()[-1] for cell in cells if isinstance(cell, str) and len(cell.split()) > 1]
         if ends and has_entities(ends):  # Each of its lines would be taken for a sentence.

@@ -11,7 +11,10 @@ from datasets import Dataset
 from hf_calib.data import text
 from hf_calib.errors import InputError
 from hf_calib.io import files
+from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff, read_tmx
 from hf_calib.io.columns import names_for
+from hf_calib.io.delimited import plain_name
+from hf_calib.io.opening import suffix_of
 from hf_calib.io.tables import is_table
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits, bundled_sample, in_three, read_splits, sample_file, tokenised
@@ -38,7 +41,7 @@ def read_translations(
     source_column: str | None = None,
     target_column: str | None = None,
 ) -> Splits:
-    """Each split's `source` and `target`, from tables or aligned files. Without any data, the bundled sample.
+    """Each split's `source` and `target`, from tables, aligned files, TMX or XLIFF; or else the bundled sample.
 
     Example:
         pairs = read_translations(options, "en", "de")
@@ -59,6 +62,8 @@ def read_translations(
     ]
 
     def read(path: Path) -> Dataset:
+        if suffix_of(path) in (".tmx", *XLIFF_SUFFIXES):
+            return _read_bilingual(path, source_lang, target_lang)
         unpacked = path.with_name(path.name.removesuffix(".gz"))
         if unpacked.suffix[1:] in chain(*by_language.values()) and path.is_file():
             return files.read_aligned(unpacked.with_suffix(""), by_language, options)
@@ -69,7 +74,30 @@ def read_translations(
     return read_splits(options, layouts, read)
 
 
-def read_summaries(options: RecipeOptions, text_columns: Sequence[str], summary_columns: Sequence[str]) -> Splits:
+def _read_bilingual(path: Path, source_lang: str, target_lang: str) -> Dataset:
+    if suffix_of(path) == ".tmx":
+        units = read_tmx(path)
+    else:
+        units = [
+            {each.languages[0] or source_lang: each.source, each.languages[1] or target_lang: each.target}
+            for each in Xliff(path).segments
+        ]
+    codes, columns = sorted({code for unit in units for code in unit}), {}
+    for role, asked in (("source", source_lang), ("target", target_lang)):
+        exact = [code for code in codes if plain_name(code) == plain_name(asked)]
+        matches = exact or [code for code in codes if languages.iso_code(code) == languages.iso_code(asked)]
+        if len({*map(plain_name, matches)}) != 1:
+            raise InputError(f"{path} has the languages {', '.join(codes)}. Name one of them as --{role}_lang.")
+        columns[role] = [next((unit[code] for code in matches if code in unit), "") for unit in units]
+    return Dataset.from_dict(columns)
+
+
+def read_summaries(
+    options: RecipeOptions,
+    text_columns: Sequence[str],
+    summary_columns: Sequence[str],
+    joined_columns: Sequence[str] = (),
+) -> Splits:
     """Each split's `source` and `target`. Without any data, the bundled sample.
 
     Example:
@@ -78,7 +106,7 @@ def read_summaries(options: RecipeOptions, text_columns: Sequence[str], summary_
     layouts = [{"text": text_columns, "summary": summary_columns}]
     read = partial(files.read_table, layouts=layouts, form=options, keeps_others=True)
     tables = (
-        read_splits(options, layouts, read)
+        read_splits(options, layouts, read, joined_columns=joined_columns)
         if options.has_data
         else in_three(read(sample_file("messages.tsv", MESSAGES_NAME)))
     )

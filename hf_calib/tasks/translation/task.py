@@ -1,16 +1,24 @@
 """Encoder-decoder models whose output is scored against a reference: translations and summaries."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 from tqdm.auto import tqdm
 
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
+from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff
+from hf_calib.io.delimited import Row
+from hf_calib.io.formats import FileFormat
+from hf_calib.io.opening import suffix_of
+from hf_calib.io.tables import TableFile
+from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.predictions import Predictions
@@ -237,6 +245,21 @@ class Translation(Generation):
         answers = [each for at in starts for each in self.outputs(model, inputs[at : at + _ROWS_AT_ONCE], Repair())]
         confidence = np.array([answer["confidence"] for answer in answers])
         return self._with_outputs(predictions, [answer["prediction"] for answer in answers], confidence, Repair())
+
+    def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
+        if suffix_of(path) not in XLIFF_SUFFIXES:
+            return super().open_inputs(path, columns, form)
+        from hf_calib.tasks.translation.languages import iso_code
+
+        segments = Xliff(path).segments
+        wanted = {iso_code(each.languages[1]) for each in segments if each.languages[1]}
+        if self.target_language and wanted - {self.target_language}:
+            raise InputError(
+                f"{path} asks for {', '.join(sorted(wanted))}, and this model writes {self.target_language}."
+            )
+        rows = [Row(number, [each.id, each.source, each.target]) for number, each in enumerate(segments, 1)]
+        schema = pa.schema([(name, pa.string()) for name in ("id", "source", "target")])
+        return Inputs(TableFile(path, schema, lambda: iter(rows), "unit"), len(rows), "source", path.parent)
 
     def prepare(self, scorer: Scorer, validation: Predictions | None) -> None:
         """Where the record has no prefix, the model's config may."""

@@ -108,13 +108,14 @@ class ClassObjective(TokenObjective):
 
         logits = at_real(all_logits[: len(targets)])
         log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
-        smoothed = classes.smoothed_targets(labels, step.smoothing, prior_like(self.prior, logits.shape[-1], logits))
         weights = (
             None
             if self.class_weights is None
             else (self.class_weights / step.mean_weight).to(logits.dtype).to(logits.device)
         )
-        weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, weights, args.focal_gamma))}
+        prior = prior_like(self.prior, logits.shape[-1], logits)
+        smoothed = classes.smoothed_targets(labels, step.smoothing, prior, weights)
+        weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, args.focal_gamma))}
         if self.teacher is not None and self.distill_weight:
             weighted["label_loss"] = (1 - self.distill_weight, weighted["label_loss"][1])
             weighted["distill_loss"] = (
