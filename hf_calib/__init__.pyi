@@ -1,3 +1,9 @@
+from .api.calibrator import Calibrator as Calibrator
+from .api.exporting import export as export
+from .api.predictor import Predictor as Predictor
+from .api.predictor import load as load
+from .api.reports import Report as Report
+from .api.reports import report as report
 from .calibration.desmoothing import Desmoother as Desmoother
 from .data.collator import CalibCollator as CalibCollator
 from .losses.linear import linear_smoothed_cross_entropy as linear_smoothed_cross_entropy

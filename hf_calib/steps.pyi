@@ -83,6 +83,7 @@ from .tools.distillation import trained_teacher as trained_teacher
 from .tools.robustness import add_robustness as add_robustness
 from .trainer.heads import give_new_head_its_rate as give_new_head_its_rate
 from .trainer.heads import prepared_head as prepared_head
+from .trainer.heads import suit_small_data as suit_small_data
 from .trainer.preflight import check_packing as check_packing
 from .trainer.run import Run as Run
 from .trainer.trainer import CalibTrainer as CalibTrainer

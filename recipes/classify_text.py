@@ -70,6 +70,7 @@ def main(argv: Sequence[str] | None) -> None:
     if options.use_lora:
         model = steps.with_lora(model, "text", options.lora_r, options.lora_target_modules)
 
+    steps.suit_small_data(run, rows)
     trainer = steps.CalibTrainer(
         model,
         args,

@@ -32,7 +32,6 @@ class Options(ScratchOptions):
     """Train a language model with label smoothing. With no arguments: distilgpt2, on a small bundled sample."""
 
     example = "language-model --train_file chats.jsonl --test_file test.jsonl --use_lora"
-    unfit_flags = ("max_error", "min_quality")
 
     task: str | None = option(None, "By default, what the model was made for.", choices=["causal", "masked"])
     text_column: str | None = option(None, "The column of text; by default text.")

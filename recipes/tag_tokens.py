@@ -25,7 +25,6 @@ class Options(RecipeOptions):
     """Train a model to tag words. With no arguments: DistilBERT, on a small bundled sample."""
 
     example = "tag-tokens --train_file train.conll --test_file test.conll"
-    unfit_flags = ("max_error",)
 
     tokens_column: str | None = option(None, "In a table, the column that lists the words; by default tokens.")
     tags_column: str | None = option(

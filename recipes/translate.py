@@ -75,6 +75,7 @@ def main(argv: Sequence[str] | None) -> None:
         max_length=max_source,
         prefix=steps.source_prefix(model.config, source, target, options.source_prefix),
         target_language=steps.iso_code(target),
+        source_language=source,
         desmooth=options.desmooth,
         forced_tokens=steps.forced_tokens(model, tokenizer, options),
         generation_max_length=args.generation_max_length,

@@ -4,6 +4,7 @@ import inspect
 import re
 import shlex
 import shutil
+from importlib import import_module
 from pathlib import Path
 
 import numpy as np
@@ -40,17 +41,23 @@ def test_snippets_run(page, tmp_path, monkeypatch, hub):
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#([^)]+)\)", page.read_text("utf-8")):
+        titles = re.findall(r"(?m)^#+ (.*)", (page.parent / (name or page.name)).read_text("utf-8"))
+        assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
 def test_the_api_page_names_every_argument():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     own = [hf_calib.CalibMixin, *(getattr(hf_calib, name) for name in hf_calib.__all__ if not name.startswith("Calib"))]
+    own = [*({*own} - {hf_calib.Predictor, hf_calib.Report}), hf_calib.Calibrator]  # `load` and `report` make those.
     arguments = [name for each in (*own, hf_calib.CalibCollator) for name in inspect.signature(each).parameters]
     names = {*hf_calib.__all__, *hf_calib.CalibArguments.__annotations__, *arguments} - {"args", "kwargs"}
     assert [name for name in names if not re.search(rf"\b{name}\b", page)] == []
 
 
-def test_the_tutorials_commands_run(tmp_path, monkeypatch, tickets, saved_model, say):
+@pytest.fixture
+def quick(tmp_path, monkeypatch, tickets, saved_model):
+    """The tutorials' files, and the flags that give each recipe a tiny model."""
     monkeypatch.chdir(tmp_path)
     for split in ("train", "validation", "test"):
         shutil.copy(tickets / f"{split}.csv", f"tickets_{split}.csv")
@@ -60,14 +67,35 @@ def test_the_tutorials_commands_run(tmp_path, monkeypatch, tickets, saved_model,
         labels = [generator.choice(["cat", "dog", "fox"], p=row) for row in truth]
         too_sure = pd.DataFrame(truth**2 / (truth**2).sum(1, keepdims=True), columns=["cat", "dog", "fox"])
         too_sure.assign(label=labels).to_csv(f"scores_{split}.csv", index=False)
-    quick = {
-        "translate": f"--model_name_or_path {saved_model('t5')} --source_prefix= --generation_max_length 8",
-        "classify-text": f"--model_name_or_path {tickets}/base",
+    models = {
+        "translate": f"{saved_model('t5')} --source_prefix= --generation_max_length 8",
+        "classify-text": f"{tickets}/base",
     }
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / "tutorials.md").read_text("utf-8"), re.DOTALL)
-    for line in "".join(blocks).replace("\\\n", "").splitlines():
+    return {name: f"--model_name_or_path {model} --max_steps 2 --use_cpu".split() for name, model in models.items()}
+
+
+def tutorial_blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "tutorials.md").read_text("utf-8"), re.DOTALL)
+
+
+def test_the_tutorials_run_in_a_notebook(quick, monkeypatch):
+    for name, words in quick.items():
+        recipe = import_module(f"hf_calib.recipes.{name.replace('-', '_')}")
+        monkeypatch.setattr(recipe, "main", lambda given, main=recipe.main, words=words: main(given + words))
+    names = {}
+    for block in tutorial_blocks("py"):
+        exec(block, names)
+    for table in (names["routed"], names["translated"]):
+        assert {"prediction", "p_correct", "accepted"} <= {*table}
+    assert names["after"].metrics["ece"]["value"] < 0.05
+    held = names["sets"][np.arange(3000), names["test"].label.map(names["classes"].index)]
+    assert held.mean() == pytest.approx(0.9, abs=0.025)
+
+
+def test_the_tutorials_commands_run(quick, say):
+    for line in "".join(tutorial_blocks("sh")).replace("\\\n", "").splitlines():
         _, command, *words = shlex.split(line)
-        say(command, *words, *(f"{quick[command]} --max_steps 2 --use_cpu".split() if command in quick else ()))
+        say(command, *words, *quick.get(command, ()))
     for name in ("translated.csv", "routed.csv"):
         assert {"prediction", "confidence", "accepted"} <= {*pd.read_csv(name)}
     assert "Which classes could it be?" in Path("after.html").read_text("utf-8")

@@ -50,8 +50,8 @@ def test_a_piped_run_prints_a_plan_and_plain_lines(tickets, tmp_path):
     flags = f"--model_name_or_path {tickets}/base --train_file {tickets}/train.csv --output_dir {tmp_path} --use_cpu"
     command = [sys.executable, "-m", "hf_calib.cli", "classify-text", *flags.split()]
     printed = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=True).stdout.decode()
-    assert re.search(r"rows +270 for training, 30 for validation\n +device +cpu", printed)
-    assert len(re.findall(r"step \d+ of \d+, validation: NLL", printed)) == 3
+    assert re.search(r"rows +210 for training, 90 for validation\n +device +cpu", printed)
+    assert len(re.findall(r"step \d+ of \d+, validation: NLL", printed)) == 10
     assert not re.search(r"[\r\x1b{]|\[transformers\]", printed)
 
 

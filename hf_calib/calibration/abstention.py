@@ -1,24 +1,130 @@
-"""Answer only where the model is sure enough, with a bound on the error (Geifman and El-Yaniv, arXiv 1705.08500)."""
+"""Accept only the answers that are sure enough, with a bound on their error.
+
+The threshold comes from a fixed-sequence test (Learn then Test, arXiv 2110.01052). docs/promises.md has the argument.
+"""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
+from scipy.special import betainc, betaincinv
 
+_THRESHOLDS, _GRANTS = 100, 4
 _MOST_ROWS_CONSIDERED, _FEWEST_TO_EXTRAPOLATE = 10_000_000, 10
+_OUT_OF_SCOPE_GRANTS = (0.3, 0.5, 0.65, 0.8)  # Shares of the rows. Among fewer, the foreign ones always weigh too much.
+
+
+@dataclass(frozen=True)
+class RiskCurve:
+    """At each threshold, strictest first: how many of the `answers` reach it, and how many of those are wrong.
+
+    Attributes:
+        independent: How many independent answers the accepted ones are worth. Those of one group count as one.
+        refused: How many answers may never be accepted.
+        out_of_scope: How many of `out_of_scope_rows` rows that belong to no class reach it.
+    """
+
+    thresholds: list[float]
+    accepted: list[int]
+    errors: list[int]
+    independent: list[float]
+    answers: int
+    refused: int = 0
+    out_of_scope: list[int] | None = None
+    out_of_scope_rows: int = 0
+
+    @classmethod
+    def of(cls, scores: np.ndarray, wrong: np.ndarray, groups: np.ndarray | None = None) -> "RiskCurve":
+        """An answer that may never be accepted has a score of −inf."""
+        order = np.argsort(-scores, kind="stable")[: int((scores > -np.inf).sum())]
+        descending = scores[order]
+        places = np.unique(np.ceil(np.linspace(0, len(order), _THRESHOLDS + 1)[1:]).astype(int))
+        counts = np.unique(
+            np.searchsorted(-descending, -descending[places[places > 0] - 1], "right")
+        )  # With their ties.
+        # Kish's effective sample size, m² / Σ size². A group's answer of rank r adds 2r + 1 to that sum.
+        squares = (2 * _ranks_within(order if groups is None else groups[order]) + 1).cumsum()
+        return cls(
+            descending[counts - 1].tolist(),
+            counts.tolist(),
+            wrong[order].cumsum()[counts - 1].tolist(),
+            (counts**2 / squares[counts - 1]).tolist(),
+            len(scores),
+            len(scores) - len(order),
+        )
+
+    def with_out_of_scope(self, scores: np.ndarray) -> "RiskCurve":
+        reached = len(scores) - np.searchsorted(np.sort(scores), self.thresholds)
+        return replace(self, out_of_scope=reached.tolist(), out_of_scope_rows=len(scores))
+
+    def error_bounds(self, risk: float) -> np.ndarray:
+        """Clopper and Pearson's upper bound at each threshold."""
+        rows = np.array(self.independent)
+        return _upper(rows * np.divide(self.errors, self.accepted), rows, risk)
+
+    def loosest(
+        self, max_error: float, risk: float, out_of_scope_share: float | None = None, growth: float = 1.0
+    ) -> int | None:
+        """The place of the loosest threshold that passes. `growth` pretends to have so many times the rows."""
+        if not self.thresholds:
+            return None
+        rows = growth * np.array(self.independent)
+        errors = rows * np.divide(self.errors, self.accepted)
+        fewest = math.log(risk / _GRANTS) / math.log(1 - max_error)
+        starts = np.searchsorted(np.maximum.accumulate(rows), fewest * 2.0 ** np.arange(_GRANTS))
+        p_values = np.where(errors < rows, betainc(np.maximum(rows - errors, 1e-9), errors + 1, 1 - max_error), 1.0)
+        passes: Callable[[int, float], Any] = lambda place, level: p_values[place] <= level  # noqa: E731
+        if out_of_scope_share:
+            starts = np.searchsorted(self.accepted, self.answers * np.array(_OUT_OF_SCOPE_GRANTS))
+            passes = lambda place, level: self._mixed_error(place, level, out_of_scope_share, growth) <= max_error  # noqa: E731
+        # Grown, a few lucky answers at the top would pass for many.
+        first = 0 if growth == 1 else np.searchsorted(self.accepted, min(_FEWEST_TO_EXTRAPOLATE, self.accepted[-1]))
+        level, loosest = 0.0, None
+        for place, grants in enumerate(np.bincount(starts.clip(first, len(rows) - 1), minlength=len(rows))):
+            level += risk / _GRANTS * grants
+            if level and passes(place, level):
+                loosest = place
+            else:
+                level = 0.0
+        return loosest
+
+    def _mixed_error(self, place: int, level: float, share: float, growth: float) -> float:
+        """A bound on the error where `share` of the rows belong to no class. Its three parts share the `level`."""
+        assert self.out_of_scope is not None
+        worth = growth * self.independent[place] / self.accepted[place]
+        rows, errors = worth * self.answers, worth * self.errors[place]
+        wrong = _upper(errors, rows, level / 4)
+        right = 1 - _upper(rows - worth * self.accepted[place] + errors, rows, level / 4)
+        foreign = _upper(growth * self.out_of_scope[place], growth * self.out_of_scope_rows, level / 2)
+        bad = (1 - share) * wrong + share * foreign
+        return float(bad / (bad + (1 - share) * right))
+
+
+def _ranks_within(groups: np.ndarray) -> np.ndarray:
+    order = np.argsort(groups, kind="stable")
+    ranks = np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks
+
+
+def _upper(errors: Any, rows: Any, risk: float) -> Any:
+    return np.where(errors < rows, betaincinv(errors + 1, np.maximum(rows - errors, 1e-9), 1 - risk), 1.0)
 
 
 @dataclass(frozen=True)
 class Abstention:
-    """With probability `confidence_level`, new rows at or above `threshold` have an error of at most `max_error`.
+    """With probability `confidence_level`, new answers at or above `threshold` have an error of at most `max_error`.
 
     Attributes:
         threshold: None where no threshold can promise that.
-        rows: How many rows it was set on.
-        rows_needed: Without a threshold, about how many would give one; None if more like these would not.
-        min_quality: For generated text, the quality below which a sentence counts as an error.
+        rows: How many answers it was set on.
+        rows_needed: Without a threshold, about how many validation rows would give one; None if more would not.
+        min_quality: For generated text, the quality below which it counts as wrong.
+        on: The column that the threshold is for. Where that is `confidence`, `p_correct` rises with it.
+        lowest_error: Without a threshold, the least that these rows can promise.
+        out_of_scope_share: It holds with up to this share of rows that belong to no class.
     """
 
     max_error: float
@@ -27,69 +133,61 @@ class Abstention:
     rows: int
     rows_needed: int | None = None
     min_quality: float | None = None
+    on: str = "confidence"
+    lowest_error: float | None = None
+    out_of_scope_share: float | None = None
 
     @classmethod
-    def fit(
+    def fit(cls, scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence_level: float) -> "Abstention":
+        return cls.on_curve(RiskCurve.of(scores, wrong), max_error, confidence_level)
+
+    @classmethod
+    def on_curve(
         cls,
-        confidence: np.ndarray,
-        wrong: np.ndarray,
+        curve: RiskCurve,
         max_error: float,
         confidence_level: float,
-        min_quality: float | None = None,
+        *,
+        models: int = 1,
+        given_rows: int | None = None,
+        out_of_scope_share: float | None = None,
     ) -> "Abstention":
-        order, rows = np.argsort(confidence), len(confidence)
-        ascending, errors_from = confidence[order], wrong[order][::-1].cumsum()[::-1]
-        threshold, low, high = None, 0, rows - 1
-        for tries_left in reversed(range(_tries(rows))):
-            # After nothing but failures the search is down to a row or two. All rows together have a better chance.
-            middle = 0 if threshold is None and not tries_left else math.ceil((low + high) / 2)
-            first = np.searchsorted(ascending, ascending[middle])  # A threshold accepts its ties too.
-            if _error_bound(errors_from[first], rows - first, rows, confidence_level) <= max_error:
-                threshold, high = float(ascending[middle]), middle
-            else:
-                low = middle
-        needed = None if threshold is not None else _rows_needed(ascending, errors_from, max_error, confidence_level)
-        return cls(max_error, confidence_level, threshold, rows, needed, min_quality)
+        """The risk is shared among the `models` that the same rows chose from. The user gave `given_rows` in all."""
+        risk, share = (1 - confidence_level) / models, out_of_scope_share
+        made = cls(max_error, confidence_level, None, curve.answers, out_of_scope_share=share)
+        if (place := curve.loosest(max_error, risk, share)) is not None:
+            return replace(made, threshold=curve.thresholds[place])
+        errors = (error for error in np.arange(1, 100) / 100 if error > max_error)
+        lowest = next((float(error) for error in errors if curve.loosest(error, risk, share) is not None), None)
+        rows, growth = max(1, given_rows or curve.answers), 1.0
+        while (growth := 1.1 * growth) * rows < _MOST_ROWS_CONSIDERED:
+            if curve.loosest(max_error, risk, share, growth) is not None:
+                rounding = 10 ** max(0, len(str(math.ceil(growth * rows))) - 2)
+                return replace(made, lowest_error=lowest, rows_needed=math.ceil(growth * rows / rounding) * rounding)
+        return replace(made, lowest_error=lowest)
 
-    def accepts(self, confidence: np.ndarray) -> np.ndarray:
-        return confidence >= (np.inf if self.threshold is None else self.threshold)
+    def accepts(self, score: Any) -> Any:
+        return score >= (np.inf if self.threshold is None else self.threshold)
 
     def remedy(self) -> str:
         if self.rows_needed is not None:
-            return (
-                f"It was tried on {self.rows:,} rows, and about {self.rows_needed:,} would be needed if they looked "
-                "like these. Give more validation data, or allow more error."
+            remedy = (
+                f"It was tried on {self.rows:,} answers. "
+                f"About {self.rows_needed:,} validation rows like these would do."
             )
-        if _error_bound(0, self.rows, self.rows, self.confidence_level) > self.max_error:
-            return (
-                f"It was tried on {self.rows:,} rows, which would be too few even for a model that is never wrong. "
+        elif self.rows < math.log((1 - self.confidence_level) / _GRANTS) / math.log(1 - self.max_error):
+            remedy = (
+                f"It was tried on {self.rows:,} answers, too few even for a model that is never wrong. "
                 "Give more validation data."
             )
+        else:
+            remedy = (
+                f"Among the {self.rows:,} answers that it was tried on, even the surest are wrong too often. "
+                "Train a better model."
+            )
+        if self.lowest_error is None:
+            return remedy
         return (
-            f"Among the {self.rows:,} rows that it was tried on, even its surest answers are wrong too often. "
-            "Allow more error, or train a better model."
+            f"{remedy} The lowest error that these rows can promise is {self.lowest_error:.0%}: "
+            f"--max_error {self.lowest_error:g}."
         )
-
-
-def _tries(rows: int) -> int:
-    return max(1, math.ceil(math.log2(rows)))
-
-
-def _error_bound(errors: Any, accepted: Any, rows: int, confidence_level: float) -> Any:
-    """Clopper and Pearson's upper bound, with the chance of failing shared among the tries of the search."""
-    bound = betaincinv(errors + 1, np.maximum(accepted - errors, 1e-9), 1 - (1 - confidence_level) / _tries(rows))
-    return np.where(errors < accepted, bound, 1.0)
-
-
-def _rows_needed(ascending: np.ndarray, errors_from: np.ndarray, max_error: float, level: float) -> int | None:
-    """Grow the data, at its present error rates, until a threshold that the search tries would pass."""
-    rows = len(ascending)
-    firsts = np.searchsorted(ascending, ascending[[rows - math.ceil(rows / 2**power) for power in range(_tries(rows))]])
-    firsts = firsts[rows - firsts >= min(rows, _FEWEST_TO_EXTRAPOLATE)]
-    growth = 1.0
-    while (growth := 1.1 * growth) * rows < _MOST_ROWS_CONSIDERED:
-        grown = math.ceil(growth * rows)
-        if (_error_bound(growth * errors_from[firsts], growth * (rows - firsts), grown, level) <= max_error).any():
-            rounding = 10 ** max(0, len(str(grown)) - 2)
-            return math.ceil(grown / rounding) * rounding
-    return None

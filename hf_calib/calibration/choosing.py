@@ -185,22 +185,22 @@ def _best(scores: dict[str, dict[str, np.ndarray]], among: Iterable[str], may_tr
     return leader
 
 
-def cross_fitted(repair: Repair, predictions: Predictions) -> Predictions:
-    """Under `repair`, which was fitted to them, with each row scored as by the same repair fitted without it."""
-    evidence, everything = StoredEvidence(predictions), repair.repaired(predictions)
-    rows, fits = np.arange(predictions.num_examples), type(repair).variants().values()
+def refitter(repair: Repair, predictions: Predictions) -> Callable[[Predictions], Repair]:
+    """How `repair` was fitted to these. A record does not name the variant, so it is the one that comes nearest."""
+    fits = list(type(repair).variants().values()) or [lambda rows: repair]
+
+    def on_sample(fit: Callable[[Predictions], Repair], rows: Predictions) -> Repair:
+        return fit(rows.select(_sample(rows, _FIT_VALUES)))
 
     def distance(fit: Callable[[Predictions], Repair]) -> float:
-        refitted = fit(evidence.predictions.select(_sample(predictions, _FIT_VALUES)))
-        return float(np.abs(refitted.repaired(evidence.predictions).confidence - everything.confidence).sum())
+        refitted, own = (each.repaired(few).confidence for each in (on_sample(fit, few), repair))
+        return float(np.abs(refitted - own).sum())
 
-    fit, logits = min(fits, key=distance), everything.log_probs().copy()  # A record does not name the variant.
-    for others, held in _folds(rows):
-        logits[held] = fit(evidence.predictions.select(others)).apply(predictions.log_probs()[held])
-    return predictions.with_logits(logits)
+    few = predictions.select(_sample(predictions, _FIT_VALUES))
+    return partial(on_sample, fits[0] if len(fits) == 1 else min(fits, key=distance))
 
 
-def _folds(rows: Rows) -> list[tuple[Rows, Rows]]:
+def folds_of(rows: Rows) -> list[tuple[Rows, Rows]]:
     fold_of = np.random.default_rng(0).permutation(len(rows)) % _FOLDS
     return [(rows[fold_of != fold], rows[fold_of == fold]) for fold in range(min(_FOLDS, len(rows)))]
 
@@ -221,7 +221,7 @@ def _sample(predictions: Predictions, most_values: int) -> Rows:
 
 def _held_out_scores(evidence: Evidence, names: list[str], rows: Rows) -> dict[str, dict[str, np.ndarray]]:
     """For each candidate and measure: its value, and then its paired bootstrap draws."""
-    folds, all_units = _folds(rows), evidence.predictions.units
+    folds, all_units = folds_of(rows), evidence.predictions.units
     units = np.concatenate([all_units[np.isin(all_units, held)] for _, held in folds])
     bootstrap, scores = Bootstrap(np.unique(units, return_inverse=True)[1]), {}
     for name in names:

@@ -9,6 +9,7 @@ import yaml
 
 from hf_calib.io.atomic import read_json
 from hf_calib.io.folder import CARD_NAME
+from hf_calib.metrics.graders import Grader
 
 _OWN_TAGS = ("hf_calib", "label-smoothing", "generated_from_trainer")
 # That release's defaults. Only a classifier's own limit was kept, by its tokenizer.
@@ -73,3 +74,13 @@ def _card_facts(card: str) -> dict[str, Any]:
         "example_input": example and ast.literal_eval(example[1]),
     }
     return {name: value for name, value in facts.items() if value}
+
+
+def grader_of_promise(record: dict[str, Any]) -> Grader | None:
+    """Before version 4, only a promise said what counts as right."""
+    if (least := (record.get("abstention") or {}).get("min_quality")) is None:
+        return None
+    return Grader(
+        {"summary": "rouge_l", "transcript": "word_accuracy"}.get(record.get("task", {}).get("text_kind"), "chrf"),
+        least,
+    )

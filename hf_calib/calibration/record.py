@@ -1,4 +1,4 @@
-"""`calibration.json` and the prior beside it. Only this file reads or writes them; `docs/formats.md` describes both."""
+"""`calibration.json` and the arrays beside it. Only this file reads or writes them. See `docs/formats.md`."""
 
 import json
 import logging
@@ -10,9 +10,11 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
-from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.abstention import Abstention, RiskCurve
 from hf_calib.calibration.choosing import Choice
-from hf_calib.calibration.migration import task_of_version_1, with_training_facts
+from hf_calib.calibration.correctness import Correctness
+from hf_calib.calibration.familiarity import Familiarity
+from hf_calib.calibration.migration import grader_of_promise, task_of_version_1, with_training_facts
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.desmoothing import Desmoothing
 from hf_calib.calibration.repairs.temperature import Temperature
@@ -21,11 +23,18 @@ from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import json_text
 from hf_calib.io.folder import RECORD_NAME, RunFolder
+from hf_calib.metrics.graders import Grader
+from hf_calib.metrics.predictions import Predictions
 
 logger = logging.getLogger(__name__)
 
 PRIOR_NAME = "calibration/prior.safetensors"  # In a subfolder: some servers load every such file beside the weights.
-FORMAT_VERSION = 3
+FAMILIARITY_NAME = "calibration/familiarity.safetensors"
+FORMAT_VERSION = 4
+
+
+def fingerprint(repaired: Predictions) -> list[float]:
+    return [len(repaired.labels), float((repaired.confidence if repaired.nll is None else repaired.nll).mean())]
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,12 @@ class Calibration:
         abstention, sets: On the repaired probabilities.
         label_thresholds: For several labels a row, where each is given: on its repaired probability.
         class_frequencies: The mean repaired probability of each class on the validation data.
+        fitted_on: The number of targets that the repair was fitted on, and their NLL under it.
+        unmet: Why `threshold_rule` gave no threshold.
+        grader: What counts as right, for generated text.
+        correctness: What gives `p_correct`: for "answers", and for any parts or wholes of them, such as "words".
+        curve: The validation answers at each threshold. Drift is measured against it.
+        levels: For a few usual errors, the threshold that could promise each.
         notes: What a reader should know of this fit. They are not stored.
     """
 
@@ -59,6 +74,12 @@ class Calibration:
     sets: Sets | None = None
     class_frequencies: list[float] | None = None
     label_thresholds: list[float] | None = None
+    fitted_on: list[float] | None = None
+    unmet: str | None = None
+    grader: Grader | None = None
+    correctness: dict[str, Correctness] = field(default_factory=dict)
+    curve: RiskCurve | None = None
+    levels: dict[str, float | None] = field(default_factory=dict)
     notes: tuple[str, ...] = field(default=(), compare=False)
 
     @property
@@ -74,6 +95,21 @@ class Calibration:
     def repaired_threshold(self) -> float | None:
         return self.remaining_repair.convert_threshold(self.threshold)
 
+    @property
+    def score_name(self) -> str:
+        """The column that a threshold is for."""
+        if self.abstention is not None:
+            return self.abstention.on
+        return "p_correct" if len(self.correctness.get("answers", Correctness()).weights) > 1 else "confidence"
+
+    def was_fitted_on(self, repaired: Predictions) -> bool:
+        """Whether these are the rows that the repair was fitted on. Where that is unknown, they are taken to be."""
+        return self.fitted_on is None or bool(np.allclose(self.fitted_on, fingerprint(repaired), rtol=1e-3, atol=1e-4))
+
+    def without_promises(self) -> "Calibration":
+        """Without all that rests on the answers as they were."""
+        return replace(self, abstention=None, sets=None, correctness={}, curve=None, levels={})
+
     def with_temperature(self, temperature: float | None) -> "Calibration":
         """With it as the repair. Whatever rested on an earlier repair goes."""
         if self.repair is not None:
@@ -82,14 +118,21 @@ class Calibration:
 
     def with_choice(self, choice: Choice, temperature: float | None) -> "Calibration":
         """With another repair. A threshold is on the unrepaired probabilities, so only that outlives the old one."""
-        return Calibration(temperature, threshold=self.threshold, threshold_rule=self.threshold_rule, **vars(choice))
+        return Calibration(
+            temperature,
+            threshold=self.threshold,
+            threshold_rule=self.threshold_rule,
+            grader=self.grader,
+            unmet=self.unmet,
+            **vars(choice),
+        )
 
     def after_folding(self, repair: Repair) -> "Calibration":
         """Guarantees that were set under another repair no longer hold, and are dropped."""
         kept = (
             self
             if repair == self.remaining_repair
-            else replace(self, abstention=None, sets=None, label_thresholds=None)
+            else replace(self.without_promises(), label_thresholds=None, fitted_on=None)
         )
         threshold = repair.convert_threshold(self.threshold)
         return replace(kept, temperature=None, repair=repair, fallbacks=[], folded=True, threshold=threshold)
@@ -112,12 +155,18 @@ class Record:
     head_temperature: float | None = None
     calibration: Calibration = field(default_factory=Calibration)
     task: dict[str, Any] = field(default_factory=dict)
+    familiarity: Familiarity | None = field(default=None, compare=False)
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     @property
     def is_of_older_run(self) -> bool:
         """Whether version 0.2 or earlier began this run. It then goes on under the defaults of that version."""
         return self.format_version < 3 or bool(self.task.get("is_older_run"))
+
+    @property
+    def began_before_version_4(self) -> bool:
+        """Whether version 0.3 or earlier began this run."""
+        return self.format_version < 4 or bool(self.task.get("began_before_version_4"))
 
     def desmoothing(self) -> Desmoothing:
         """The repair that undoes the smoothing that the model was trained with."""
@@ -133,14 +182,20 @@ class Record:
         if self.prior is not None:
             (folder / PRIOR_NAME).parent.mkdir(exist_ok=True)
             (folder / PRIOR_NAME).write_bytes(safetensors.save({"prior": np.ascontiguousarray(self.prior)}))
-        (folder / RECORD_NAME).write_text(json_text(self._as_json()), encoding="utf-8")
+        if (familiar := self.familiarity) is not None:
+            arrays = {"means": familiar.means, "covariance": familiar.covariance, "limit": np.array([familiar.limit])}
+            (folder / FAMILIARITY_NAME).parent.mkdir(exist_ok=True)
+            (folder / FAMILIARITY_NAME).write_bytes(
+                safetensors.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
+            )
+        (folder / RECORD_NAME).write_text(json_text(self.as_json()), encoding="utf-8")
 
     def save(self, folder: str | Path) -> None:
         """Beside weights that are there already, whole or not at all."""
         with RunFolder(folder).saving("model", RECORD_NAME) as staging:
             self.write(staging)
 
-    def _as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         fitted = self.calibration
         repair = fitted.repair and fitted.repair.as_json() | {
             "folded": fitted.folded,
@@ -166,22 +221,34 @@ class Record:
             "sets": fitted.sets and asdict(fitted.sets),
             "class_frequencies": fitted.class_frequencies,
             "label_thresholds": fitted.label_thresholds,
+            "fitted_on": fitted.fitted_on,
+            "unmet": fitted.unmet,
+            "grader": fitted.grader and fitted.grader.as_json(),
+            "correctness": {level: asdict(each) for level, each in fitted.correctness.items()},
+            "levels": fitted.levels,
+            "familiarity_file": None if self.familiarity is None else FAMILIARITY_NAME,
             "task": self.task,
+            "curve": fitted.curve and asdict(fitted.curve),
         }
 
     @classmethod
     def load(cls, folder: str | Path) -> "Record":
         RunFolder(folder).recover()
-        path = Path(folder, RECORD_NAME)
+        return cls.read(Path(folder, RECORD_NAME))
+
+    @classmethod
+    def read(cls, path: Path) -> "Record":
         try:
             content = json.loads(path.read_bytes())
             version = content["format_version"]
             if version <= FORMAT_VERSION:
-                return cls._from_json(content, Path(folder))
+                return cls._from_json(content, path.parent)
         except InputError:
             raise
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
-            raise InputError(f"{path} or its prior cannot be read ({error!r}). Restore it from the run.") from None
+            raise InputError(
+                f"{path} or an array beside it cannot be read ({error!r}). Restore it from the run."
+            ) from None
         raise InputError(
             f"{path} has format_version {version}, which is newer than the {FORMAT_VERSION} that this release reads. "
             "Upgrade hf_calib."
@@ -198,31 +265,53 @@ class Record:
     @classmethod
     def _from_json(cls, content: dict[str, Any], folder: Path) -> "Record":
         """Later versions only added keys and repairs, so earlier ones are read by their absence."""
-        objective, temperatures, repair = (
-            dict(content["objective"]),
-            content["temperatures"],
-            content.get("repair") or {},
-        )
-        calibration = Calibration(
-            temperature=temperatures["temperature"],
-            repair=Repair.from_json(repair) if repair else None,
-            fallbacks=[Repair.from_json(fallback) for fallback in repair.get("fallbacks", ())],
-            folded=repair.get("folded", False),
-            was_asked_for=repair.get("was_asked_for", False),
-            held_out=repair.get("held_out", {}),
-            threshold=content.get("threshold"),
-            threshold_rule=ThresholdRule.from_json(content["threshold_rule"])
-            if content.get("threshold_rule")
-            else None,
-            abstention=Abstention(**content["abstention"]) if content.get("abstention") else None,
-            sets=Sets(**content["sets"]) if content.get("sets") else None,
-            class_frequencies=content.get("class_frequencies"),
-            label_thresholds=content.get("label_thresholds"),
-        )
+        objective, temperatures = dict(content["objective"]), content["temperatures"]
         # From its bytes: Windows cannot replace a file that is mapped into memory.
         prior = safetensors.load((folder / PRIOR_NAME).read_bytes())["prior"].copy() if content["prior_file"] else None
         smoothing = content.get("smoothing", objective.get("label_smoothing_factor"))
         task, version = content.get("task", {}), content["format_version"]
         task = task_of_version_1(folder) if version == 1 else task
         task = task if "name" in task else with_training_facts(task, folder)
-        return cls(objective, prior, smoothing, temperatures["head_temperature"], calibration, task, version)
+        return cls(
+            objective,
+            prior,
+            smoothing,
+            temperatures["head_temperature"],
+            _calibration_in(content),
+            task,
+            _familiarity_in(content, folder),
+            version,
+        )
+
+
+def _calibration_in(content: dict[str, Any]) -> Calibration:
+    temperatures, repair = content["temperatures"], content.get("repair") or {}
+    return Calibration(
+        temperature=temperatures["temperature"],
+        repair=Repair.from_json(repair) if repair else None,
+        fallbacks=[Repair.from_json(fallback) for fallback in repair.get("fallbacks", ())],
+        folded=repair.get("folded", False),
+        was_asked_for=repair.get("was_asked_for", False),
+        held_out=repair.get("held_out", {}),
+        threshold=content.get("threshold"),
+        threshold_rule=ThresholdRule.from_json(content["threshold_rule"]) if content.get("threshold_rule") else None,
+        abstention=Abstention(**content["abstention"]) if content.get("abstention") else None,
+        sets=Sets(**{"counts_own": True} | content["sets"]) if content.get("sets") else None,
+        class_frequencies=content.get("class_frequencies"),
+        label_thresholds=content.get("label_thresholds"),
+        fitted_on=content.get("fitted_on"),
+        unmet=content.get("unmet"),
+        grader=Grader(content["grader"]["name"], content["grader"]["min_quality"])
+        if content.get("grader")
+        else grader_of_promise(content),
+        correctness={level: Correctness(**each) for level, each in content.get("correctness", {}).items()},
+        curve=RiskCurve(**content["curve"]) if content.get("curve") else None,
+        levels=content.get("levels", {}),
+    )
+
+
+def _familiarity_in(content: dict[str, Any], folder: Path) -> Familiarity | None:
+    if not content.get("familiarity_file"):
+        return None
+    arrays = safetensors.load((folder / FAMILIARITY_NAME).read_bytes())
+    return Familiarity(arrays["means"].copy(), arrays["covariance"].copy(), float(arrays["limit"][0]))

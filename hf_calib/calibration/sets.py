@@ -17,12 +17,14 @@ class Sets:
 
     Attributes:
         threshold: One number; or one for each class, None where it had too few rows and is in every set.
+        counts_own: The stored threshold is for cumulative scores that include the class's own probability.
     """
 
     requested_coverage: float
     score: str
     threshold: float | list[float | None]
     rows: int
+    counts_own: bool = False
 
     @classmethod
     def fit(cls, probs: np.ndarray, labels: np.ndarray, coverage: float, score: str, by_class: bool) -> "Sets":
@@ -38,7 +40,7 @@ class Sets:
     def members(self, probs: np.ndarray) -> np.ndarray:
         """`[rows, classes]`: whether each class is in each row's set."""
         thresholds = np.nan_to_num(np.array(self.threshold, dtype=float), nan=np.inf)
-        members = class_scores(probs, self.score) <= thresholds
+        members = class_scores(probs, self.score) + probs * (self.counts_own and self.score != "lac") <= thresholds
         if self.score != "lac":
             # Under a cumulative score, the surest rows would otherwise get no class at all.
             members[np.arange(len(probs)), probs.argmax(1)] = True
@@ -46,11 +48,15 @@ class Sets:
 
 
 def class_scores(probs: np.ndarray, score: str) -> np.ndarray:
-    """LAC's is `1 − p`. APS sums the probabilities from the likeliest class down, and RAPS adds a penalty by rank."""
+    """LAC's is `1 − p`. APS sums the probabilities of the likelier classes, and RAPS adds a penalty by rank.
+
+    With a class's own probability in that sum, a sure model's scores all lie near 1, and every set holds every class.
+    """
     if score == "lac":
         return 1 - probs
     order = np.argsort(-probs, axis=1, kind="stable")
-    by_rank = np.take_along_axis(probs, order, axis=1).cumsum(1)
+    descending = np.take_along_axis(probs, order, axis=1)
+    by_rank = descending.cumsum(1) - descending
     if score == "raps":
         by_rank += RANK_PENALTY * np.maximum(0, np.arange(1, probs.shape[1] + 1) - FREE_RANKS)
     scores = np.empty_like(probs)
@@ -62,8 +68,9 @@ def check_enough_rows(rows: int, coverage: float) -> None:
     if _rank(rows, coverage) > rows:
         needed = math.ceil(round(coverage / (1 - coverage), 6))
         raise InputError(
-            f"A coverage of {coverage:g} takes at least {needed:,} rows to set, and {rows:,} are kept for that (half "
-            "of the validation data, where the other half fits a repair). Give more, or ask for less."
+            f"A coverage of {coverage:g} takes at least {needed:,} validation rows, "
+            f"and there are {rows:,} that training "
+            "has not used. Give more, or ask for less."
         )
 
 

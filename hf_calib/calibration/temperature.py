@@ -47,9 +47,10 @@ def solve_temperature(derivatives: Callable[[float], tuple[float, float]], quiet
     return 1.0
 
 
-def fit_temperature(logits: np.ndarray, labels: np.ndarray, quiet: bool = False) -> float:
+def fit_temperature(logits: np.ndarray, labels: np.ndarray, quiet: bool = False, smoothing: float = 0.0) -> float:
     centred = np.maximum(logits - logits.max(1, keepdims=True), -1e30)
-    at_labels = centred[np.arange(len(labels)), labels].sum()
+    at_labels = (1 - smoothing) * centred[np.arange(len(labels)), labels].sum()
+    at_labels += smoothing * centred.mean(1, where=centred > -1e30).sum() if smoothing else 0
 
     def derivatives(beta: float) -> tuple[float, float]:
         weighted = softmax(beta * centred, axis=1) * centred

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,10 @@ from hf_calib.calibration.repairs.platt import has_enough_rows
 from hf_calib.errors import InputError
 from hf_calib.metrics.decisions import counts_by_score
 from hf_calib.metrics.intervals import ratio
+
+
+class OutOfReach(InputError):
+    """No threshold gives the recall or the precision that was asked for."""
 
 
 class Sweep:
@@ -82,7 +86,7 @@ class ThresholdRule:
         else:
             merit = sweep.f1
         if np.isnan(merit).all():
-            raise InputError(
+            raise OutOfReach(
                 f"No threshold reaches a precision of {self.min_precision} on the validation data; "
                 f"the best is {np.nanmax(sweep.precision):.3f}. Ask for less."
             )
@@ -90,12 +94,16 @@ class ThresholdRule:
 
     def _guaranteed(self, sweep: Sweep, risk: float) -> float:
         if self.min_precision == 1 or self.min_recall == 1:
-            raise InputError("No amount of data can guarantee a recall or a precision of 1. Ask for less.")
+            raise OutOfReach(
+                "No amount of data can guarantee a recall or a precision of 1. Ask for less, or add --guaranteed false."
+            )
         if self.min_precision:
             # Precision is the accuracy of the rows that are accepted as positive.
             abstention = Abstention.fit(sweep.probability, ~sweep.positive, 1 - self.min_precision, 1 - risk)
             if abstention.threshold is None:
-                raise InputError(f"No threshold can guarantee {self}. {abstention.remedy()}")
+                raise OutOfReach(
+                    f"No threshold can guarantee {self}. {replace(abstention, lowest_error=None).remedy()}"
+                )
             return abstention.threshold
         assert self.min_recall is not None
         scores = np.sort(sweep.probability[sweep.positive])
@@ -103,7 +111,7 @@ class ThresholdRule:
         allowed = bdtr(np.arange(len(scores)), len(scores), 1 - self.min_recall) <= risk
         if not allowed.any():
             needed = math.ceil(math.log(risk) / math.log(self.min_recall))
-            raise InputError(
+            raise OutOfReach(
                 f"No threshold can guarantee {self}: that takes {needed:,} positive validation rows, and there are "
                 f"{len(scores):,}. Give more, or ask for less."
             )
@@ -118,7 +126,7 @@ def label_thresholds(probs: np.ndarray, truth: np.ndarray, names: Sequence[str],
             sweep = Sweep(probability, positive)
             threshold = rule.choose(sweep) if positive.any() else 0.5
         except InputError as error:
-            raise InputError(f"For {name}: {error}") from None
+            raise OutOfReach(f"For {name}: {error}") from None
         # Halfway to the next row, so that rounding cannot change what is said of the one that set it.
         below = probability[probability < threshold]
         return float((threshold + below.max()) / 2) if len(below) and positive.any() else threshold

@@ -23,6 +23,9 @@ RECIPES = {
 }
 _PURPOSE = "Train models whose probabilities can be trusted, show whether they can, and ship them that way."
 _PREDICTIONS = "a run's folder; an .npz with labels and logits or probs; or a CSV, TSV, JSON Lines or Parquet table"
+_INPUT_FLAGS = [
+    f"--{role}_column" for role in ("text", "source", "prompt", "image", "audio", "messages", "question", "tokens")
+]
 _RUN = "a run's folder, or its repository on the Hub"
 
 
@@ -81,6 +84,38 @@ def _add_compare(compare: Parser) -> None:
     _add_measuring(compare)
 
 
+def _add_device(parser: Parser) -> None:
+    parser.add_argument("--device", help="such as cpu or cuda:1; by default any accelerator")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="by default as it was saved")
+
+
+def _add_calibrate(calibrate: Parser) -> None:
+    calibrate.add_argument("model", metavar="MODEL", help="a model on the Hub, a run or an export")
+    calibrate.add_argument("--validation_file", metavar="FILE", help="labelled rows that it was not trained on")
+    calibrate.add_argument("--test_file", metavar="FILE", help="more such rows, to report on")
+    calibrate.add_argument("--output_dir", default="runs/calibrate", metavar="FOLDER", help="(default: runs/calibrate)")
+    recipes = [name for name in RECIPES if name not in ("distill", "study")]
+    calibrate.add_argument("--task", choices=recipes, metavar="RECIPE", help="by default from its config or record")
+    calibrate.epilog = (
+        "It also takes the flags of that task's recipe, such as --max_error, --grader and --text_column. With --labels "
+        'A B C and --prompt "Ticket: {text}\\nTeam:", a language model becomes a classifier.'
+    )
+    calibrate.passes_on_the_rest = True
+
+
+def _add_check(check: Parser) -> None:
+    check.add_argument("run", metavar="MODEL", help=_RUN)
+    check.add_argument("file", type=Path, metavar="FILE", help="new rows, as for predict, with or without labels")
+    check.add_argument(*_INPUT_FLAGS, dest="input_columns", nargs="+", metavar="NAME", help="by default as in training")
+    check.add_argument("--label_column", "--target_column", metavar="NAME", help="the column of right answers")
+    check.add_argument("--correct_column", metavar="NAME", help="or that of verdicts on its answers: 1 or 0")
+    check.add_argument("--grader", help="for generated text: another than the model was calibrated with")
+    check.add_argument("--min_quality", type=float, help="the least score of that grader that is right")
+    check.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    check.add_switch("--json", "print JSON")
+    check.add_fields("reading the file", FileFormat)
+
+
 def _add_export(export: Parser) -> None:
     export.add_argument("run", metavar="RUN", help=_RUN)
     export.add_argument("destination", type=Path, metavar="DEST", help="a new or empty folder")
@@ -89,6 +124,7 @@ def _add_export(export: Parser) -> None:
     export.add_switch("--push_to_hub", "also publish it")
     export.add_argument("--hub_model_id", metavar="NAME", help="the repository; by default DEST's name")
     export.add_switch("--hub_private_repo", "make a new repository private")
+    _add_device(export)
 
 
 def _add_predict(predict: Parser) -> None:
@@ -105,14 +141,7 @@ def _add_predict(predict: Parser) -> None:
     )
     predict.add_switch("--overwrite", "replace --output if it exists")
     predict.add_argument(
-        "--text_column",
-        "--source_column",
-        "--prompt_column",
-        "--image_column",
-        "--audio_column",
-        "--messages_column",
-        "--question_column",
-        "--tokens_column",
+        *_INPUT_FLAGS,
         dest="input_columns",
         nargs="+",
         metavar="NAME",
@@ -126,6 +155,8 @@ def _add_predict(predict: Parser) -> None:
     predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
     predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
     predict.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    predict.add_switch("--no_tighten", "keep the promise's threshold on a file that has drifted")
+    _add_device(predict)
     predict.add_switch("--disable_tqdm", "show no progress bar")
     predict.add_fields("reading the file", FileFormat)
     predict.add_fields("decisions, in place of those that the run has stored", Request)
@@ -178,9 +209,11 @@ def _add_robustness(robustness: Parser) -> None:
 
 # Each is the function of its name, in the file of its name beside this one.
 _COMMANDS = {
+    "calibrate": (_add_calibrate, "give a model that you have a chance of being right, and a promise"),
     "report": (_add_report, "say whether a model's probabilities can be trusted, and what to do about it"),
     "export": (_add_export, "write weights that are calibrated as they are"),
-    "predict": (_add_predict, "run a model on new data, with its confidence"),
+    "predict": (_add_predict, "run a model on new data, with its chance of being right"),
+    "check": (_add_check, "say whether the promise still holds on new rows"),
     "compare": (_add_compare, "say whether one model is really better than another"),
     "audit": (_add_audit, "check a dataset for leakage and for wrong labels"),
     "robustness": (_add_robustness, "measure an image classifier under the common corruptions"),

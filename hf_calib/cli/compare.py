@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from hf_calib.api.reports import results_of
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request
 from hf_calib.cli import gates
-from hf_calib.cli.predictions import check_measuring_flags, results_of
+from hf_calib.cli.predictions import check_measuring_flags
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.formats import PredictionFormat
@@ -25,8 +26,9 @@ from hf_calib.reporting import tables
 from hf_calib.reporting.findings import verdicts
 from hf_calib.reporting.page import comparison_page
 from hf_calib.reporting.results import Results
-from hf_calib.run.fitting import fit, repaired
+from hf_calib.run.fitting import fit
 from hf_calib.run.task import Task
+from hf_calib.run.views import repaired
 from hf_calib.tasks import task_of_results
 
 

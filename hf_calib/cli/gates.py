@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_calib.errors import InputError
+from hf_calib.metrics.answers import ANSWER_TITLES
 from hf_calib.metrics.table import METRICS
 
 FAILED_STATUS = 3  # Bad input has 1, and bad flags 2.
@@ -39,12 +40,19 @@ class Gate:
                 '"ece<=0.02".'
             )
         name, keys = parts[1], tuple(parts[1].split("."))
-        if name not in _OUTCOMES:
+        if (
+            keys[0] in ("answers", "words")
+            and keys[1:2]
+            and keys[1] in ANSWER_TITLES
+            and keys[2:] in ((), ("low",), ("high",))
+        ):
+            keys = (keys[0], "metrics", keys[1], *(keys[2:] or ["value"]))
+        elif name not in _OUTCOMES:
             metric, _, end = re.sub(r"^repaired[._]", "", name).partition(".")
             if metric not in METRICS or end not in ("", "low", "high"):
                 raise InputError(
                     f"--require {rule!r}: there is no figure {name!r}. Choose from "
-                    f"{', '.join([*METRICS, *_OUTCOMES])}. "
+                    f"{', '.join([*METRICS, *_OUTCOMES, 'answers.ece'])}. "
                     "A metric may have repaired_ before it, and .low or .high, for an end of its interval, after it."
                 )
             keys = (*(["repair"] if name.startswith("repaired") else []), "metrics", metric, end or "value")

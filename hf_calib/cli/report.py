@@ -2,34 +2,31 @@
 
 import json
 from argparse import Namespace
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from hf_calib.calibration.abstention import Abstention
+from hf_calib.api.reports import results_of
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request, ThresholdRequest
 from hf_calib.cli import gates
-from hf_calib.cli.predictions import check_measuring_flags, results_of
+from hf_calib.cli.predictions import check_measuring_flags
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.formats import PredictionFormat
-from hf_calib.io.prediction_files import read_predictions_or_sentences
+from hf_calib.io.prediction_files import is_outputs, read_predictions_or_outputs
 from hf_calib.io.writing import check_output
-from hf_calib.metrics.intervals import Bootstrap
-from hf_calib.metrics.sentences import Sentences, rejection_ratio
-from hf_calib.reporting.findings import abstention_in_words, in_paragraphs, sentence_ranking
-from hf_calib.reporting.outcomes import AbstentionOutcome
-from hf_calib.reporting.page import Finding, render, sentence_section
+from hf_calib.reporting.page import render
 from hf_calib.reporting.results import Results
 from hf_calib.reporting.suspects import write_suspects
 from hf_calib.run.analysis import analyse
 from hf_calib.run.finish import finish
 from hf_calib.run.fitting import fit
+from hf_calib.run.out_of_scope import out_of_scope_scorer
 from hf_calib.run.report import report_page, report_text
 from hf_calib.run.task import Task
 from hf_calib.tasks import task_of_results
+from hf_calib.tools.outputs_report import report_on_outputs
 
 
 def report(flags: Namespace) -> None:
@@ -42,15 +39,17 @@ def report(flags: Namespace) -> None:
         inputs = [path, flags.validation, flags.labels, flags.validation_labels]
         check_output(flags.suspects, inputs, flags.overwrite, "--suspects")
     Record.find(path)  # A run from a newer release is refused whole.
-    test = read_predictions_or_sentences(path, form)
-    if isinstance(test, Sentences):
-        content, text = _of_sentences(test, flags, form, request)
+    repeated = _repeated(flags, form, request)
+    form.verdict_column = request.correct_column
+    results = results_of(path, read_predictions_or_outputs(path, form), form, flags.validation, flags.validation_labels)
+    if is_outputs(results.shown):
+        content, text = _of_outputs(results, flags, request)
     else:
-        results = results_of(path, test, form, flags.validation, flags.validation_labels)
-        content, text = _of_predictions(results, flags, request, _repeated(flags, form, request), required)
+        content, text = _of_predictions(results, flags, request, repeated, required)
     checked = [gate.check(content) for gate in required]
     content |= {"gates": checked} if checked else {}
-    print(json.dumps(content, indent=2, allow_nan=False) if flags.json else text)
+    with suppress(BrokenPipeError):  # As under `| head`.
+        print(json.dumps(content, indent=2, allow_nan=False) if flags.json else text)
     gates.close(checked)
 
 
@@ -61,13 +60,14 @@ def _of_predictions(
     task.check(request, results.shown)
     if flags.threshold is not None and not results.shown.is_binary:
         raise InputError("A threshold needs the probabilities of exactly two classes.")
-    results = replace(results, calibration=fit(task, results, request, flags.threshold))
+    results = replace(
+        results, calibration=fit(task, results, request, flags.threshold, out_of_scope_scorer(task, results, request))
+    )
     analysis = analyse(task, results, desmooth=flags.desmooth, by=flags.by, num_bins=flags.bins, seed=flags.seed)
     if flags.suspects and analysis.suspects is None:
         raise InputError("--suspects needs one class a row, and the probability of every class. Leave it out.")
 
-    is_decision = flags.store or request.wants_guarantee or request.guaranteed or request.repair != "auto"
-    if results.record is not None and is_decision and not flags.no_store:
+    if results.record is not None and (flags.store or _is_decision(request)) and not flags.no_store:
         passes = all(gate.check(analysis.as_json())["passed"] for gate in required)
         analysis.notes.append(_why_not_stored(results, flags, passes) or _store(task, results, flags))
     elif results.record is not None and _differs(results.record.calibration, results.calibration):
@@ -113,6 +113,8 @@ def _why_not_stored(results: Results, flags: Namespace, passes_gates: bool) -> s
     )
     if not passes_gates:
         return "Nothing was stored in the run, since a --require failed."
+    if now.grader is not None and now.grader.is_function and results.shown.about.get("grader") != now.grader.as_json():
+        return "Nothing was stored, since the run lacks this grader's verdicts. Give --grader to hf-calib calibrate."
     if flags.positive_label:
         return "Nothing was stored in the run, since --positive_label may have reordered its classes."
     if (had_promise and not has_promise) or (before.sets and not now.sets):
@@ -126,34 +128,25 @@ def _store(task: Task, results: Results, flags: Namespace) -> str:
     return f"This is now stored in {results.path}, for export and predict. Its results, page and card say the same."
 
 
-def _of_sentences(
-    test: Sentences, flags: Namespace, form: PredictionFormat, request: Request
-) -> tuple[dict[str, Any], str]:
-    """A table of generated sentences' confidence and quality: the JSON and the text."""
-    if (
-        flags.by
-        or flags.suspects
-        or request.coverage
-        or request.repair != "auto"
-        or request.threshold_rule
-        or flags.threshold is not None
-    ):
+def _is_decision(request: ThresholdRequest) -> bool:
+    promises_threshold = request.threshold_rule is not None and request.threshold_rule.guaranteed_at
+    return bool(request.wants_guarantee or promises_threshold or request.out_of_scope_file or request.repair != "auto")
+
+
+def _of_outputs(results: Results, flags: Namespace, request: Request) -> tuple[dict[str, Any], str]:
+    unfit = (
+        flags.by,
+        flags.suspects,
+        request.coverage,
+        request.threshold_rule,
+        flags.threshold,
+        request.out_of_scope_file,
+    )
+    if any(unfit) or request.repair != "auto":
         raise InputError(
-            "A table of sentences has no probabilities. It takes --max_error, with --min_quality, and --require."
+            "A table of outputs has no classes. It takes --validation, a grader, --max_error and --require."
         )
-    prr = rejection_ratio(test, Bootstrap(np.arange(len(test.quality)), flags.seed))
-    content: dict[str, Any] = {"targets": len(test.quality), "metrics": {"prr": prr.as_json()}}
-    answer = sentence_ranking(prr) or "That cannot be said, since all have the same quality."
-    listed = [Finding("Does confidence find the bad sentences?", answer)]
-    if request.max_error is not None:
-        validation = flags.validation and read_predictions_or_sentences(flags.validation, form)
-        if not isinstance(validation, Sentences) or request.min_quality is None:
-            raise InputError("Here --max_error needs --min_quality, and another such table as --validation.")
-        wanted = (request.max_error, request.confidence_level, request.min_quality)
-        promise = Abstention.fit(validation.confidence, validation.quality < request.min_quality, *wanted)
-        outcome = AbstentionOutcome(promise, test.confidence, test.quality < request.min_quality)
-        content["abstention"] = outcome.as_json()
-        listed.append(Finding("Which sentences need no review?", abstention_in_words(outcome)))
+    made = report_on_outputs(results, request, flags.bins, flags.seed)
     if flags.html:
-        write_text(flags.html, render(f"Confidence of {flags.predictions.name}", listed, [sentence_section(test)]))
-    return content, in_paragraphs(listed)
+        write_text(flags.html, render(f"Outputs in {flags.predictions.name}", made.findings, made.sections))
+    return made.content, made.text

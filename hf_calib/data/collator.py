@@ -85,12 +85,7 @@ class CalibCollator:
         if rows[0]["input_ids"].ndim != 1:  # Several sequences in a row, as in multiple choice, come padded.
             return {name: torch.from_numpy(np.stack([row[name] for row in rows])) for name in rows[0]}
         if LENGTHS in rows[0]:
-            if task != "causal" or not self._model_shifts_labels:
-                raise InputError(f"Packed rows, with {LENGTHS}, are for a causal LM that shifts its own labels.")
-            batch = packed_batch(rows, self._pad_token, self.pad_to_multiple_of or 1)
-            # Flash attention looks for the documents' ends only in a batch of one row.
-            is_flash = self.model is not None and "flash" in (attention_of(base_model(self.model).config) or "")
-            return {name: values.reshape(1, -1) for name, values in batch.items()} if is_flash else batch
+            return self._packed(rows)
         per_token = _per_token_columns(rows, task)
         salt = int(torch.randint(1 << 31, ())) if task == "masked" else 0
         for row in rows:
@@ -102,6 +97,14 @@ class CalibCollator:
         if "labels" not in features[0] and task in ("causal", "masked") and rows[0]["labels"].ndim == 1:
             per_token.add("labels")
         return self._stack(rows, per_token | {"attention_mask"})
+
+    def _packed(self, rows: list[Row]) -> dict[str, Tensor]:
+        if self.task != "causal" or not self._model_shifts_labels:
+            raise InputError(f"Packed rows, with {LENGTHS}, are for a causal LM that shifts its own labels.")
+        batch = packed_batch(rows, self._pad_token, self.pad_to_multiple_of or 1)
+        # Flash attention looks for the documents' ends only in a batch of one row.
+        is_flash = self.model is not None and "flash" in (attention_of(base_model(self.model).config) or "")
+        return {name: values.reshape(1, -1) for name, values in batch.items()} if is_flash else batch
 
     def _label(self, row: Row, task: Architecture, labels_follow_input: bool, salt: int) -> None:
         made_here = "labels" not in row and task in ("causal", "masked")

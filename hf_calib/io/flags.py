@@ -44,6 +44,8 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 class Parser(argparse.ArgumentParser):
     """`--max-error` is `--max_error`. A switch stands alone, or takes true or false."""
 
+    passes_on_the_rest = False  # Unknown flags then come back as `rest`.
+
     def __init__(self, **settings: Any) -> None:
         super().__init__(allow_abbrev=False, **settings)
 
@@ -81,7 +83,9 @@ class Parser(argparse.ArgumentParser):
             stands_alone = word in switches and following.lower() not in _TRUE + _FALSE
             spelled.append(f"{word}=true" if stands_alone else word)
         flags, unknown = self.parse_known_args(spelled, namespace)
-        if unknown:
+        if self.passes_on_the_rest:
+            flags.rest = unknown
+        elif unknown:
             flag = unknown[0].partition("=")[0]
             raise FlagError(
                 f"Unknown flag {flag}. {suggestion(flag, (each for each in actions if '-' not in each[2:]))}"

@@ -27,7 +27,8 @@ _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_config
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "model": (
         *_WEIGHTS,
-        *(RECORD_NAME, "calibration/prior.safetensors", "config.json", "generation_config.json"),
+        *(RECORD_NAME, "config.json", "generation_config.json"),
+        *("calibration/prior.safetensors", "calibration/familiarity.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "preprocessor_config.json"),
     ),
     "description": (CARD_NAME, "reliability.png", RESULTS_NAME, "robustness.json"),

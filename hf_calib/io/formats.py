@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import dataclass
+from typing import cast
 
 from hf_calib.errors import InputError
 from hf_calib.io.flags import Flags, option
@@ -36,6 +37,8 @@ class PredictionFormat(FileFormat):
     class_columns: list[str] | None = option(None, "The columns with each class's probability, in the labels' order.")
     quality_column: str | None = option(None, "For generated sentences: the column that says how good each is.")
     labels: str | None = option(None, "For an .npy file of logits or probabilities: the .npy file of its labels.")
+    # `report` sets it, from --correct_column.
+    verdict_column = cast(str | None, None)
 
 
 UTF_8 = FileFormat()

@@ -1,6 +1,7 @@
 """Images and recordings, as files in a folder or as cells of a table."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -40,4 +41,7 @@ def media_inputs(path: Path, role: str, suffixes: Sequence[str]) -> Inputs | Non
     names = media_files(path, suffixes) if path.is_dir() else [Path(path.name)]
     if not names or not path.exists():
         raise InputError(f"{path} holds no {role} files. They end in {', '.join(suffixes)}.")
-    return one_column(path, role, lambda: (name.as_posix() for name in names))
+    inputs = one_column(path, role, lambda: (name.as_posix() for name in names))
+    return replace(
+        inputs, truths=lambda: (name.parts[0] if role == "image" and len(name.parts) > 1 else None for name in names)
+    )

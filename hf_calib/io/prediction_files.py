@@ -15,13 +15,13 @@ from hf_calib.io.formats import PredictionFormat
 from hf_calib.io.json_rows import JSON_SUFFIXES
 from hf_calib.io.labels import class_key
 from hf_calib.io.opening import read_parquet, reading_parquet, require_file, suffix_of
+from hf_calib.io.output_tables import holds_outputs, read_outputs
 from hf_calib.io.prediction_tables import TWO_CLASSES, PredictionTable, is_header
 from hf_calib.io.run_predictions import METADATA_KEY, from_run_table
 from hf_calib.io.tables import ABSENT, open_table
 from hf_calib.metrics.checks import checked_labels, checked_logits, checked_probs
 from hf_calib.metrics.measures import MOST_CLASSES
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.sentences import Sentences
 
 _IGNORED_LABEL = -100
 
@@ -31,23 +31,45 @@ def run_file(folder: Path, *splits: str) -> Path | None:
     return next((path for split in splits if (path := folder / f"{split}_predictions.parquet").is_file()), None)
 
 
+def is_outputs(predictions: Predictions) -> bool:
+    return predictions.about.get("task") == "outputs"
+
+
 def read_predictions(path: Path, form: PredictionFormat | None = None) -> Predictions:
-    predictions = read_predictions_or_sentences(path, form or PredictionFormat())
-    if isinstance(predictions, Sentences):
-        raise InputError(
-            f"{path} holds the confidence and quality of sentences, and this needs labels and probabilities."
-        )
+    predictions = read_predictions_or_outputs(path, form or PredictionFormat())
+    if is_outputs(predictions):
+        raise InputError(f"{path} holds a system's outputs and verdicts, and this needs labels and probabilities.")
     return predictions
 
 
-def read_predictions_or_sentences(path: Path, form: PredictionFormat) -> Predictions | Sentences:
+def read_unlabelled_outputs(path: Path) -> Predictions:
+    """Logits or probabilities, from an `.npy` file or under one of those names in an `.npz` file."""
+    with _reading_arrays(path) as file:
+        saved = np.load(file, allow_pickle=False)
+        kind = (
+            None
+            if isinstance(saved, np.ndarray)
+            else next((name for name in ("logits", "probs") if name in saved), None)
+        )
+        values = saved if kind is None else saved[kind]
+    if not isinstance(values, np.ndarray) or values.ndim == 0:
+        raise InputError(f"{path} needs an array named logits or probs.")
+    return _from_arrays(path, kind or ("probs" if _are_probs(values) else "logits"), np.zeros(len(values), int), values)
+
+
+def _are_probs(values: np.ndarray) -> bool:
+    """Logits would hardly all lie between 0 and 1."""
+    return values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
+
+
+def read_predictions_or_outputs(path: Path, form: PredictionFormat) -> Predictions:
     if path.is_dir():
         path = run_file(path, "test", "validation") or path / "test_predictions.parquet"
     require_file(path)
     if not path.stat().st_size:
         raise InputError(f"{path} is empty.")
     found, positive_label = _read(path, form), form.positive_label
-    if isinstance(found, Sentences):
+    if is_outputs(found):
         return found
     if found.num_classes > MOST_CLASSES and not found.is_grouped:
         raise InputError(
@@ -68,7 +90,7 @@ def read_predictions_or_sentences(path: Path, form: PredictionFormat) -> Predict
     return found if usual is None or found.about else found.in_class_order(list(usual))
 
 
-def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
+def _read(path: Path, form: PredictionFormat) -> Predictions:
     suffix = suffix_of(path)
     if suffix in (".npz", ".npy"):
         return _read_npz(path) if suffix == ".npz" else _read_npy(path, form.labels)
@@ -77,7 +99,7 @@ def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
             is_of_a_run = METADATA_KEY in (pq.read_schema(path).metadata or {})
         if is_of_a_run:
             return from_run_table(read_parquet(path), path)
-    table = open_table(path, lambda names: is_header(names, form), form)
+    table = open_table(path, lambda names: is_header(names, form) or holds_outputs(names, form), form)
     columns, numbers = table.columns()
     columns = [[None if cell is ABSENT else cell for cell in cells] if ABSENT in cells else cells for cells in columns]
 
@@ -85,6 +107,8 @@ def _read(path: Path, form: PredictionFormat) -> Predictions | Sentences:
         is_shifted = table.unit == "line" and suffix not in JSON_SUFFIXES
         return table.where(numbers[row]) + f" (data row {row + 1})" * is_shifted
 
+    if holds_outputs(table.header, form):
+        return read_outputs(str(path), dict(zip(table.header, columns, strict=True)), where, form)
     return PredictionTable(str(path), table.header, columns, where, form).read()
 
 
@@ -107,9 +131,7 @@ def _read_npy(path: Path, labels_file: str | None) -> Predictions:
         require_file(each)
         with _reading_arrays(each) as file:
             arrays.append(np.lib.format.read_array(file, allow_pickle=False))
-    values = arrays[1]
-    # Logits would hardly all lie between 0 and 1.
-    are_probs = values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
+    are_probs = _are_probs(arrays[1])
     note = (
         f"{path.name} was read as {'probabilities, since all' if are_probs else 'logits, since not all'} lie between "
         "0 and 1."

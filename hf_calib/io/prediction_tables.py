@@ -17,7 +17,6 @@ from hf_calib.io.json_rows import nested_cell
 from hf_calib.io.labels import check_one_spelling, class_key, match_classes, spelling, with_new_classes
 from hf_calib.metrics.checks import Where, checked_logits, checked_probs
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.sentences import Sentences
 
 _USUAL_NAMES = {
     "label": ("label", "true_label", "labels", "y_true", "target", "y", "actual", "truth", "ground_truth", "gold"),
@@ -52,23 +51,19 @@ class PredictionTable:
     form: PredictionFormat
     notes: list[str] = field(default_factory=list)
 
-    def read(self) -> Predictions | Sentences:
+    def read(self) -> Predictions:
         names = [plain_name(name) for name in self.header]
         if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
             raise InputError(f"{self.name} has more than one column named {repeated[0]!r}. Rename or remove one.")
         self._places = {name: place for place, name in enumerate(self.header)}
         flagged = self._flagged_columns()
         roles = self._roles(flagged)
-        has_quality = bool(roles["quality"]) and (not roles["label"] or self.form.quality_column is not None)
-        is_of_sentences = has_quality and bool(roles["confidence"])
-        if not roles["label"] and not is_of_sentences:
+        if not roles["label"]:
             raise self._unrecognised()
         if not len(self.columns[0]):
             raise InputError(f"{self.name} is empty: it has a header and no rows.")
         self._drop_rows_that_predict_skipped(roles)
         self._drop_rows_with_hidden_labels(roles)
-        if is_of_sentences:
-            return Sentences(*(self._finite(self._settled(role, roles)) for role in ("confidence", "quality")))
         return self._predictions(roles, flagged)
 
     def _roles(self, flagged: dict[str, str]) -> dict[str, list[str]]:
@@ -241,7 +236,7 @@ class PredictionTable:
         )
 
     def _sample(self, name: str) -> np.ndarray:
-        numbers = (_number(cell) for cell in self.columns[self._places[name]][:_SAMPLED_ROWS])
+        numbers = (number_in(cell) for cell in self.columns[self._places[name]][:_SAMPLED_ROWS])
         return np.array([np.nan if number is None else number for number in numbers])
 
     def _class_columns(self, roles: dict[str, list[str]], flagged: dict[str, str]) -> list[int]:
@@ -271,18 +266,11 @@ class PredictionTable:
         # They do not add up, which the check of the probabilities will say.
         return plain if is_only_reading or min(len(plain), len(named)) > 1 else []
 
-    def _finite(self, place: int) -> np.ndarray:
-        numbers = self._numbers(place)
-        if not np.isfinite(numbers).all():
-            row = int(np.isfinite(numbers).argmin())
-            raise InputError(f"{self.where(row)}: {self.header[place]} is missing or not finite. Remove the row.")
-        return numbers
-
     def _numbers(self, place: int) -> np.ndarray:
         try:
             return np.array(self.columns[place], dtype=np.float64)
         except (ValueError, TypeError):
-            numbers = [_number(cell) for cell in self.columns[place]]
+            numbers = [number_in(cell) for cell in self.columns[place]]
         for row, (number, cell) in enumerate(zip(numbers, self.columns[place], strict=True)):
             if number is None:
                 fault = f"is {str(cell)[:40]!r}, which is not a number" if str(cell).strip() else "is missing"
@@ -420,7 +408,7 @@ def _synonyms(names: list[str], positive_label: str | None) -> list[list[str]]:
     return []
 
 
-def _number(cell: Any) -> float | None:
+def number_in(cell: Any) -> float | None:
     """No probability or logit has thousands, so a comma can only be a decimal one."""
     text = str(cell).strip().replace(",", ".").replace("−", "-")
     try:

@@ -14,9 +14,10 @@ from hf_calib.metrics.checks import Where, checked_labels, checked_logits, check
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.sentences import Sentences
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_KEY = b"hf_calib"
 OTHER_COLUMN = "column."  # Before the name of each of the input's other columns.
+_OUTPUT_COLUMNS = {"tokens": "output_tokens", "log_probs": "output_log_probs"}
 _SCORES = ("confidence", "nll", "brier", "entropy")
 _VIEWS = ("calibrated", "repaired", "unrepaired")
 
@@ -52,7 +53,8 @@ def write_run_predictions(path: Path, predictions: Predictions) -> None:
             if values is not None
         }
     if predictions.sentences is not None:
-        columns |= {"confidence": predictions.sentences.confidence, "quality": predictions.sentences.quality}
+        of_outputs = {_OUTPUT_COLUMNS.get(name, name): values for name, values in vars(predictions.sentences).items()}
+        columns |= {name: values for name, values in of_outputs.items() if values is not None}
     metadata = (
         {"kind": "tokens" if predictions.is_grouped else "classes"}
         | predictions.about
@@ -124,9 +126,21 @@ def from_run_table(table: pa.Table, path: Path) -> Predictions:
         views={name: read(f"{name}_") for name in views},
         count_in_training=flat("token_count_in_training") if "token_count_in_training" in names else None,
         baseline=table["baseline_predicted"].to_numpy() if "baseline_predicted" in names else baseline,
-        sentences=Sentences(table["confidence"].to_numpy(), table["quality"].to_numpy())
-        if "quality" in names
-        else None,
+        sentences=_sentences(table) if "quality" in names else None,
+    )
+
+
+def _sentences(table: pa.Table) -> Sentences:
+    tokens, log_probs, correct = (
+        table[name].to_pylist() if name in table.column_names else None
+        for name in (*_OUTPUT_COLUMNS.values(), "correct")
+    )
+    return Sentences(
+        table["confidence"].to_numpy(),
+        table["quality"].to_numpy(),
+        tokens,
+        log_probs and [*map(np.array, log_probs)],
+        None if correct is None else np.array(correct),
     )
 
 

@@ -45,6 +45,7 @@ class Inputs:
     column: str
     folder: Path
     joined: tuple[str, ...] = ()
+    truths: Callable[[], Iterable[Any]] | None = None  # Right answers that the file has outside its columns.
 
     def cell_of(self, cells: dict[str, Any]) -> Any:
         """The row's input, with the text of any `joined` columns after it."""
@@ -74,7 +75,7 @@ def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, for
         size, header = size + 1, header | dict.fromkeys(flattened(cells))
     if not size:
         raise InputError(f"{path} has no rows.")
-    return Inputs(table, size, _input_column(path, list(header), names, is_asked, role), path.parent)
+    return Inputs(table, size, input_column(path, list(header), names, is_asked, role), path.parent)
 
 
 def _refuse_markup(path: Path, form: FileFormat) -> None:
@@ -97,7 +98,7 @@ def one_column(path: Path, name: str, cells: Callable[[], Iterable[Any]], kind: 
     return Inputs(table, size, name, path if path.is_dir() else path.parent)
 
 
-def _input_column(path: Path, header: list[str], names: Sequence[str], is_asked: bool, role: str) -> str:
+def input_column(path: Path, header: list[str], names: Sequence[str], is_asked: bool, role: str) -> str:
     matches, plain = candidates(header, names), [name for name in header if not is_index_column(plain_name(name))]
     if role in matches and role != "text":
         return role  # The others are then the paths that the files once had.

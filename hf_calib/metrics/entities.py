@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_calib.errors import needs_extra
+from hf_calib.metrics.answers import Signals, log_odds
 from hf_calib.metrics.calibration import Binned, equal_width_bins
 from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
 from hf_calib.metrics.measures import Measures
@@ -43,6 +44,21 @@ def span_confidence(span: Span, probs: np.ndarray, names: Sequence[str]) -> floa
     return float(confidence)
 
 
+def span_signals(spans: Sequence[Span], probs: np.ndarray, names: Sequence[str]) -> Signals:
+    """For the entities of one sentence. A word beside one that may belong to it is a sign of a wrong boundary."""
+    sure, outside = probs.max(1), probs[:, names.index("O")] if "O" in names else probs.max(1)
+    beside = np.concatenate([[1.0], outside, [1.0]])
+    columns = {
+        "confidence": [span_confidence(span, probs, names) for span in spans],
+        "least": [sure[span.first : span.last + 1].min() for span in spans],
+        "inside": [1 - outside[span.first : span.last + 1].max() for span in spans],
+        "before": [beside[span.first] for span in spans],
+        "after": [beside[span.last + 2] for span in spans],
+    }
+    lengths = np.log([span.last + 1.0 - span.first for span in spans])
+    return {name: log_odds(np.array(values), 1e-6) for name, values in columns.items()} | {"length": lengths}
+
+
 class Entities:
     """The true and the predicted entities of each sentence. `decided` has a tag for each word."""
 
@@ -52,13 +68,15 @@ class Entities:
         starts = np.searchsorted(predictions.units, np.arange(1, predictions.num_examples))
         self.true: list[tuple[int, Span]] = []
         self.said: list[tuple[int, Span]] = []
-        confidence = []
+        confidence, signals = [], []
         columns = (np.split(values, starts) for values in (predictions.labels, decided, predictions.probs))
         for sentence, (labels, tags, probs) in enumerate(zip(*columns, strict=True)):
             spans = spans_of([names[tag] for tag in tags])
             self.true += [(sentence, span) for span in spans_of([names[tag] for tag in labels])]
             self.said += [(sentence, span) for span in spans]
             confidence += [span_confidence(span, probs, names) for span in spans]
+            signals.append(span_signals(spans, probs, names))
+        self.signals = {name: np.concatenate([each[name] for each in signals]) for name in signals[0]}
         known = set(self.true)
         self.confidence, self.correct = np.array(confidence), np.array([each in known for each in self.said], bool)
 

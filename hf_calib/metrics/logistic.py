@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 
 # scikit-learn's C, for rows of unit length on average. They are tried in order, until the validation NLL rises.
 _STRENGTHS, _USUAL_STRENGTH = (1.0, 10.0, 100.0, 1000.0), 100.0
+_FEWEST_TO_HOLD_OUT = 250
 _NEVER_SEEN = -15.0  # The logit of a class without training rows.
 
 
@@ -42,23 +43,28 @@ def fit_logistic(
         scale = float(np.sqrt(features.var(0).sum())) or 1.0
         scaled = (features - centre) / scale
 
-    def fitted(strength: float) -> Logistic:
+    rows = np.arange(len(labels))
+
+    def fitted(strength: float, own: np.ndarray) -> Logistic:
         if labels.ndim == 1:
-            weight, bias = _of_classes(scaled, labels, num_classes, strength)
+            weight, bias = _of_classes(scaled[own], labels[own], num_classes, strength)
         else:
-            pairs = [_of_classes(scaled, column.astype(int), 2, strength) for column in labels.T]
+            pairs = [_of_classes(scaled[own], column.astype(int), 2, strength) for column in labels[own].T]
             weight, bias = (np.array([pair[part][1] - pair[part][0] for pair in pairs]) for part in (0, 1))
         return Logistic(weight / scale, bias - weight @ centre / scale)
 
-    if validation is None:
-        return fitted(_USUAL_STRENGTH)
-    best = fitted(_STRENGTHS[0])
+    if validation is None and len(labels) < _FEWEST_TO_HOLD_OUT:
+        return fitted(_USUAL_STRENGTH, rows)
+    # Without validation data, a fifth of the rows stands in for it, and the best strength is then fitted on all.
+    is_held = (np.random.default_rng(0).permutation(len(labels)) % 5 == 0) & (validation is None)
+    judges = validation or (features[rows[is_held]], labels[is_held])
+    best, chosen = fitted(_STRENGTHS[0], rows[~is_held]), _STRENGTHS[0]
     for strength in _STRENGTHS[1:]:
-        candidate = fitted(strength)
-        if candidate.nll(*validation) >= best.nll(*validation):
+        candidate = fitted(strength, rows[~is_held])
+        if candidate.nll(*judges) >= best.nll(*judges):
             break
-        best = candidate
-    return best
+        best, chosen = candidate, strength
+    return fitted(chosen, rows) if is_held.any() else best
 
 
 def _of_classes(features: Any, labels: np.ndarray, num_classes: int, strength: float) -> tuple[np.ndarray, np.ndarray]:

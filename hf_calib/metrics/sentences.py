@@ -1,6 +1,7 @@
 """How well the confidence of generated sentences finds the bad ones."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,13 +13,29 @@ _DRAWS, _MOST_DRAWN_VALUES = 1000, 50_000_000
 
 @dataclass(frozen=True)
 class Sentences:
-    """Each sentence's confidence, and its quality on any scale where more is better."""
+    """An entry for each generated text in every field.
+
+    Attributes:
+        quality: On any scale where more is better.
+        tokens, log_probs: The text of each token that was written, and its log-probability.
+        correct: What the grader said.
+        word_ok: Whether people kept each word. None for a text that they did not label.
+    """
 
     confidence: np.ndarray
-    quality: np.ndarray
+    quality: Any
+    tokens: list[list[str]] | None = None
+    log_probs: list[np.ndarray] | None = None
+    correct: np.ndarray | None = None
+    word_ok: list[Any] | None = None
 
     def select(self, rows: np.ndarray) -> "Sentences":
-        return Sentences(self.confidence[rows], self.quality[rows])
+        def chosen(values: Any) -> Any:
+            return (
+                [values[row] for row in rows] if isinstance(values, list) else None if values is None else values[rows]
+            )
+
+        return Sentences(*map(chosen, vars(self).values()))
 
     def kept_quality(self) -> np.ndarray:
         """The mean quality of the most confident one, two, three… sentences. Tied ones share their mean."""

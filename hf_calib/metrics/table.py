@@ -1,6 +1,7 @@
 """Look a metric up by its name. Importing a file of measures registers its metrics."""
 
 from hf_calib.metrics import classes, entities, labels, texts  # noqa: F401
+from hf_calib.metrics.answers import ANSWER_TITLES
 from hf_calib.metrics.metric import NEITHER, REGISTERED
 
 METRICS = REGISTERED
@@ -13,4 +14,7 @@ def better(key: str) -> int:
 
 
 def metric_title(name: str) -> str:
+    level, _, own = name.partition("_")
+    if level in ("answers", "words", "sentences") and own in ANSWER_TITLES:
+        return f"{level.capitalize()}: {ANSWER_TITLES[own]}"
     return METRICS[name].title if name in METRICS else name

@@ -112,6 +112,8 @@ class Features:
 
         with entry_hook, ExitStack() as stack:
             stack.enter_context(model.register_forward_pre_hook(look_up, with_kwargs=True))
+            # So that a call of the backbone alone really runs it.
+            stack.enter_context(model.register_forward_hook(lambda *_: known.clear(), always_call=True))
             stack.enter_context(forward_replaced(backbone, backbone_or_stand_in))
             yield
 

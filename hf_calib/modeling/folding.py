@@ -173,11 +173,12 @@ def _affine_edits(heads: list[nn.Linear], affine: Affine) -> list[_Edit]:
     def changes(head: nn.Linear) -> list[tuple[Tensor, Tensor]]:
         weight, bias = head.weight.detach().cpu().double(), head.bias.detach().cpu().double()
         scale, shift = torch.as_tensor(affine.scale), torch.as_tensor(affine.bias)
+        times = torch.matmul if scale.ndim == 2 else lambda each, values: each[:, None] * values
         if affine.is_centred:
             weight, bias = weight - weight.mean(0), bias - bias.mean()
         return [
-            (head.weight, (scale[:, None] * weight).to(head.weight)),
-            (head.bias, (scale * bias + shift).to(head.bias)),
+            (head.weight, times(scale, weight).to(head.weight)),
+            (head.bias, (times(scale, bias[:, None])[:, 0] + shift).to(head.bias)),
         ]
 
     assert affine.bias is not None

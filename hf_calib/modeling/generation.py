@@ -7,9 +7,18 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from torch import Tensor
 
-from hf_calib.data.models import base_model, is_seq2seq, is_sharded, position_limit, without_wrappers
+from hf_calib.data.models import (
+    base_model,
+    device_of,
+    in_its_precision,
+    is_seq2seq,
+    is_sharded,
+    position_limit,
+    without_wrappers,
+)
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.modeling.behaviour import without_labels
 
@@ -88,3 +97,8 @@ def generated_length(tokens: np.ndarray, model: Any) -> int:
 
 def decoded(tokenizer: Any, generated: Any) -> list[str]:
     return [text.strip() for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
+
+
+def on_device_of(model: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Without labels, and in the model's precision."""
+    return in_its_precision(model, send_to_device(without_labels(batch), device_of(model)))

@@ -113,3 +113,21 @@ def each_weight_in_one_unit(model: Any, plugin: Any, layer_classes: Iterable[str
         shadowed(model, get_input_embeddings=lambda: None, get_output_embeddings=lambda: None),
     ):
         yield
+
+
+def keeping_optimised_weights(accelerator: Any, model: Any) -> AbstractContextManager[None]:
+    """For a model that an evaluation has sharded already.
+
+    Accelerate would find the optimiser's weights again by their address, which is the same for all empty shards.
+    """
+    stock = accelerator.prepare
+
+    def prepare(*parts: Any, **options: Any) -> Any:
+        optimisers = [part for part in parts if isinstance(part, torch.optim.Optimizer)]
+        weights = [[*group["params"]] for each in optimisers for group in each.param_groups]
+        prepared = stock(*parts, **options)
+        for group, own in zip((group for each in optimisers for group in each.param_groups), weights, strict=True):
+            group["params"] = own
+        return prepared
+
+    return shadowed(accelerator, prepare=prepare) if accelerator.is_fsdp2 and is_sharded(model) else nullcontext()

@@ -1,5 +1,6 @@
 """Everything that a report says, apart from how it is shown."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.thresholds import Sweep
+from hf_calib.metrics.answers import JudgedAnswers
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.measures import Measures
@@ -56,6 +58,8 @@ class Analysis:
     per_label: dict[str, dict[str, Estimate]] = field(default_factory=dict)
     sweep: Sweep | None = None
     abstention: AbstentionOutcome | None = None
+    judged: dict[str, JudgedAnswers] = field(default_factory=dict)
+    levels: dict[str, AbstentionOutcome] = field(default_factory=dict)
     sets: SetsOutcome | None = None
     sliced_by: str | None = None
     slices: dict[str, Slice] = field(default_factory=dict)
@@ -100,6 +104,7 @@ class Analysis:
         if (repair := self.calibration.repair) is not None:
             more = {"folded": self.calibration.folded, "held_out": self.calibration.held_out}
             content["repair"] = repair.as_json() | {"metrics": _plain(self.repaired.metrics)} | more
+        content |= answers_json(self.judged, self.levels, self.calibration)
         return content | self.guarantees | self._details() | {"notes": self.notes}
 
     def _details(self) -> dict[str, Any]:
@@ -127,6 +132,20 @@ class Analysis:
         places = np.unique(np.searchsorted(-sweep.thresholds, -wanted, "right") - 1)
         columns = {"threshold": sweep.thresholds, "precision": sweep.precision, "recall": sweep.recall, "f1": sweep.f1}
         return [{name: float(values[place]) for name, values in columns.items()} for place in places if place > 0]
+
+
+def answers_json(
+    judged: Mapping[str, JudgedAnswers], levels: Mapping[str, AbstentionOutcome], calibration: Calibration
+) -> dict[str, Any]:
+    content: dict[str, Any] = {level: each.as_json() for level, each in judged.items()}
+    if "answers" in content and calibration.grader is not None:
+        content["answers"]["grader"] = calibration.grader.as_json()
+    shown = ("threshold", "accepted_share", "error")
+    return content | (
+        {"levels": {error: {name: each.as_json()[name] for name in shown} for error, each in levels.items()}}
+        if levels
+        else {}
+    )
 
 
 def _plain(figures: dict[str, Estimate]) -> dict[str, Any]:

@@ -99,6 +99,7 @@ class Use(NamedTuple):
     code: str
     can_fold: bool
     notes: list[str]
+    accepting: str = ""
 
 
 def training_settings(args: Any) -> dict[str, str]:
@@ -175,6 +176,9 @@ def card_text(results: Results, use: Use, has_diagram: bool, repository: str | N
         base=facts.get("finetuned_from"),
         dataset=_dataset_name(facts),
         record=record,
+        accepting=Template(use.accepting).substitute(
+            example=_literal(facts.get("example_input", "A dog runs through the park."))
+        ),
         objective=record.objective,
         calibration=calibration,
         smoothed=is_smoothed,

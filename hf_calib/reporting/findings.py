@@ -217,11 +217,14 @@ def abstention_in_words(outcome: AbstentionOutcome) -> str:
     promise = outcome.promise
     wrong = "wrong" if promise.min_quality is None else f"below a quality of {promise.min_quality:g}"
     goal = f"at most {100 * promise.max_error:g}% are {wrong}, with {100 * promise.confidence_level:g}% confidence"
+    if promise.out_of_scope_share:
+        goal += f", even where {promise.out_of_scope_share:.0%} of the rows belong to no class"
     if promise.threshold is None:
         return f"None: no threshold can promise that {goal}. {promise.remedy()}"
     measured = f", and {in_words(outcome.error, '.1%')} of those are {wrong}" if outcome.accepted.any() else ""
     return (
-        f"Those with a confidence of {promise.threshold:.6g} or more, after any repair. Of them {goal}, if new data "
+        f"Those with a {promise.on} of {promise.threshold:.6g} or more, as predict gives it. Of them {goal}, "
+        "if new data "
         f"is drawn like the validation data. Here that accepts {outcome.accepted.mean():.1%}{measured}."
     )
 
@@ -275,12 +278,26 @@ def _slices(analysis: Analysis) -> str:
     )
 
 
+def _error_to_ask_for(analysis: Analysis) -> str:
+    """Where a run has no promise yet, and could have one."""
+    promise, record = analysis.calibration.abstention, analysis.results.record
+    if record is None or record.task.get("exported") or (promise is not None and promise.threshold is not None):
+        return ""
+    if promise is not None:
+        return f"{promise.lowest_error:g}" if promise.lowest_error else ""
+    return next((error for error in ("0.05", "0.1") if analysis.calibration.levels.get(error) is not None), "")
+
+
 def next_step(analysis: Analysis, has_learned: bool, can_fold: bool, flags: Sequence[str]) -> Finding:
     folder, step = analysis.results.path, partial(Finding, "What next?")
     path = shlex.quote(str(folder))
     if not has_learned:
         return step("Train for longer, on more data or at another learning rate, before relying on its confidence.")
     if analysis.results.record is not None:
+        if error := _error_to_ask_for(analysis):
+            return step(
+                "Promise an error rate for the answers that it accepts:", f"hf-calib report {path} --max_error {error}"
+            )
         if can_fold and analysis.calibration.remaining_repair.method != "none":
             exported = shlex.quote(f"{folder if folder.name not in ('', '..') else folder.resolve()}-export")
             return step("Write weights that hold the repair, for use anywhere:", f"hf-calib export {path} {exported}")

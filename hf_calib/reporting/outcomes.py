@@ -23,11 +23,12 @@ def rate(hits: np.ndarray) -> Estimate:
 
 @dataclass(frozen=True)
 class AbstentionOutcome:
-    """`confidence` and `wrong` have an entry for each test example."""
+    """The arrays have an entry for each test answer. `confidence` is what the threshold is compared with."""
 
     promise: Abstention
     confidence: np.ndarray
     wrong: np.ndarray
+    example: np.ndarray
 
     @property
     def accepted(self) -> np.ndarray:
@@ -152,8 +153,9 @@ def measure_slices(
         if repaired is not None:
             outcomes["repaired_ece"] = top_label_bins(repaired.select(rows), bootstrap, num_bins).ece()
         if abstention is not None:
-            accepted = abstention.accepted[rows]
-            outcomes |= {"accepted_share": rate(accepted), "accepted_error": rate(abstention.wrong[rows][accepted])}
+            own = np.isin(abstention.example, rows)
+            accepted = abstention.accepted[own]
+            outcomes |= {"accepted_share": rate(accepted), "accepted_error": rate(abstention.wrong[own][accepted])}
         if sets is not None:
             outcomes["set_coverage"] = rate(sets.covered[rows])
         own = decided[np.isin(predictions.units, rows)] if part.is_grouped else decided[rows]

@@ -5,8 +5,9 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_calib.io.atomic import is_our_page
@@ -28,6 +29,14 @@ _ADDED_WITHOUT_A_MARK = ("Margin and sensitivity", "Under corruptions", "Between
 _RISK = "The error rate if the model answered only where it is most confident, and left the rest to a person."
 
 
+class ShownText(NamedTuple):
+    """A generated text, as its words with each one's chance of being right, and the texts that go with it."""
+
+    verdict: str
+    words: list[tuple[str, float]]
+    beside: dict[str, str]
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
@@ -43,6 +52,9 @@ class Section:
     thumbnails: Sequence[bytes] = ()
     # It shows rows of the user's data, which an export's page must not.
     quotes_rows: bool = False
+    texts: Sequence[ShownText] = ()
+    # For each row and cell of the table: how darkly to shade it, from 0 to 1.
+    shades: Sequence[Sequence[float]] = ()
 
 
 @dataclass(frozen=True)
@@ -78,13 +90,13 @@ def mistakes_section(table: Table) -> Section:
     return Section("Most confident mistakes", explanation, table=table, is_prose_table=True, quotes_rows=True)
 
 
-def calibration_sections(analysis: Analysis) -> list[Section]:
+def calibration_sections(analysis: Analysis, of_what: str = "") -> list[Section]:
     """The reliability of each version of the probabilities, and what is decided on them."""
     diagrams = [
         plots.reliability_diagram({name: figures.reliability}, figures.measures.judges_positives, first_colour=number)
         for number, (name, figures) in enumerate(tables.versions(analysis).items())
     ]
-    sections = [Section("Does it happen as often as it says?", _RELIABILITY, pictures=diagrams)]
+    sections = [Section(f"{of_what}Does it happen as often as it says?", _RELIABILITY, pictures=diagrams)]
     if analysis.slices:
         order = "accuracy" if analysis.sliced_by == "class" else "ECE"
         explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."
@@ -97,13 +109,12 @@ def calibration_sections(analysis: Analysis) -> list[Section]:
 
 
 def _risk_section(analysis: Analysis) -> Section:
-    shipped, abstention = analysis.shipped, analysis.abstention
-    if abstention is None:
-        decided, confidence = shipped.answers(analysis.calibration.repaired_threshold)
-        curve, marks = risk_coverage(confidence, decided == shipped.labels), None
+    shipped, abstention, judged = analysis.shipped, analysis.abstention, analysis.judged.get("answers")
+    marks = (abstention.promise.max_error, float(abstention.accepted.mean())) if abstention else None
+    if judged is None:
+        curve = risk_coverage(shipped.confidence, shipped.correct)
     else:
-        curve = risk_coverage(abstention.confidence, ~abstention.wrong)
-        marks = (abstention.promise.max_error, float(abstention.accepted.mean()))
+        curve = risk_coverage(np.where(judged.answers.refused, -1, judged.p_correct), judged.answers.right)
     area = "" if shipped.is_grouped else f" The area under it is {curve.area:.4f}; lower is better."
     return Section("Risk and coverage", _RISK + area, plots.risk_coverage_curves({"": curve}, marks))
 
@@ -168,7 +179,11 @@ def _template(name: str) -> Any:
 
 def rendered(sections: Sequence[Section]) -> list[str]:
     """The HTML inside each section that has something to show."""
-    filled = (section for section in sections if section.picture or section.pictures or len(section.table or ()) > 1)
+    filled = (
+        section
+        for section in sections
+        if section.picture or section.pictures or section.texts or len(section.table or ()) > 1
+    )
     template = _template("section.html")
     return [template.render(section=section) for section in filled]
 
@@ -189,8 +204,16 @@ def render(
     sections: Sequence[Section],
     notes: Sequence[str] = (),
     added: Sequence[str] = (),
+    status: Finding | None = None,
+    levels: Section | None = None,
 ) -> str:
     listed = [Finding("", finding) if isinstance(finding, str) else finding for finding in findings]
     return _template("report.html").render(
-        title=title, findings=listed, sections=rendered(sections), notes=notes, added=added
+        title=title,
+        findings=listed,
+        sections=rendered(sections),
+        notes=notes,
+        added=added,
+        status=status,
+        levels=rendered([levels] if levels else []),
     )

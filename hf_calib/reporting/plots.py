@@ -37,6 +37,12 @@ def png(figure: Figure) -> bytes:
 def reliability_diagram(
     versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0
 ) -> bytes:
+    return png(reliability_figure(versions, of_positive_class, first_colour))
+
+
+def reliability_figure(
+    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0
+) -> Figure:
     size = (3.3 * len(versions) + 0.5, 4.4)
     figure, axes = panels(2, len(versions), size, sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1))
     above, below = ("says too little", "says too much") if of_positive_class else ("underconfident", "overconfident")
@@ -60,7 +66,7 @@ def reliability_diagram(
         )
     axes[0, 0].set_ylabel("share that is positive" if of_positive_class else "share that is right")
     axes[1, 0].set_ylabel("count")
-    return png(figure)
+    return figure
 
 
 def training_curves(history: Sequence[Mapping[str, Any]]) -> list[bytes]:
@@ -77,7 +83,7 @@ def training_curves(history: Sequence[Mapping[str, Any]]) -> list[bytes]:
         "ε": {"smoothing": "label smoothing"},
     }
     for unit, labels in groups.items() if "loss" in logged else ():
-        if not logged & labels.keys():
+        if len({entry[name] for entry in history for name in labels if name in entry}) < 2:  # Nothing, or a flat line.
             continue
         figure, axes = panels(size=_SMALL)
         colours = dict(zip(dict.fromkeys(name.removeprefix("eval_") for name in labels), COLOURS, strict=False))

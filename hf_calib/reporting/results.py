@@ -91,7 +91,7 @@ class Results:
 
 def _like(test: Predictions, validation: Predictions) -> Predictions:
     """With the test data's order of classes, and no more detail than it has."""
-    if test.is_grouped != validation.is_grouped:
+    if test.is_grouped != validation.is_grouped or (test.sentences is None) != (validation.sentences is None):
         raise InputError(
             "One of the test and the validation data holds tokens, and the other not. Give predictions of the same "
             "model."

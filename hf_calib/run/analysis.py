@@ -6,11 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from hf_calib.calibration.abstention import Abstention
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.desmoothing import Desmoothing
 from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.errors import InputError
+from hf_calib.metrics.answers import JudgedAnswers
 from hf_calib.metrics.calibration import NUM_BINS
 from hf_calib.metrics.comparison import FREE_OF_THE_TOKENIZER
 from hf_calib.metrics.intervals import Bootstrap, Estimate
@@ -19,8 +21,9 @@ from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
 from hf_calib.reporting.analysis import Analysis, Figures
 from hf_calib.reporting.outcomes import AbstentionOutcome, SetsOutcome, measure_slices, slice_rows, worst_first
 from hf_calib.reporting.results import PREFIXES, Results
-from hf_calib.run.fitting import repaired
-from hf_calib.run.task import Task
+from hf_calib.run.promises import score_name, scores_of
+from hf_calib.run.task import ANSWERS, Task
+from hf_calib.run.views import repaired
 
 _OF_EVERY_TASK = ("nll", "perplexity", "accuracy", "confidence", "ece", "brier", "entropy")
 
@@ -59,9 +62,8 @@ def analyse(
         # Generated texts do not change with a view.
         analysis.views[name] = Figures(measures(replace(view, texts={}, sentences=None)))
 
-    if (promise := calibration.abstention) is not None:
-        risks = task.risks(shipped, calibration.repaired_threshold, promise.min_quality)
-        analysis.abstention = AbstentionOutcome(promise, *risks)
+    analysis.judged = judged_levels(task, test, calibration, bootstrap, num_bins)
+    analysis.abstention, analysis.levels = promise_outcomes(analysis.judged, calibration)
     if calibration.sets is not None:
         analysis.sets = SetsOutcome.of(calibration.sets, shipped)
     task.add_details(analysis)
@@ -70,6 +72,44 @@ def analyse(
         slices = measure_slices(groups, analysis.raw.measures, changed, analysis.abstention, analysis.sets, seed)
         analysis.slices = worst_first(slices, by_class=by == "class")
     return analysis
+
+
+def judged_levels(
+    task: Task, test: Predictions, calibration: Calibration, bootstrap: Bootstrap, num_bins: int
+) -> dict[str, JudgedAnswers]:
+    """Where no `p_correct` was fitted, the confidence is judged in its place."""
+    judged, test = {}, task.graded(test, calibration.grader)
+    for level in task.levels:
+        answers, fitted = task.judged_answers(test, calibration, level), calibration.correctness.get(level)
+        if answers is None or not len(answers.right):
+            continue
+        if fitted is not None and fitted.weights.keys() <= answers.signals.keys():
+            judged[level] = JudgedAnswers(
+                answers, fitted.chance(answers.signals, answers.broken), True, bootstrap, num_bins
+            )
+        elif 0 <= answers.confidence.min() <= answers.confidence.max() <= 1:
+            judged[level] = JudgedAnswers(answers, answers.confidence, False, bootstrap, num_bins)
+    return judged
+
+
+def promise_outcomes(
+    judged: dict[str, JudgedAnswers], calibration: Calibration
+) -> tuple[AbstentionOutcome | None, dict[str, AbstentionOutcome]]:
+    """How the promise turns out, and how those of the usual levels would."""
+    if ANSWERS not in judged:
+        return None, {}
+    answers = judged[ANSWERS].answers
+
+    def outcome(promise: Abstention) -> AbstentionOutcome:
+        return AbstentionOutcome(promise, scores_of(answers, calibration, promise.on), ~answers.right, answers.example)
+
+    usual = {
+        error: Abstention(float(error), 0.95, threshold, 0, on=score_name(answers))
+        for error, threshold in calibration.levels.items()
+    }
+    return outcome(calibration.abstention) if calibration.abstention else None, {
+        error: outcome(each) for error, each in usual.items()
+    }
 
 
 def _views(analysis: Analysis, desmooth: float | None, several_labels: bool) -> dict[str, Predictions]:
@@ -129,12 +169,16 @@ def stored_figures(task: Task, results: Results, analysis: Analysis | None) -> d
         figures |= {f"{prefix}_{name}": metrics[name].value for name in names}
         split = next((split for split, own in PREFIXES.items() if own == prefix), results.split)
         figures[f"{prefix}_tokens"] = len(results.predictions[split].labels)
-    # The smoothed loss needs the model, so under the repair it is known only where that was measured.
+    for level, judged in analysis.judged.items() if analysis.predictions.is_grouped else ():
+        figures |= {f"{PREFIXES[results.split]}_{level}_{name}": each.value for name, each in judged.metrics.items()}
+    return figures | _repaired_loss(figures, calibration) | analysis.guarantees
+
+
+def _repaired_loss(figures: dict[str, Any], calibration: Calibration) -> dict[str, Any]:
+    """The smoothed loss needs the model, so under the repair it is known only where that was measured."""
     same = {Repair(): "test_loss", Temperature(calibration.temperature or 1): "test_calibrated_loss"}
     source = next((key for repair, key in same.items() if repair == calibration.remaining_repair), None)
-    if source in figures and "test_repaired_nll" in figures:
-        figures["test_repaired_loss"] = figures[source]
-    return figures | analysis.guarantees
+    return {"test_repaired_loss": figures[source]} if source in figures and "test_repaired_nll" in figures else {}
 
 
 def _versions(task: Task, analysis: Analysis) -> dict[str, dict[str, Estimate]]:
@@ -156,4 +200,4 @@ def _versions(task: Task, analysis: Analysis) -> dict[str, dict[str, Estimate]]:
         if task.keeps_logits and (rows := results.predictions.get(split)) is not None:
             measures = task.measures(rows)(rows, Bootstrap(rows.units, draws=0), decided=task.decide(rows, calibration))
             versions[PREFIXES[split]] = measures.compute([*_OF_EVERY_TASK, *task.stored_metrics])
-    return versions
+    return dict(sorted(versions.items(), key=lambda version: version[0].startswith("test")))

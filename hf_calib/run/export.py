@@ -21,7 +21,7 @@ from hf_calib.modeling import folding
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.results import Results
 from hf_calib.run.finish import Extras, finish
-from hf_calib.run.fitting import halves, with_earlier_guarantees, with_guarantees
+from hf_calib.run.fitting import fit, with_earlier_guarantees
 from hf_calib.run.saved import SavedModel, load_saved_weights
 from hf_calib.run.task import Task
 
@@ -80,30 +80,35 @@ def _exported_results(task: Task, saved: SavedModel, run: Results, before: Calib
         for rows, view in zip(stored.values(), views.values(), strict=True)
         if rows.views or view
     )
-    calibration, request = run.calibration, with_earlier_guarantees(Request(), before)
-    if task.can_fold and (repair != before.remaining_repair or texts_differ):
-        calibration = replace(calibration, abstention=None, sets=None)
-        if "validation" in known:
-            calibration = task.fit_decisions(calibration, Request(), known["validation"], None)
-        if request.wants_guarantee:
-            calibration = _guarantees_set_again(task, saved, replace(run, calibration=calibration), request, repair)
+    calibration = run.calibration
+    if task.can_fold and repair != before.remaining_repair and "validation" in known:
+        calibration = task.fit_decisions(calibration.without_promises(), Request(), known["validation"], None)
+    has_changed = repair != before.remaining_repair or (texts_differ and before.abstention is not None)
+    if task.can_fold and not before.folded and has_changed:
+        calibration = _promises_set_again(task, saved, replace(run, calibration=calibration), before, repair)
     kept = {name: value for name, value in run.figures.items() if name.startswith(("before_", "train_loss"))}
     return replace(run, predictions=known, figures=kept, calibration=calibration)
 
 
-def _guarantees_set_again(task: Task, saved: SavedModel, run: Results, request: Request, repair: Repair) -> Calibration:
+def _promises_set_again(
+    task: Task, saved: SavedModel, run: Results, before: Calibration, repair: Repair
+) -> Calibration:
     """On the same rows as before, as the exported weights see them."""
-    calibration, rows = run.calibration, run.predictions.get("reserved")
-    if rows is None and (validation := run.predictions.get("validation")) is not None:
-        rows = validation.select(halves(validation.num_examples)[1])
-    if rows is None or (rows := task.for_guarantees(saved, rows, repair)) is None:
+    request, calibration = with_earlier_guarantees(Request(), before), run.calibration.without_promises()
+    rows = {split: task.for_guarantees(saved, each, repair) for split, each in run.predictions.items()}
+    known = {split: each for split, each in rows.items() if each is not None}
+    try:
+        if "validation" not in known:
+            raise InputError("Their answers to the validation data are unknown.")
+        calibration = fit(task, replace(run, predictions=known, calibration=calibration), request)
+        note = "The promises were set again, for these weights."
+    except InputError as error:
+        calibration = replace(calibration, correctness=before.correctness)
         note = (
-            "The stored guarantees do not hold for these weights, and are left out. To set them again, give the "
-            "weights to their recipe with --do_train false, the validation data and the same flags."
+            "The run's promises do not hold for these weights, and are left out. "
+            f"{error} Run hf-calib calibrate on the export."
         )
-        return replace(calibration, notes=(*calibration.notes, note))
-    notes = (*calibration.notes, "The guarantees were set again, for these weights.")
-    return replace(with_guarantees(task, calibration, request, rows), notes=notes)
+    return replace(calibration, notes=(*calibration.notes, *[note] * request.wants_guarantee))
 
 
 @contextmanager

@@ -89,5 +89,11 @@ def write_card(
     folder.refuse_foreign([name])
     if has_diagram := diagram is not None and not folder.is_foreign(DIAGRAM_NAME):
         (staging / DIAGRAM_NAME).write_bytes(diagram or b"")
-    use = Use(task.hub_task, task.usage, task.can_fold, task.card_notes(results.calibration))
+    use = Use(
+        task.hub_task,
+        task.usage,
+        task.can_fold,
+        task.card_notes(results.calibration),
+        task.accepting_code(results.calibration),
+    )
     (staging / name).write_text(card_text(results, use, has_diagram, repository), encoding="utf-8")

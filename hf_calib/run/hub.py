@@ -14,7 +14,7 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
-from hf_calib.calibration.record import PRIOR_NAME, Record
+from hf_calib.calibration.record import FAMILIARITY_NAME, PRIOR_NAME, Record
 from hf_calib.errors import InputError, StorageError
 from hf_calib.io.atomic import json_text
 from hf_calib.io.checkpoints import IDENTITY_NAME, STATE_NAME, Identity
@@ -161,7 +161,11 @@ class Uploads:
         replaced = [name for name in present if name not in files]
         weights = [name for name in replaced if any(fnmatch(name, pattern) for pattern in of_weights)]
         if RECORD_NAME in present:
-            return weights + [name for name in replaced if name in (PRIOR_NAME, "reliability.png", "robustness.json")]
+            return weights + [
+                name
+                for name in replaced
+                if name in (PRIOR_NAME, FAMILIARITY_NAME, "reliability.png", "robustness.json")
+            ]
         if weights:
             raise InputError(
                 f"{repository} holds {weights[0]}, which hf_calib did not write, and which would be loaded in place "

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_calib.calibration.record import PRIOR_NAME, Record
+from hf_calib.calibration.record import FAMILIARITY_NAME, PRIOR_NAME, Record
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.data.models import base_model, commit_of
@@ -62,7 +62,9 @@ def local_folder(name: str | Path, only: list[str] | None = None, revision: str 
 def record_folder(name: str | Path, model: Any = None) -> Path:
     """If `model` came from that repository, at the commit that it was loaded from."""
     is_its_own = model is not None and str(name) == model.name_or_path
-    return local_folder(name, [RECORD_NAME, PRIOR_NAME], commit_of(model.config) if is_its_own else None)
+    return local_folder(
+        name, [RECORD_NAME, PRIOR_NAME, FAMILIARITY_NAME], commit_of(model.config) if is_its_own else None
+    )
 
 
 def apply_calibration(model: nn.Module, name_or_path: str | Path | None = None, *, method: str = "auto") -> Any:
@@ -86,8 +88,10 @@ def apply_calibration(model: nn.Module, name_or_path: str | Path | None = None, 
     inner = base_model(model)
     name = str(name_or_path or inner.name_or_path)
     record, held = Record.load(record_folder(name, inner)), folded_repair(model)
-    if "choices" in record.task and not record.calibration.folded:
-        raise InputError(f"The repair of {name} is for the choices of questions, not for tokens. Use hf-calib predict.")
+    if record.task.keys() & {"choices", "prompt"} and not record.calibration.folded:
+        raise InputError(
+            f"The repair of {name} is for the choices of questions or for labels, not for tokens. Use hf-calib predict."
+        )
     if record.calibration.folded and held is None and record.calibration.repair != Repair():
         raise InputError(
             f"{name} describes weights that hold their repair, and this model's do not. Load it from there."

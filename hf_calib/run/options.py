@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from hf_calib.calibration.request import NEEDS_MIN_QUALITY, Request
+from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
 from hf_calib.io.flags import option
 from hf_calib.io.formats import FileFormat
@@ -29,6 +29,7 @@ class RecipeOptions(Request, FileFormat):
     # earlier. Such a run goes on with the model, the augmentation and the optimiser that it began with.
     given = frozenset[str]()
     resumes_older_run = False
+    resumes_run_before_version_4 = False  # Likewise for 0.3, whose splits and new heads were others.
 
     model_name_or_path: str | None = option(None, "A model on the Hub, or a folder that holds one.")
     dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
@@ -37,7 +38,6 @@ class RecipeOptions(Request, FileFormat):
     train_file: str | None = option(None, "The training data.")
     validation_file: str | None = option(None, "The validation data; by default a part of any training data.")
     test_file: str | None = option(None, "The test data.")
-    group_column: str | None = option(None, "Rows that agree in this column, such as a customer's, stay in one split.")
     max_train_samples: int | None = option(None, "Use only the first N training rows.")
     max_eval_samples: int | None = option(None, "Use only the first N validation rows.")
     max_predict_samples: int | None = option(None, "Use only the first N test rows.")
@@ -88,13 +88,13 @@ class TokenOptions(RecipeOptions):
             num_beams: int = option(4, "The beam size.")
     """
 
-    main_flags: ClassVar[tuple[str, ...]] = ("use_lora", "min_quality")
+    main_flags: ClassVar[tuple[str, ...]] = ("use_lora", "grader", "min_quality")
 
     def check_against(self, args: Any) -> None:
-        if self.repair in ("platt", "vector") or self.coverage is not None:
-            raise InputError("--coverage, and the repairs platt and vector, are for classifiers. Leave them out.")
-        if self.max_error is not None and (self.min_quality is None or not self.extra_metrics):
-            raise InputError(f"{NEEDS_MIN_QUALITY} So it is for translate, summarize and transcribe.")
+        if self.repair in ("platt", "vector", "matrix") or self.coverage is not None:
+            raise InputError(
+                "--coverage, and the repairs platt, vector and matrix, are for classifiers. Leave them out."
+            )
         if self.fold_calibration and getattr(self, "desmooth", False):
             raise InputError("--desmooth on top of --fold_calibration would correct twice. Keep one of the two.")
 

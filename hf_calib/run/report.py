@@ -8,6 +8,7 @@ from hf_calib.io.folder import REPORT_NAME, RESULTS_NAME, RunFolder
 from hf_calib.metrics.table import metric_title
 from hf_calib.reporting import findings, page, tables
 from hf_calib.reporting.analysis import Analysis
+from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, levels_table, status
 from hf_calib.reporting.findings import in_paragraphs
 from hf_calib.reporting.page import Finding, Section
 from hf_calib.reporting.results import PREFIXES, Results
@@ -15,18 +16,43 @@ from hf_calib.reporting.suspects import Pictures
 from hf_calib.run.task import Task
 
 
+def _has_own_answers(analysis: Analysis) -> bool:
+    """Whether its answers are other than its targets, as a sentence is other than its tokens."""
+    return analysis.predictions.is_grouped and bool(analysis.judged)
+
+
+def status_of(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> Finding:
+    learning = task.learning(analysis)
+    return status(analysis, learning, findings.next_step(analysis, learning.has_learned, task.can_fold, flags).command)
+
+
 def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> list[Finding]:
     """`flags` are those that a next command on the same file needs too."""
     learning, phrase = task.learning(analysis), partial(task.in_plain_words, analysis.predictions)
+    of_targets = f"its probabilities for single {task.unit}" if analysis.predictions.is_grouped else "its confidence"
     listed = [
+        *(
+            answer_findings(analysis.judged, task.noun, analysis.calibration.grader, False)
+            if _has_own_answers(analysis)
+            else ()
+        ),
         Finding("Did it learn?", findings.learning_in_words(learning, analysis)),
-        Finding("Can its confidence be trusted?", findings.trust(analysis, learning.has_learned, phrase)),
+        Finding(f"Can {of_targets} be trusted?", findings.trust(analysis, learning.has_learned, phrase)),
         Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
         *task.findings(analysis),
         *findings.decisions(analysis, learning.has_learned),
         findings.next_step(analysis, learning.has_learned, task.can_fold, flags),
     ]
     return [finding for finding in listed if finding.answer]
+
+
+def _opening(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> list[str]:
+    levels = (
+        [f"{tables.text_table(levels_table(analysis.levels, analysis.abstention))}\n{LEVELS_NOTE}"]
+        if analysis.levels
+        else []
+    )
+    return [in_paragraphs([status_of(task, analysis, flags)]), *levels]
 
 
 def report_page(
@@ -39,16 +65,27 @@ def report_page(
     quotes_rows: bool = True,
 ) -> str:
     """`added` has a recipe's own sections, as HTML. Without `quotes_rows`, the page holds none of the user's texts."""
-    side_by_side = tables.side_by_side(analysis, task.headline)
+    side_by_side, own = tables.side_by_side(analysis, task.headline), task.sections(analysis)
     sections = [
+        answers_section(analysis.judged if _has_own_answers(analysis) else {}, task.noun),
+        *(section for section in own if section.texts),
         Section("Side by side", analysis.results.training, table=side_by_side, explains_rows=True),
-        *page.calibration_sections(analysis),
-        *task.sections(analysis),
+        *page.calibration_sections(analysis, f"{task.unit.capitalize()}: " * analysis.predictions.is_grouped),
+        *(section for section in own if not section.texts),
         page.suspects_section(analysis.suspects or [], pictures),
         *page.closing_sections(analysis),
     ]
     shown = [section for section in sections if quotes_rows or not section.quotes_rows]
-    return page.render(title, all_findings(task, analysis, flags), shown, analysis.notes, added)
+    levels = Section("How much needs no person?", LEVELS_NOTE, table=levels_table(analysis.levels, analysis.abstention))
+    return page.render(
+        title,
+        all_findings(task, analysis, flags),
+        shown,
+        analysis.notes,
+        added,
+        status_of(task, analysis, flags),
+        levels,
+    )
 
 
 def _side_by_side(task: Task, analysis: Analysis) -> str:
@@ -63,7 +100,18 @@ def report_text(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> st
     slices = tables.slice_tables(analysis).values() if analysis.slices else ()
     shown = map(tables.text_table, [*slices, tables.metrics_table(analysis), *task.terminal_tables(analysis)])
     answers = in_paragraphs(all_findings(task, analysis, flags))
-    return "\n\n".join(filter(None, [answers, tables.bullets(analysis.notes), _side_by_side(task, analysis), *shown]))
+    return "\n\n".join(
+        filter(
+            None,
+            [
+                *_opening(task, analysis, flags),
+                answers,
+                tables.bullets(analysis.notes),
+                _side_by_side(task, analysis),
+                *shown,
+            ],
+        )
+    )
 
 
 def run_summary(task: Task, results: Results, analysis: Analysis | None) -> str:
@@ -83,4 +131,6 @@ def run_summary(task: Task, results: Results, analysis: Analysis | None) -> str:
         "\n".join([_side_by_side(task, analysis), *signatures]),
         in_paragraphs(all_findings(task, analysis)),
     )
-    return "\n" + "\n\n".join(filter(None, [table, saved, tables.bullets(analysis.notes), answers]))
+    return "\n" + "\n\n".join(
+        filter(None, [*_opening(task, analysis), table, saved, tables.bullets(analysis.notes), answers])
+    )

@@ -1,14 +1,13 @@
 """A finished run's model, loaded as what it was saved as. It is a `Scorer`."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import transformers
-from accelerate.utils import send_to_device
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoTokenizer, GenerationConfig
 
@@ -21,7 +20,6 @@ from hf_calib.io.atomic import read_json
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.scores import Scores, score
 from hf_calib.modeling import generation
-from hf_calib.modeling.behaviour import without_labels
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.folding import with_fold_of
 from hf_calib.reporting.results import Results
@@ -35,13 +33,13 @@ _ADAPTER_CLASSES = {
 }
 
 
-def open_run(name: str | Path) -> Results:
+def open_run(name: str | Path, revision: str | None = None) -> Results:
     """The quick part: find the run, and read its record and results."""
-    folder = local_folder(name)
+    folder = local_folder(name, revision=revision)
     if Record.find(folder) is None:
         raise InputError(
-            f"{name} has no calibration.json, so it is no finished run. To calibrate a model from elsewhere, give "
-            "it to a recipe as --model_name_or_path, with --do_train false and --validation_file."
+            f"{name} has no calibration.json, so it is no finished run. To calibrate a model from elsewhere, run: "
+            f"hf-calib calibrate {name} --validation_file FILE --output_dir FOLDER"
         )
     return Results.load(folder, splits=("validation", "reserved"))
 
@@ -58,11 +56,11 @@ class SavedModel:
     train_dataset: Any = None
 
     @classmethod
-    def load(cls, folder: Path) -> "SavedModel":
+    def load(cls, folder: Path, device: Any = None, dtype: Any = None) -> "SavedModel":
         record = Record.load(folder)
         is_adapter = (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists()
         try:
-            model = _adapted(folder, record) if is_adapter else load_saved_weights(folder)
+            model = _adapted(folder, record, dtype) if is_adapter else load_saved_weights(folder, dtype)
             processor = _processor(folder, model)
         except SafetensorError as error:
             weights = ", ".join(path.name for path in folder.glob("*.safetensors"))
@@ -72,15 +70,11 @@ class SavedModel:
         except (OSError, ValueError, AttributeError, TypeError) as error:
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             raise InputError(f"Cannot load the model in {folder} with stock Transformers: {reason}") from None
-        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return cls(with_fold_of(model, record), model.to(device).eval(), processor)
 
     def batch(self, rows: Sequence[Any]) -> dict[str, Any]:
-        """Without labels, on the model's device and in its precision."""
-        batch = send_to_device(without_labels(self.collator(list(rows))), self.model.device)
-        return {
-            name: value.to(self.model.dtype) if value.is_floating_point() else value for name, value in batch.items()
-        }
+        return generation.on_device_of(self.model, self.collator(list(rows)))
 
     def map_batches(
         self, compute: Callable[[list[Any]], Iterable[Any]], rows: Sequence[Any], lengths: Sequence[int]
@@ -99,30 +93,16 @@ class SavedModel:
             self.map_batches(logits, dataset, [len(row.get("input_ids", ())) for row in dataset]), None, {}
         )
 
-    @torch.no_grad()
-    def score_rows(
-        self,
-        dataset: Any,
-        metric_key_prefix: str = "test",
-        *,
-        repair: Repair | None = None,
-        generate: bool | None = None,
-        collator: Any = None,
-        **generation_options: Any,
-    ) -> ScoredRows:
-        """It generates for all rows as one batch. It scores a row at a time, so that only its logits are in memory."""
-        with fast_cpu_kernels(self.model):
-            if generate:
-                pad = generation.padding_token(self.processing_class, self.model)
-                options = generation_options | {"pad_token_id": pad}
-                return ScoredRows(
-                    {}, generation.generate(self.model, self.batch(dataset), options, pad).cpu().numpy(), []
-                )
-            batches = ((collator or self.collator)([dataset[row]]) for row in range(len(dataset)))
-            return ScoredRows({}, None, [self._scores(batch, repair or Repair()) for batch in batches])
+    def score_rows(self, dataset: Any, metric_key_prefix: str = "test", *, repair: Repair | None = None) -> ScoredRows:
+        """A row at a time, so that only its logits are in memory."""
+
+        def scores(rows: list[Any]) -> list[Scores]:
+            return [self._scores(self.collator([row]), repair or Repair()) for row in rows]
+
+        return ScoredRows({}, None, self.map_batches(scores, dataset, [0] * len(dataset)))
 
     def _scores(self, batch: Mapping[str, Any], repair: Repair) -> Scores:
-        inputs = replace(self, collator=lambda rows: rows[0]).batch([batch])
+        inputs = generation.on_device_of(self.model, batch)
         logits, labels = self.model(**inputs).logits[0], batch["labels"][0].to(self.model.device)
         if not is_seq2seq(self.model):
             logits, labels = logits[:-1], labels[1:]
@@ -130,9 +110,9 @@ class SavedModel:
         return score(repair.apply_to_tensor(logits[is_target].float()), labels[is_target])
 
 
-def load_saved_weights(folder: Path) -> Any:
+def load_saved_weights(folder: Path, dtype: Any = None) -> Any:
     architecture = (AutoConfig.from_pretrained(folder).architectures or ["AutoModel"])[0]
-    return getattr(transformers, architecture).from_pretrained(folder, dtype="auto")
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype or "auto")
 
 
 def _processor(folder: Path, model: Any) -> Any:
@@ -143,7 +123,7 @@ def _processor(folder: Path, model: Any) -> Any:
     return AutoImageProcessor.from_pretrained(folder) if (folder / "preprocessor_config.json").is_file() else None
 
 
-def _adapted(folder: Path, record: Record) -> Any:
+def _adapted(folder: Path, record: Record, dtype: Any) -> Any:
     with needs_extra("lora", f"The adapter in {folder}"):
         import peft
     settings = read_json(folder / "adapter_config.json")
@@ -158,7 +138,7 @@ def _adapted(folder: Path, record: Record) -> Any:
         head = {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
         head |= record.task.get("config", {})
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
-    model = loader.from_pretrained(str(folder), dtype=torch.float32, **head)
+    model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
     if "generation" in record.task:
         model.generation_config = GenerationConfig.from_dict(record.task["generation"])
         base_model(model).generation_config = model.generation_config

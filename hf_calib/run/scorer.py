@@ -53,11 +53,8 @@ class Scorer(Protocol):
         metric_key_prefix: str = "test",
         *,
         repair: Repair | None = None,
-        generate: bool | None = None,
-        collator: Any = None,
-        **generation_options: Any,
     ) -> ScoredRows:
-        """For a model of tokens: a few scores for each target, and what it generates."""
+        """For a model of tokens: a few scores for each target."""
 
     def map_batches(
         self, compute: Callable[[list[Any]], Iterable[Any]], rows: Sequence[Any], lengths: Sequence[int]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 from datasets import Dataset
+from scipy.cluster.hierarchy import DisjointSet
 
 from hf_calib.calibration.sets import check_enough_rows
 from hf_calib.errors import InputError
@@ -23,9 +24,9 @@ from hf_calib.io.files import (
 )
 from hf_calib.io.labels import class_key
 from hf_calib.metrics.leakage import repeated_rows, row_key
-from hf_calib.run.fitting import halves
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.sharing import made_once
+from hf_calib.run.views import halves
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,8 @@ Splits = dict[str, Dataset]
 SAMPLE_NAME = "the bundled English-German sample (model-written)"
 SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
+_FOR_A_PROMISE, _MOST_HELD_OUT_SHARE = 300, 0.3  # From fewer rows, an error of 5% can seldom be promised.
+_INPUT_COLUMNS = ("image", "audio", "source", "prompt", "text")
 _SAMPLE_SPLIT_SHARE = 0.25
 
 
@@ -113,10 +116,24 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
         raise InputError("There is no training data. Give --train_file, or --do_train false to only measure.")
     groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
     if args.do_train and args.do_eval and "validation" not in splits:
-        splits = splits | _hold_out(splits["train"], groups["train"], keep_order)
+        splits = splits | _hold_out(splits["train"], groups["train"], keep_order, options.resumes_run_before_version_4)
         groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
     if args.do_train and options.group_column:
         splits = _without_measured_groups(splits, groups, options.group_column)
+    arranged = _used_rows(splits, options, args)
+    if not args.do_train and not arranged.keys() - {"train"}:
+        raise InputError("There is nothing to do. Give --validation_file or --test_file to measure, or train.")
+    if options.wants_guarantee and len(arranged.get("validation", ())) < 2:
+        raise InputError("A promise is set on validation data. Give --validation_file.")
+    if options.coverage is not None:
+        check_enough_rows(len(arranged["validation"]), options.coverage)
+    if options.wants_guarantee and options.resumes_run_before_version_4:  # It has seen only the first half.
+        parts = map(arranged["validation"].select, halves(len(arranged["validation"])))
+        arranged |= dict(zip(("validation", "reserved"), parts, strict=True))
+    return arranged
+
+
+def _used_rows(splits: Splits, options: RecipeOptions, args: Any) -> Splits:
     limits = {
         "train": options.max_train_samples,
         "validation": options.max_eval_samples,
@@ -127,29 +144,10 @@ def arrange(splits: Splits, options: RecipeOptions, args: Any, keep_order: bool 
         "validation": args.do_eval or args.eval_strategy != "no",
         "test": args.do_predict,
     }
-    arranged = {
+    return {
         name: splits[name].select(range(min(len(splits[name]), limits[name] or len(splits[name]))))
         for name in SPLIT_NAMES
         if name in splits and used[name]
-    }
-    if not args.do_train and not arranged.keys() - {"train"}:
-        raise InputError("There is nothing to do. Give --validation_file or --test_file to measure, or train.")
-    if options.wants_guarantee:
-        arranged = _with_reserved_rows(arranged, options)
-    return arranged
-
-
-def _with_reserved_rows(splits: Splits, options: RecipeOptions) -> Splits:
-    """A guarantee needs rows that play no part in steering ε, picking the checkpoint or fitting the repair."""
-    if len(splits.get("validation", ())) < 2:
-        raise InputError("A guarantee is set on validation data. Give --validation_file.")
-    fitting, reserved = halves(len(splits["validation"]))
-    if options.coverage is not None:
-        check_enough_rows(len(reserved), options.coverage)
-    logger.info(f"{len(reserved):,} of the validation rows are kept apart, to set the guarantees on.")
-    return splits | {
-        "validation": splits["validation"].select(fitting),
-        "reserved": splits["validation"].select(reserved),
     }
 
 
@@ -174,9 +172,34 @@ def _without_measured_groups(splits: Splits, groups: Mapping[str, Any], column: 
     return splits | {"train": splits["train"].select(kept)}
 
 
-def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool) -> Splits:
-    size = min(_MOST_HELD_OUT, max(1, round(_HELD_OUT_SHARE * len(rows))))
-    unit = np.arange(len(rows)) if groups is None else np.unique(groups, return_inverse=True)[1]
+def _input_keys(rows: Dataset, column: str, least_words: int = 0) -> Iterator[bytes | None]:
+    """Equal for equal inputs. Short lines, such as headings, repeat innocently, and get None."""
+    columns = [name for name in (column, "pair") if name in rows.column_names]
+    for batch in rows.select_columns(columns).with_format("arrow").iter(10_000):
+        for cell, *more in zip(*(batch[name].to_pylist() for name in columns), strict=True):
+            if isinstance(cell, dict):
+                cell = cell["bytes"] or (
+                    Path(cell["path"]).read_bytes() if Path(cell["path"]).is_file() else cell["path"]
+                )
+            yield None if least_words and len(cell.split()) < least_words else row_key(cell, *more)
+
+
+def _units(rows: Dataset, groups: list[str] | None, joins_equal_inputs: bool) -> np.ndarray:
+    """A number for each row, shared by rows that must stay together, and counted in order of their first row."""
+    column = next((name for name in _INPUT_COLUMNS if name in rows.column_names and joins_equal_inputs), None)
+    together = DisjointSet(range(len(rows)))
+    for keys in filter(None, [groups, column and list(_input_keys(rows, column))]):
+        firsts: dict[Any, int] = {}
+        for row, key in enumerate(keys):
+            together.merge(firsts.setdefault(key, row), row)
+    numbers: dict[int, int] = {}
+    return np.array([numbers.setdefault(together[row], len(numbers)) for row in range(len(rows))])
+
+
+def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool, as_before_version_4: bool) -> Splits:
+    size, is_plain = _HELD_OUT_SHARE * len(rows), keep_order or as_before_version_4
+    size = size if is_plain else max(size, min(_FOR_A_PROMISE, _MOST_HELD_OUT_SHARE * len(rows)))
+    size, unit = min(_MOST_HELD_OUT, max(1, round(size))), _units(rows, groups, not is_plain)
     if unit.max() < 1:
         raise InputError("One training row or group is too few to hold out a validation split. Give --validation_file.")
     # Not the run's seed: runs that are compared must be validated on the same rows.
@@ -187,25 +210,31 @@ def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool) -> Spli
     return {"train": rows.select(np.flatnonzero(~is_held)), "validation": rows.select(np.flatnonzero(is_held))}
 
 
-def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> dict[str, int]:
-    """Count the measured rows whose input is also trained on. Short lines, such as headings, repeat innocently."""
-
-    def keys(rows: Dataset) -> Iterator[bytes | None]:
-        for batch in rows.select_columns(column).with_format("arrow").iter(10_000):
-            for cell in batch[column].to_pylist():
-                cell = cell["bytes"] or Path(cell["path"]).read_bytes() if isinstance(cell, dict) else cell
-                yield None if least_words and len(cell.split()) < least_words else row_key(cell)
-
-    counts = {}
-    for name in (name for name in ("validation", "test") if name in splits and "train" in splits):
-        repeated = repeated_rows(filter(None, keys(splits["train"])), list(keys(splits[name])))
-        counts[f"{name}_rows_also_in_train"] = len(repeated)
+def warn_of_overlap(
+    splits: Splits, column: str, what: str, least_words: int = 0
+) -> tuple[dict[str, int], dict[int, str]]:
+    """Count the measured rows whose input is also trained on; and say of each such validation row where it recurs."""
+    counts: dict[str, int] = {}
+    repeats: dict[int, str] = {}
+    for name in (name for name in ("validation", "test") if name in splits):
+        keys = list(_input_keys(splits[name], column, least_words))
+        repeated = (
+            repeated_rows(filter(None, _input_keys(splits["train"], column, least_words)), keys)
+            if "train" in splits
+            else []
+        )
+        counts |= {f"{name}_rows_also_in_train": len(repeated)} if "train" in splits else {}
+        if name == "validation":
+            firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
+            repeats = {row: "an earlier row" for row, key in enumerate(keys) if key and firsts[key] < row}
+            repeats |= dict.fromkeys(repeated, "training")
         if repeated:
+            effect = "They support no promise." if name == "validation" else "Such rows flatter the figures."
             logger.warning(
                 f"Leakage: {len(repeated):,} of the {len(splits[name]):,} {name} rows have {what} that also occurs in "
-                f"training, the first of them row {repeated[0] + 1:,}. Such rows flatter the figures."
+                f"training, the first of them row {repeated[0] + 1:,}. {effect}"
             )
-    return counts
+    return counts, repeats
 
 
 def with_labels(rows: Dataset, name: str) -> Dataset | None:

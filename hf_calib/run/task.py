@@ -14,25 +14,31 @@ import pyarrow as pa
 
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.request import NEEDS_MIN_QUALITY, Request
+from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
-from hf_calib.io.columns import TEXT_NAMES, candidates, cell_named, joined, names_for
+from hf_calib.io.columns import LABEL_NAMES, TEXT_NAMES, candidates, cell_named, joined, names_for
 from hf_calib.io.formats import FileFormat
+from hf_calib.io.labels import class_key
 from hf_calib.io.unlabelled import Inputs, open_inputs
+from hf_calib.metrics.answers import Answers
+from hf_calib.metrics.graders import Grader
 from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import OTHER_CLASS, REASON, Predictions
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.findings import Learning, learning_by_accuracy
 from hf_calib.reporting.page import Finding, Section, mistakes_section
 from hf_calib.reporting.tables import Table, mistakes_table
 from hf_calib.run.model_info import ModelInfo
+from hf_calib.run.reasons import UNFAMILIAR, input_fault
 from hf_calib.run.scorer import Scorer, TrainingData
+from hf_calib.run.views import repaired
 
 if TYPE_CHECKING:
     from hf_calib.run.saved import SavedModel
 
 TASKS: dict[str, type["Task"]] = {}
 Answer = dict[str, Any]
+ANSWERS = "answers"
 _USUAL_LENGTH = 512
 
 
@@ -114,6 +120,9 @@ class Task:
     keeps_logits: ClassVar[bool] = True  # So that a repair can be fitted and applied without the model.
     several_labels: ClassVar[bool] = False
     role: ClassVar[str] = "text"  # What the input's column holds.
+    noun: ClassVar[str] = "answers"  # What `p_correct` and a promise are of.
+    levels: ClassVar[tuple[str, ...]] = (ANSWERS,)  # Those, and any parts or wholes that get a `p_correct` too.
+    recipe: ClassVar[str] = ""  # The one that `hf-calib calibrate` runs.
     unit: ClassVar[str] = "examples"  # What its accuracy counts.
     headline: ClassVar[tuple[str, ...]] = ("accuracy", "confidence", "ece", "nll", "macro_f1")
     stored_metrics: ClassVar[tuple[str, ...]] = ()  # In `all_results.json`, beside those of every task.
@@ -184,6 +193,9 @@ model = $model_class.from_pretrained($location)"""
     def check_early(self, request: Request) -> None:
         """Refuse, before training, what no predictions of this task would allow."""
 
+    def check_splits(self, request: Request, splits: Mapping[str, Split]) -> None:
+        """The same, once the data is known."""
+
     def check(self, request: Request, predictions: Predictions) -> None:
         """Refuse what cannot be fitted to these."""
         self.check_early(request)
@@ -191,28 +203,90 @@ model = $model_class.from_pretrained($location)"""
             raise InputError("A threshold needs the probabilities of exactly two classes.")
         if request.coverage is not None and (predictions.probs is None or predictions.is_grouped):
             raise InputError("--coverage needs the probability of every class of a classifier. Here, use --max_error.")
-        if request.max_error is not None and (predictions.sentences is None) != (request.min_quality is None):
-            raise InputError(NEEDS_MIN_QUALITY)
+        if request.names_grader and predictions.sentences is None:
+            raise InputError(
+                "--grader, --min_quality and --correct_column are for generated text, and there is none here."
+            )
+
+    def is_harmed_by(self, repair: Repair, validation: Predictions) -> bool:
+        """Whether a repair that suits its targets makes its answers worse."""
+        return False
 
     def repair_method(self, asked: str) -> str:
         return asked
 
     def fit_decisions(
-        self, calibration: Calibration, request: Request, validation: Predictions, reserved: Predictions | None
+        self, calibration: Calibration, request: Request, validation: Predictions, unseen: Predictions | None
     ) -> Calibration:
-        """With the thresholds that the task's decisions need, under the calibration's repair."""
+        """With the thresholds that its decisions need. A promised one is set on the `unseen` rows."""
         return calibration
 
     def decide(self, predictions: Predictions, calibration: Calibration) -> np.ndarray | None:
         """The class that the thresholds give each target. None where the likeliest class is the answer."""
         return None
 
-    def risks(
-        self, repaired: Predictions, threshold: float | None, min_quality: float | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each example that could be accepted or not: its confidence, and whether it is wrong."""
-        decided, confidence = repaired.answers(threshold)
-        return confidence, decided != repaired.labels
+    def grader(self, request: Request, stored: Calibration, predictions: Predictions) -> Grader | None:
+        """What counts as right, where that is open."""
+        return None
+
+    def graded(self, predictions: Predictions, grader: Grader | None) -> Predictions:
+        return predictions
+
+    def answers(self, predictions: Predictions, calibration: Calibration, level: str = ANSWERS) -> Answers | None:
+        """What people would act on, under the calibration, and whether each is right. None where that is unknown."""
+        if predictions.is_grouped:
+            return None
+        decided, confidence = repaired(predictions, calibration).answers(calibration.repaired_threshold)
+        is_right = decided == predictions.labels
+        if OTHER_CLASS in predictions.texts:
+            is_right &= np.array(predictions.texts[OTHER_CLASS]) == ""
+        return Answers.of(confidence, is_right)
+
+    def judged_answers(
+        self, predictions: Predictions, calibration: Calibration, level: str = ANSWERS
+    ) -> Answers | None:
+        """With the rows' reasons for refusal."""
+        answers = self.answers(predictions, calibration, level)
+        if answers is None or REASON not in predictions.texts:
+            return answers
+        reasons = np.array(predictions.texts[REASON], object)[answers.example]
+        return replace(
+            answers, refused=reasons != "", broken=(reasons != "") & (reasons != UNFAMILIAR) & (not self.keeps_logits)
+        )
+
+    def input_faults(self, scorer: Scorer, split: Split) -> list[str] | None:
+        """For each row of a classifier's split, as `input_fault` would say when predicting."""
+        texts, tokenizer = split.texts.get("input"), scorer.processing_class
+        if (
+            self.role != "text"
+            or not texts
+            or not hasattr(tokenizer, "all_special_ids")
+            or not hasattr(split.rows, "__len__")
+        ):
+            return None
+        if len(texts) != len(split.rows) or "input_ids" not in split.rows[0]:
+            return None
+        limit = self.length_limit(scorer)
+        rows = (
+            [token for token in np.asarray(row["input_ids"]).tolist() if token != tokenizer.pad_token_id]
+            for row in split.rows
+        )
+        return [
+            input_fault(tokenizer, tokens, text, len(tokens) >= limit and self.tokenised(scorer, text).was_cut)
+            for tokens, text in zip(rows, texts, strict=True)
+        ]
+
+    def watches_inputs(self, splits: Mapping[str, Split]) -> bool:
+        """Whether each row goes through the model once, so that its features can tell if it is unfamiliar."""
+        return True
+
+    def continues(self, earlier: "Task") -> bool:
+        """Whether what was fitted for the model's `earlier` task holds for this one."""
+        return earlier.kind == self.kind
+
+    def recipe_flags(self) -> dict[str, Any]:
+        """For `recipe` to read fresh rows as this task's were read."""
+        return {}
 
     # The report.
 
@@ -242,6 +316,10 @@ model = $model_class.from_pretrained($location)"""
     def card_notes(self, calibration: Calibration) -> list[str]:
         """Paragraphs of Markdown on how to act on the model's outputs."""
         return []
+
+    def accepting_code(self, calibration: Calibration) -> str:
+        """Code that follows `usage`, and gives `accepted` with stock Transformers. Empty where that takes more."""
+        return ""
 
     # Exporting.
 
@@ -280,10 +358,14 @@ model = $model_class.from_pretrained($location)"""
         """`columns` are those that the user names, in place of the ones that the model was trained on."""
         first, *more = columns or ["", *(self.joined_columns or ())]
         inputs = open_inputs(path, names_for(first, self.usual_columns()), bool(first), self.role, form)
+        return self.with_further_columns(inputs, more)
+
+    def with_further_columns(self, inputs: Inputs, more: Sequence[str]) -> Inputs:
         for name in [*more, *filter(None, [self.pair_column])]:
             if not candidates(inputs.table.header, [name]):
                 raise InputError(
-                    f"{path} has no column {name!r}, which the model reads too. Add it, or name the columns with "
+                    f"{inputs.table.path} has no column {name!r}, which the model reads too. Add it, "
+                    "or name the columns with "
                     "--text_column and --text_pair_column."
                 )
         return replace(inputs, joined=tuple(more))
@@ -327,8 +409,35 @@ model = $model_class.from_pretrained($location)"""
         )
 
     def answer(self, scorer: Scorer, given: Input, output: Any, calibration: Calibration) -> Answer:
-        """A row's new cells: its `prediction` and `confidence`, and any of the task's own; or else a `reason`."""
+        """A row's new cells: its `prediction` and `confidence`, any of the task's own, and any `reason` to refuse it.
+
+        Where `p_correct` rests on more than the confidence, it gives that too.
+        """
         return output
+
+    def input_fault(self, scorer: Scorer, given: Input) -> str:
+        """Why no answer to this input may be accepted, if there is a reason."""
+        if not isinstance(given.row, Mapping) or "input_ids" not in given.row:
+            return ""
+        return input_fault(scorer.processing_class, given.row["input_ids"], given.value, given.was_cut, self.prefix)
+
+    def parts(self, answer: Answer) -> list[Answer]:
+        """What is accepted or not, each by itself."""
+        return [answer]
+
+    def truth_columns(self) -> list[str]:
+        """The names that the column of right answers may have."""
+        return list(LABEL_NAMES)
+
+    def truth_in(self, cell: Any) -> Any:
+        """The right answer, where the input's own cell holds it."""
+        return None
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        """For `check`: whether each of each answer's `parts` is right."""
+        return [
+            [class_key(answer["prediction"]) == class_key(truth)] for answer, truth in zip(answers, truths, strict=True)
+        ]
 
     def answer_columns(self, scorer: Scorer) -> dict[str, pa.DataType]:
         """The type of each cell of an answer that is not the usual one."""

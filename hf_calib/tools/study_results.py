@@ -16,7 +16,7 @@ from hf_calib.metrics.seeds import difference_over_seeds, mean_over_seeds
 from hf_calib.metrics.table import better
 from hf_calib.reporting.results import Results
 from hf_calib.reporting.tables import bullets, text_table
-from hf_calib.run.fitting import repaired
+from hf_calib.run.views import repaired
 from hf_calib.tasks import task_of_results
 from hf_calib.tools import study_page as shown
 from hf_calib.tools.study_curve import curve_picture

@@ -39,7 +39,7 @@ def fitted(over_targets: Pass, task: Task, method: str | None, earlier: Calibrat
         if method is None:
             return earlier.with_temperature(fit_temperature(predictions.log_probs(), predictions.labels))
         return ranks.from_main(lambda: fit_repair(task, predictions, method, earlier))
-    if method in ("platt", "vector"):
+    if method in ("platt", "vector", "matrix"):
         raise InputError(f"The repair {method!r} is for classes, not tokens. Use auto.")
     temperature, targets = _token_temperature(over_targets)
     if method is None:

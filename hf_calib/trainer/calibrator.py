@@ -111,7 +111,7 @@ class CalibratingTrainer(TrainerParts):
         Args:
             eval_dataset: By default the trainer's own.
             method: "auto" scores each repair, and none, on rows that it was not fitted on. Or a repair's name:
-                "none", "temperature", "platt", "vector" or "top_label".
+                "none", "temperature", "platt", "vector", "matrix" or "top_label".
             fold: Also write it into the weights in memory, so that what is saved next is calibrated as it is.
 
         Example:

@@ -76,6 +76,7 @@ def _arguments(
     settings = _for_choosing_checkpoints(options, given) | given
     resumed = _record_to_resume(defaults(options) | settings)
     options.resumes_older_run = resumed is not None and resumed.is_of_older_run
+    options.resumes_run_before_version_4 = resumed is not None and resumed.began_before_version_4
     # A checkpoint on the Hub would be of other weights than the folded ones that follow it there.
     usual = defaults(options) | ({"hub_strategy": "end"} if options.fold_calibration else {})
     if not usual.get("do_train", True):
@@ -91,7 +92,7 @@ def _arguments(
 
 
 def _check_stages(options: RecipeOptions, args: Any) -> None:
-    fits = options.wants_guarantee or options.repair not in ("auto", "none")
+    fits = options.wants_guarantee or options.out_of_scope_file or options.repair not in ("auto", "none")
     if (fits or (options.fold_calibration and args.do_train)) and not options.has_validation(args):
         raise InputError("A repair or a guarantee is fitted on validation data. Give some, and leave --do_eval on.")
     if not args.do_train and (args.resume_from_checkpoint or "false").lower() != "false":

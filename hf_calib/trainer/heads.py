@@ -5,7 +5,8 @@ Until then the model is far too unsure. So the head starts as a linear probe, or
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
@@ -13,11 +14,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.metrics.logistic import Logistic
 from hf_calib.modeling.behaviour import without_labels
 from hf_calib.modeling.features import Features
 from hf_calib.run import ranks
-from hf_calib.run.task import Split
+from hf_calib.run.task import Split, Task
 from hf_calib.tasks.classes.baselines import MOST_BASELINE_CLASSES, MOST_ROWS
 from hf_calib.tasks.classes.model import has_new_head
 from hf_calib.tasks.classes.task import Classes
@@ -30,6 +32,7 @@ from hf_calib.trainer.training_data import TrainerData
 logger = logging.getLogger(__name__)
 
 _HEAD_RATE = 1e-3
+_FEWEST_STEPS, _MOST_EPOCHS, _FEWEST_TO_STEER = 80, 10, 600
 _PROBED_RATE = 1e-4  # On a frozen backbone, a probe has little left to learn.
 
 
@@ -50,10 +53,12 @@ def prepared_head(
     with trainer.reusing_counts(), ExitStack() as stack:
         probe = None
         if can_run and (probes or options.freeze_backbone):
-            features, probe = _read_with_backbone(run, trainer, task, splits)
+            features, probe, start_logits = _read_with_backbone(run, trainer, task, splits)
             stack.enter_context(features.replayed() if features.kept else nullcontext())
         if probes and probe is not None:
             _start_from_probe(options, trainer, features.layer, probe)
+            if "validation" in splits and not options.freeze_backbone and trainer.args.world_size == 1:
+                run.after_training = _fallback_to_the_start(run, trainer, task, splits["validation"], start_logits)
         elif not options.freeze_backbone:
             give_new_head_its_rate(run, trainer)
         yield
@@ -68,9 +73,10 @@ def _should_probe(options: Any, trainer: CalibTrainer) -> bool:
     is_new = has_new_head(trainer.model) and not (options.resumes_older_run or options.use_lora)
     if not (is_new and options.linear_probe) or args.head_temperature:  # Under a head temperature the head is rebuilt.
         return False
-    # A probe leans on small differences between features. Dropout drowns those, and a high rate soon moves them.
-    is_asked = "linear_probe" in options.given
-    return is_asked or options.freeze_backbone or (args.learning_rate < _HEAD_RATE and not _dropouts(trainer.model))
+    if options.resumes_run_before_version_4 and _dropouts(trainer.model):
+        return options.freeze_backbone
+    # A probe leans on small differences between features, which a high rate soon moves.
+    return "linear_probe" in options.given or options.freeze_backbone or args.learning_rate < _HEAD_RATE
 
 
 def give_new_head_its_rate(run: Run, trainer: CalibTrainer) -> None:
@@ -86,8 +92,8 @@ def give_new_head_its_rate(run: Run, trainer: CalibTrainer) -> None:
 
 def _read_with_backbone(
     run: Run, trainer: CalibTrainer, task: Classes | Labels, splits: Mapping[str, Split]
-) -> tuple[Features, Logistic | None]:
-    """And logistic regression on the features, unless the classes are too many."""
+) -> tuple[Features, Logistic | None, Any]:
+    """And logistic regression on the features, unless the classes are too many, with its validation logits."""
     options: Any = run.options
     preflight.check_training(trainer)
     trainer.get_train_dataloader()  # Bad settings are refused in here, which is better before the long pass.
@@ -97,7 +103,7 @@ def _read_with_backbone(
     inputs = without_labels(trainer._on_device(data.sources["train"].first_batch()))
     features = Features(trainer.model, inputs, keeps=options.freeze_backbone)
     if features.layer is None:
-        return features, None
+        return features, None, None
 
     def of_batch(batch: dict[str, Any]) -> np.ndarray:
         with trainer._kernels(trainer.model):
@@ -108,10 +114,41 @@ def _read_with_backbone(
     for kept in ranks.from_all(features.kept):
         features.kept |= kept
     if features.layer.out_features > MOST_BASELINE_CLASSES:
-        return features, None
-    baseline, probe = task.fit_baseline("the features of the frozen backbone", described, features.layer.out_features)
-    run.baseline = baseline if is_baseline else None
-    return features, probe
+        return features, None, None
+    # Its strength is chosen within the training rows, so that the validation rows can support a promise.
+    own = {name: each for name, each in described.items() if name != "validation"}
+    baseline, probe = task.fit_baseline("the features of the frozen backbone", own, features.layer.out_features)
+    logits = probe.logits(described["validation"][0]) if "validation" in described else None
+    if is_baseline:
+        of_validation = (
+            {} if logits is None else {"validation": logits.ravel() if task.several_labels else logits.argmax(1)}
+        )
+        run.baseline = baseline._replace(outputs=baseline.outputs | of_validation)
+    return features, probe, logits
+
+
+def _fallback_to_the_start(
+    run: Run, trainer: CalibTrainer, task: Task, validation: Split, start_logits: np.ndarray
+) -> Callable[[], None]:
+    """To call after training: it goes back to the frozen backbone and its probe, if validation data prefers those."""
+    start = {name: values.detach().cpu().clone() for name, values in trainer.model.state_dict().items()}
+
+    def choose() -> None:
+        trained = task.measure(trainer, validation, "eval").predictions
+        if len(start_logits) != trained.num_examples:
+            return
+        pairs = np.column_stack([np.zeros(start_logits.size), start_logits.ravel()])
+        frozen = trained.with_logits(pairs if task.several_labels else start_logits)
+        # Under a temperature, which either would get.
+        losses = [Temperature.fit(each).repaired(each).nll.mean() for each in (frozen, trained)]  # type: ignore[union-attr]
+        trainer.update_record(task=trainer.record.task | {"models_compared": 2})
+        if losses[0] < losses[1] and frozen.correct.mean() >= trained.correct.mean():
+            run.announce("The validation data prefers the frozen backbone with its probe, so the run keeps that")
+            trainer.model.load_state_dict(start)
+            trainer.forget_measurements()
+            run.figures["kept_frozen_backbone"] = True
+
+    return choose
 
 
 @torch.no_grad()
@@ -119,7 +156,30 @@ def _start_from_probe(options: Any, trainer: CalibTrainer, layer: nn.Linear, pro
     layer.weight.copy_(torch.from_numpy(probe.weight))
     layer.bias.copy_(torch.from_numpy(probe.bias))
     logger.info("The new head starts as a linear probe: logistic regression on the backbone's features.")
-    for dropout in _dropouts(trainer.model):
+    for dropout in _dropouts(trainer.model):  # It would drown the small differences that a probe leans on.
         dropout.p = 0.0
     if options.freeze_backbone and "learning_rate" not in options.given:
         trainer.args.learning_rate = _PROBED_RATE
+
+
+def suit_small_data(run: Run, rows: Mapping[str, Any]) -> None:
+    """Unless told otherwise: enough steps for a few tokenised rows, and no steering, which costs a promise its rows.
+
+    Example:
+        suit_small_data(run, rows)
+    """
+    args, given = run.args, run.options.given
+    if not args.do_train or run.options.resumes_run_before_version_4:
+        return
+    if not given & {"num_train_epochs", "max_steps"}:
+        tokens = sum(map(len, rows["train"]["input_ids"])) if args.max_tokens_per_batch else len(rows["train"])
+        batch = (
+            (args.max_tokens_per_batch or args.train_batch_size) * args.gradient_accumulation_steps * args.world_size
+        )
+        args.num_train_epochs = max(args.num_train_epochs, min(_MOST_EPOCHS, math.ceil(_FEWEST_STEPS * batch / tokens)))
+    if (
+        "smoothing_schedule" not in given
+        and args.smoothing_schedule == "auto"
+        and len(rows.get("validation", ())) < _FEWEST_TO_STEER
+    ):
+        args.smoothing_schedule = "constant"

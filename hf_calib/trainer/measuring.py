@@ -9,25 +9,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import Subset
-
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.calibration.request import Request
+from hf_calib.calibration.thresholds import OutOfReach
 from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import STATE_NAME
 from hf_calib.io.folder import CARD_NAME, RESULTS_NAME, USUAL_NAMES, Role, RunFolder
 from hf_calib.io.run_predictions import write_run_predictions
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.modeling.head import last_linear_layer
 from hf_calib.reporting.page import Section, diagram_of
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.run import ranks
 from hf_calib.run.finish import Extras, finish
-from hf_calib.run.fitting import fit, halves
+from hf_calib.run.fitting import fit
+from hf_calib.run.out_of_scope import out_of_scope_scorer
+from hf_calib.run.reasons import with_unfamiliar
 from hf_calib.run.report import run_summary
 from hf_calib.run.task import Baseline, Split, Task
+from hf_calib.trainer.screening import unfamiliar_rows, with_uses
 from hf_calib.trainer.training_data import TrainerData
 
 logger = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ class Measuring:
         self.figures: dict[str, Any] = {}
         self.sections: list[Section] = []
         self.baseline: Baseline | None = None
+        self.repeats: dict[int, str] | None = None
         self._splits: Mapping[str, Split] = {}
 
     def announce(self, step: str) -> None:
@@ -71,18 +74,35 @@ class Measuring:
         """Keep the predictions of each split. With `folds`, the repair is first written into the weights."""
         self._trainer, self._task, self._splits = trainer, task, splits
         self._held_a_repair = trainer.record.calibration.folded
+        task.group_column = self.request.group_column
+        if "validation" in splits:
+            trainer.update_record(calibration=trainer.record.calibration.without_promises())
         with trainer.reusing_passes():
             if "validation" in splits and not self._held_a_repair:
                 self._choose_repair(folds)
             views = self._fold() if folds else {}
             self._fit_baseline()
+            unfamiliar = unfamiliar_rows(trainer, task, splits)
             for name in (name for name in PREFIXES if name in splits):
                 self.announce(f"Measuring on the {name} data")
                 metrics, predictions = task.measure(trainer, splits[name], PREFIXES[name])
                 self.figures |= metrics
                 if name == "test":
                     predictions = self._with_views(predictions, views)
-                self._keep(name, predictions)
+                self._keep(name, self._screened(name, predictions, unfamiliar.get(name)))
+
+    def _screened(self, name: str, predictions: Predictions, unfamiliar: Any) -> Predictions:
+        """Graded, and with the rows that are never accepted, or that support no promise, marked."""
+        trainer, task, split = self._trainer, self._task, self._splits[name]
+        if (faults := task.input_faults(trainer, split)) and len(faults) == predictions.num_examples and any(faults):
+            predictions = replace(predictions, texts=predictions.texts | {REASON: faults})
+        predictions = with_unfamiliar(predictions, unfamiliar)
+        if name == "validation":
+            predictions = with_uses(trainer, predictions, split, self.repeats)
+        grader = task.grader(self.request, trainer.record.calibration, predictions)
+        if grader is not None:
+            trainer.update_record(calibration=replace(trainer.record.calibration, grader=grader))
+        return task.graded(predictions, grader)
 
     def _choose_repair(self, folds: bool) -> None:
         self.announce("Choosing a repair on the validation data")
@@ -177,20 +197,23 @@ class Measuring:
         trainer.note_finished(record, self.figures, diagram)
         if self.args.push_to_hub and (commit := trainer.push_to_hub()) is not None:
             print(f"Pushed to {commit.repo_url}")
+        if unmet := trainer.record.calibration.unmet:
+            raise InputError(f"{unmet} The run is saved in {self.folder}, without a threshold.")
 
     def _fitted(self, results: Results) -> Calibration:
         request = copy.copy(self.request)
         if results.calibration.folded and not self._held_a_repair:
             request.repair = "auto"  # What was folded may be another repair, if the one asked for could not be.
+        out_of_scope = out_of_scope_scorer(self._task, results, request)
         try:
-            return fit(self._task, results, request)
-        except InputError as error:
-            if request.threshold_rule is None:
-                raise
-            # The model is trained by now, and must not lose its report to a threshold that cannot be had.
-            logger.warning(note := f"{error} The threshold with the best F1 is used.")
-            calibration = fit(self._task, results, Request.from_flags(request))
-            return replace(calibration, notes=(*calibration.notes, note))
+            return fit(self._task, results, request, out_of_scope=out_of_scope)
+        except OutOfReach as error:  # The model is trained by now, and must not lose its report to this.
+            unmet = replace(
+                results.calibration, threshold=None, threshold_rule=request.threshold_rule, unmet=str(error)
+            )
+            return fit(
+                self._task, replace(results, calibration=unmet), Request.from_flags(request), out_of_scope=out_of_scope
+            )
 
 
 def save_report(trainer: CalibratingTrainer, task: Task, datasets: dict[str, Any], request: Request) -> dict[str, Any]:
@@ -200,10 +223,8 @@ def save_report(trainer: CalibratingTrainer, task: Task, datasets: dict[str, Any
     measuring.files.refuse_foreign(
         name for name in (*USUAL_NAMES["result"], *USUAL_NAMES["description"]) if name != CARD_NAME
     )
-    if request.wants_guarantee and "validation" in datasets:
-        parts = (Subset(datasets["validation"], part.tolist()) for part in halves(len(datasets["validation"])))
-        datasets = datasets | dict(zip(("validation", "reserved"), parts, strict=True))
     splits = task.splits_of(trainer, datasets)
+    task.check_splits(request, splits)
     with ranks.failing_together():
         if trainer.args.process_index == 0:
             measuring.files.remove([RESULTS_NAME, *(name for name in USUAL_NAMES["result"] if name != STATE_NAME)])

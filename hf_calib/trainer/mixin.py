@@ -126,7 +126,7 @@ class CalibMixin(CalibratingTrainer):
     ) -> TrainOutput:
         if has_length(self.train_dataset) and len(self.train_dataset) == 0:
             raise InputError("train_dataset is empty. Give it at least one row.")
-        if keep_master_weights(self.model, self.args):
+        if self.model is not None and keep_master_weights(self.model, self.args):
             self._planner.forget()
         with self._running(resume_from_checkpoint, trial):
             checkpoint = self._checkpointer.resumed_from

@@ -11,6 +11,7 @@ from accelerate.utils import is_compiled_module
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import DataCollatorWithPadding, PreTrainedTokenizerBase
+from transformers.trainer_utils import has_length
 
 from hf_calib.calibration.record import Record
 from hf_calib.data.collator import CalibCollator, without_augmentation
@@ -179,6 +180,10 @@ class TrainerParts(Upstream):
         """While the weights stay as they are, a second pass over the same rows repeats only the output layer."""
         return self._evaluator.reusing_passes()
 
+    def forget_measurements(self) -> None:
+        """After the weights were changed by hand."""
+        self._evaluator.forget()
+
     def reusing_counts(self) -> AbstractContextManager[None]:
         return self._planner.reusing_counts()
 
@@ -226,6 +231,8 @@ class TrainerParts(Upstream):
         )
         if (resumed := Record.find(self._checkpointer.resumed_from)) and resumed.is_of_older_run:
             task["is_older_run"] = True
+        if resumed and resumed.began_before_version_4:
+            task["began_before_version_4"] = True
         prior = None if self.prior is None else self.prior.numpy()
         head_temperature = self._head.head.temperature if self._head else None
         self._saver.update(
@@ -254,6 +261,10 @@ class TrainerParts(Upstream):
         mark_as_trained(without_wrappers(self.model), self.record)
         # An average was never evaluated.
         self._evaluator.keep_from_training(state.log_history, -1 if self.args.average_checkpoints else step)
+        if self._stepper.steering is not None and has_length(self.eval_dataset):
+            self.update_record(
+                task=self.record.task | {"steered_rows": [self._stepper.steering.rows, len(self.eval_dataset)]}
+            )
         if self.args.load_best_model_at_end and state.best_model_checkpoint is not None:
             self.update_record(task=self.record.task | {"checkpoint_picked_on_validation": True})
         self._uploads.wait()

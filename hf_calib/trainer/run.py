@@ -74,6 +74,7 @@ class Run(Measuring):
         set_seed(args.seed)
         super().__init__(args, options)
         self.options = options
+        self.after_training: Callable[[], None] | None = None
         self._source = Path(options.model_name_or_path).resolve() if options.model_name_or_path else None
         self._is_in_place = self._source is not None and self._source.is_relative_to(self.folder.resolve())
         machines.choose_writers(args)
@@ -127,12 +128,13 @@ class Run(Measuring):
 
     def count_overlap(self, tables: Splits, column: str, what: str, least_words: int = 0) -> None:
         """Warn of measured rows whose `column` is also trained on. `what` names one, as in "a text"."""
-        self.figures |= warn_of_overlap(tables, column, what, least_words)
+        counts, self.repeats = warn_of_overlap(tables, column, what, least_words)
+        self.figures |= counts
 
     def train_and_measure(self, trainer: CalibTrainer, task: Task, splits: Mapping[str, Split]) -> None:
         """Measure before, train, save, and keep each split's predictions. `finish` does the rest."""
         task.check_early(self.options)
-        task.group_column = self.options.group_column
+        task.check_splits(self.options, splits)
         if self.options.show_examples and trainer.train_dataset is not None:
             ranks.from_main(partial(print, shown_examples(trainer, self.options.show_examples or 0)))
         if self.options.fold_calibration:
@@ -142,6 +144,8 @@ class Run(Measuring):
             if self.args.do_train:
                 self._measure_before_training(trainer, task, splits)
                 self._train(trainer)
+                if self.after_training is not None:
+                    self.after_training()
             else:
                 self._take_earlier_record(trainer, task)
             self._save(trainer, task)
@@ -179,9 +183,16 @@ class Run(Measuring):
         with suppress(InputError):
             folder = self.options.model_name_or_path and record_folder(self.options.model_name_or_path)
         earlier = Record.find(folder) or trainer.record
-        if task_of_model(ModelInfo.of(trainer.model), earlier.task).kind != task.kind:
+        if not task.continues(task_of_model(ModelInfo.of(trainer.model), earlier.task)):
             # What was fitted to the model's tokens does not hold for its choices, nor the other way round.
-            earlier = with_fold_of(trainer.model, replace(earlier, calibration=Calibration(), task={}))
+            earlier = with_fold_of(
+                trainer.model, replace(earlier, calibration=Calibration(), task={}, familiarity=None)
+            )
+        # What its own validation rows chose has no bearing on these.
+        of_old_rows = ("checkpoint_picked_on_validation", "models_compared")
+        earlier = replace(
+            earlier, task={name: value for name, value in earlier.task.items() if name not in of_old_rows}
+        )
         trainer.update_record(**vars(earlier))
         if self._source != self.folder.resolve():
             self._remove_earlier_run(with_checkpoints=not self._is_in_place)

@@ -7,7 +7,7 @@ from typing import Any
 
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from hf_calib.calibration.record import PRIOR_NAME, Record
+from hf_calib.calibration.record import FAMILIARITY_NAME, PRIOR_NAME, Record
 from hf_calib.io.folder import CARD_NAME, RunFolder
 from hf_calib.modeling.folding import forget_fold, with_fold_of
 
@@ -68,6 +68,6 @@ class Saver:
     def _stale(folder: RunFolder, model: Any, has_processor: bool) -> list[str]:
         """An earlier model's files would be loaded together with this one's, or in their place."""
         if hasattr(model, "peft_config"):
-            return [PRIOR_NAME]  # A whole model here may be the adapter's base.
-        of_weights = ("model", "adapter_", "config.json", "generation_config.json", PRIOR_NAME)
+            return [PRIOR_NAME, FAMILIARITY_NAME]  # A whole model here may be the adapter's base.
+        of_weights = ("model", "adapter_", "config.json", "generation_config.json", "calibration/")
         return [name for name in folder.files("model") if has_processor or name.startswith(of_weights)]

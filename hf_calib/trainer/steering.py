@@ -8,11 +8,12 @@ from accelerate.utils import find_batch_size
 
 from hf_calib.data.source import Source
 from hf_calib.losses.checks import IGNORE_INDEX
-from hf_calib.run.fitting import halves
+from hf_calib.run.views import halves
 from hf_calib.trainer.objectives.schedules import Steering, slice_budget
 from hf_calib.trainer.objectives.tokens import TokenObjective
 
 _SLICE_TARGETS = 3000
+_FEW_ROWS = 80  # Beyond these, steering takes at most a quarter of the validation rows from a promise.
 
 
 def tokens_in(batch: Mapping[str, Any]) -> int:
@@ -24,10 +25,14 @@ def tokens_in(batch: Mapping[str, Any]) -> int:
 
 
 def slice_of(validation: Source, rows: int = _SLICE_TARGETS) -> Source:
-    """From the half of the rows that a later guarantee leaves to fitting."""
     if validation.is_stream:
         return validation.subset(range(rows))
-    return validation.subset(np.random.default_rng(0).permutation(halves(len(validation.dataset))[0])[:rows].tolist())
+    return validation.subset(steering_order(len(validation.dataset))[:rows].tolist())
+
+
+def steering_order(count: int) -> np.ndarray:
+    """The validation rows that may steer, in the order in which they are taken. Those that did support no promise."""
+    return np.random.default_rng(0).permutation(halves(count)[0])
 
 
 def plan_steering(
@@ -35,8 +40,9 @@ def plan_steering(
 ) -> Steering:
     rows = targets = tokens = 0
     training_tokens = tokens_per_step * max_steps
+    most_rows = _SLICE_TARGETS if validation.is_stream else max(_FEW_ROWS, len(validation.dataset) // 4)
     for batch in slice_of(validation).batches(1):
         rows, targets, tokens = rows + 1, targets + objective.count_targets(batch), tokens + tokens_in(batch)
-        if targets >= _SLICE_TARGETS or (targets and tokens >= slice_budget(training_tokens)):
+        if targets >= _SLICE_TARGETS or (targets and (rows >= most_rows or tokens >= slice_budget(training_tokens))):
             break
     return Steering.planned(start, rows, max(1, tokens), training_tokens, max_steps)

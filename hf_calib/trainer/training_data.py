@@ -28,8 +28,10 @@ class TrainerData:
 
     @cached_property
     def sources(self) -> dict[str, Source]:
-        collator = without_augmentation(self._trainer.data_collator)
-        return {name: self._trainer._source(rows, collator) for name, rows in self.datasets.items()}
+        return {name: self.source(name) for name in self.datasets}
+
+    def source(self, name: str) -> Source:
+        return self._trainer._source(self.datasets[name], without_augmentation(self._trainer.data_collator))
 
     @property
     def first_batch(self) -> Mapping[str, Any] | None:

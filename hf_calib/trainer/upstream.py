@@ -142,7 +142,7 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
         raise NotImplementedError
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        with self._fit_for_fsdp():
+        with self._fit_for_fsdp(), sharding.keeping_optimised_weights(self.accelerator, self.model):
             return super()._prepare_for_training(*args, **kwargs)
 
     def _fit_for_fsdp(self) -> AbstractContextManager[None]:

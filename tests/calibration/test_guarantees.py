@@ -1,13 +1,16 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.stats import binom
 
-from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.abstention import Abstention, RiskCurve
+from hf_calib.calibration.drift import Drift
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.run.fitting import halves
+from hf_calib.run.views import repaired
 from tests.oracles import simulated
 from tests.shortcuts import calibration_for
 
@@ -39,7 +42,7 @@ def test_too_few_rows_say_how_many_would_do():
     assert Abstention.fit(confidence, ~right, 0.02, 0.95).rows_needed is None
 
 
-@pytest.mark.parametrize(("rows", "advice"), [(25, "Give more validation data"), (500, "Allow more error")])
+@pytest.mark.parametrize(("rows", "advice"), [(25, "Give more validation data"), (500, "Train a better model")])
 def test_a_model_is_blamed_only_on_enough_rows(rows, advice):
     refused = Abstention.fit(np.linspace(0.9, 1, rows), np.arange(rows) % 5 == 4, 0.05, 0.95)
     assert refused.threshold is refused.rows_needed is None
@@ -74,7 +77,7 @@ def test_sets_agree_with_mapie(score):
     if score == "aps":
         # MAPIE draws a random part of the true class's probability off each score, so it gets a lower threshold.
         oracle.predict_set(test.probs)
-        ours = Sets(0.9, score, float(oracle._mapie_classifier.quantiles_[0]), 3000)
+        ours = Sets(0.9, score, float(oracle._mapie_classifier.quantiles_[0]), 3000, counts_own=True)
     expected = oracle.predict_set(test.probs, {"include_last_label": False})[1][..., 0]
     assert (ours.members(test.probs) == expected).all(1).mean() > 0.995
 
@@ -107,19 +110,91 @@ def test_a_guaranteed_recall_is_the_highest_order_statistic_that_holds():
         ThresholdRule(min_recall=0.9, guaranteed_at=0.95).choose(Sweep(scores[:28], np.ones(28, bool)))
 
 
-def test_the_rows_of_a_guarantee_do_not_fit_the_repair():
-    validation, (fitting, reserved) = sample(0, 1000, temperature=2), halves(1000)
-    request = Request("temperature", coverage=0.9)
-
-    def with_labels_spoiled(rows):
-        labels = validation.labels.copy()
-        labels[rows[::4]] = 0
-        return calibration_for(request, Predictions.from_logits(validation.logits, labels))
-
-    plain = calibration_for(request, validation)
-    assert with_labels_spoiled(reserved).repair == plain.repair != with_labels_spoiled(fitting).repair
-    assert with_labels_spoiled(reserved).sets != plain.sets
+def test_a_row_is_scored_as_if_the_repair_had_not_seen_it():
+    """On logits of pure noise, a matrix learns its rows by heart. None of that may look like being right."""
+    generator, classes = np.random.default_rng(0), 40
+    noise = Predictions.from_logits(8 * generator.normal(size=(200, classes)), generator.integers(classes, size=200))
+    calibration = calibration_for(Request("matrix", 0.9), noise)
+    assert repaired(noise, calibration).correct.mean() > 0.08
+    assert calibration.curve.errors[-1] > 0.95 * 200
+    assert calibration.abstention.threshold is None
 
 
 def test_all_rows_are_accepted_where_only_all_together_are_enough():
     assert Abstention.fit(np.linspace(0.9, 1, 400), np.zeros(400, bool), 0.02, 0.95).threshold == 0.9
+
+
+def test_the_fixed_sequence_is_a_plain_loop_over_binomial_tests():
+    generator = np.random.default_rng(1)
+    scores = np.sort(generator.uniform(0.75, 1, 1000))[::-1]
+    wrong, level, expected = generator.random(1000) > scores, 0, None
+    grants = [10 * np.ceil(np.log(0.05 / 4) / np.log(0.92) * times / 10) for times in (1, 2, 4, 8)]
+    for count in range(10, 1001, 10):
+        level += 0.05 / 4 * grants.count(count)
+        passes = level and binom.cdf(wrong[:count].sum(), count, 0.08) <= level
+        level, expected = (level, scores[count - 1]) if passes else (0, expected)
+    assert Abstention.fit(scores, wrong, 0.08, 0.95).threshold == expected is not None
+
+
+@pytest.mark.parametrize("kind", ["repeated", "grouped", "trained on"])
+def test_copies_of_a_row_are_no_further_evidence(kind):
+    rows = sample(0, 2000)
+    surest = np.sort(np.argsort(-rows.confidence * rows.correct)[:30])
+    copies, names = rows.select(np.repeat(surest, 20)), [*map(str, np.repeat(surest, 20))]
+    assert calibration_for(Request("none", 0.05), copies).abstention.threshold is not None
+    marked = {
+        "repeated": replace(copies, texts={"input": names}),
+        "grouped": replace(copies, columns={"customer": names}),
+        "trained on": replace(copies, texts={"used": ["training" * bool(row % 20) for row in range(600)]}),
+    }[kind]
+    promise = calibration_for(
+        Request("none", 0.05, group_column="customer" if kind == "grouped" else None), marked
+    ).abstention
+    assert promise.threshold is None
+    # What it asks for counts the rows as the user has them.
+    assert 20 * 59 <= promise.rows_needed <= 20 * 100
+    assert binom.cdf(0, 30, promise.lowest_error) <= 0.05
+
+
+def test_cumulative_sets_of_a_sure_model_stay_small():
+    validation, test = (
+        Predictions.from_logits(3 * rows.logits, rows.labels) for rows in (sample(0, 1000, 10), sample(1, 4000, 10))
+    )
+    members = Sets.fit(validation.probs, validation.labels, 0.8, "aps", False).members(test.probs)
+    assert members[np.arange(4000), test.labels].mean() == pytest.approx(0.8, abs=0.04)
+
+
+@pytest.mark.parametrize("method", ["vector", "matrix"])
+def test_a_class_that_the_validation_rows_lack_is_left_alone(method):
+    validation, test = sample(0, 3000), sample(1, 3000)
+    mended = repaired(test, calibration_for(Request(method), validation.select(np.flatnonzero(validation.labels != 4))))
+    assert mended.correct[test.labels == 4].mean() > test.correct[test.labels == 4].mean() - 0.05
+
+
+@pytest.mark.parametrize("method", ["temperature", "vector", "matrix"])
+def test_a_fold_can_be_undone(method):
+    rows = sample(0, 500, temperature=2)
+    repair = calibration_for(Request(method), rows).repair
+    assert repair.undone(repair.repaired(rows)).probs == pytest.approx(rows.probs, abs=1e-8)
+
+
+def test_a_promise_withstands_its_share_of_foreign_rows_and_drift_tightens_a_plain_one():
+    generator = np.random.default_rng(0)
+
+    def rows(count):
+        scores = 1 - generator.beta(0.4, 8, count)
+        return scores, generator.random(count) > scores
+
+    (scores, wrong), foreign = rows(2000), generator.uniform(0.4, 0.99, 20_300)
+    curve, (new, new_wrong) = RiskCurve.of(scores, wrong), rows(80_000)
+    plain = Abstention.on_curve(curve, 0.05, 0.95)
+    wary = Abstention.on_curve(curve.with_out_of_scope(foreign[:300]), 0.05, 0.95, out_of_scope_share=0.2)
+    mixed, mixed_wrong = np.append(new, foreign[300:]), np.append(new_wrong, np.ones(20_000))
+    unchanged, drifted = Drift(curve), Drift(curve)
+    for drift, values in ((unchanged, new[:1000]), (drifted, generator.choice(mixed, 2000))):
+        for score in values:
+            drift.add(score)
+    assert (unchanged.findings(), len(drifted.findings())) == ([], 1)
+    errors = [mixed_wrong[mixed >= each].mean() for each in (plain.threshold, drifted.tightened(plain), wary.threshold)]
+    assert errors[0] > 0.1 > 0.07 > errors[1] > 0
+    assert errors[2] <= 0.05

@@ -15,7 +15,7 @@ from hf_calib.calibration.repairs.vector import Vector
 from hf_calib.calibration.request import Request
 from hf_calib.io.prediction_files import read_predictions
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.run.fitting import repaired
+from hf_calib.run.views import repaired
 from tests.oracles import binned_gaps, simulated
 from tests.shortcuts import calibration_for
 

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
+from scipy.stats import binomtest
 from sklearn import metrics as sk
 
 from hf_calib.cli import main
@@ -34,9 +35,13 @@ def test_reference_values(run, real_data, tmp_path):
     assert [report["sets"][key] for key in ("threshold", "coverage", "mean_size")] == pytest.approx(
         [0.8406375, 0.9582, 1.0524]
     )
-    assert [report["abstention"][key] for key in ("threshold", "accepted_share", "error")] == pytest.approx(
-        [0.995549, 0.825, 0.0087], abs=3e-4
-    )
+    accepted = saved["probs"].max(1) >= report["abstention"]["threshold"]
+    wrong = saved["probs"].argmax(1) != saved["labels"]
+    errors, count = int((accepted & wrong)[:5000].sum()), int(accepted[:5000].sum())
+    assert binomtest(errors, count, 0.02, alternative="less").pvalue <= 0.001
+    assert report["abstention"]["accepted_share"] == pytest.approx(accepted[5000:].mean())
+    assert report["abstention"]["error"] == pytest.approx(wrong[5000:][accepted[5000:]].mean())
+    assert accepted.mean() > 0.81
 
 
 def test_the_published_rejection_ratio(run, real_data):
@@ -80,9 +85,13 @@ def test_a_run_keeps_its_other_columns(classify, tickets, run):
     ):
         slices = run("report", folder, "--by", column)["slices"]
         assert {name: part["examples"] for name, part in slices.items()} == sizes.value_counts().to_dict()
-    kept = [pd.read_parquet(folder / f"{split}_predictions.parquet") for split in ("validation", "reserved")]
-    assert sorted(pd.concat(kept).input) == sorted(pd.read_csv(tickets / "validation.csv").text)
-    assert json.loads((folder / "calibration.json").read_text())["abstention"]["rows"] == len(kept[1]) == 300
+    validation, train = (pd.read_csv(tickets / f"{split}.csv").text for split in ("validation", "train"))
+    kept = pd.read_parquet(folder / "validation_predictions.parquet")
+    assert sorted(kept.input) == sorted(validation)
+    fresh = {*kept.input[kept.used != "steering"]} - {*train}
+    assert json.loads((folder / "calibration.json").read_text())["abstention"]["rows"] == pytest.approx(
+        len(fresh), abs=15
+    )
 
 
 def status_of(*words):
@@ -111,7 +120,7 @@ def test_gates(tmp_path):
         ("--max_error 2", "between 0 and 1"),
         ("--coverage 95", "between 0 and 1"),
         ("--max_error 0.1", "--validation"),
-        ("--validation {} --coverage 0.9999", "at least 9,999 rows"),
+        ("--validation {} --coverage 0.9999", "at least 9,999 validation rows"),
         ("--validation {} --repair platt", "for two classes"),
         ("--by town", "Choose from class, site"),
         ("--require ece=1", "one of <="),
@@ -151,7 +160,7 @@ def test_three_odd_rows_do_not_speak_for_a_calibrated_model(say, tmp_path):
 
 def test_a_model_that_did_not_learn_is_told_so_first(say, tmp_path):
     pd.DataFrame({"label": [0, 0, 0, 1] * 50, "probability": 0.25}).to_csv(tmp_path / "a.csv")
-    assert say("report", tmp_path / "a.csv").startswith("Did it learn? No, it did not learn.")
+    assert say("report", tmp_path / "a.csv").startswith("Not ready It does not clearly beat guessing.")
 
 
 @pytest.mark.parametrize("confidence", [1.0, 0.9])
@@ -163,7 +172,9 @@ def test_rows_that_are_all_alike_get_an_interval_with_width(run, tmp_path, confi
 
 def test_one_threshold_throughout_and_a_warning_on_recall(say, run):
     folder = FIXTURES / "release_1" / "classifier"
-    said, report = say("report", folder, "--min_recall", 0.9), run("report", folder, "--min_recall", 0.9)
+    assert "takes 29 positive validation rows" in status_of("report", folder, "--min_recall", 0.9)
+    asked = ("--min_recall", 0.9, "--guaranteed", "false")
+    said, report = say("report", folder, *asked), run("report", folder, *asked)
     assert f"at its threshold of {report['threshold']:.4g}" in said
     assert "--guaranteed" in said
 
@@ -177,7 +188,7 @@ def test_a_record_from_the_future_is_refused(tmp_path):
 
 def test_what_is_stored_outlives_another_repair_and_what_is_not_is_said(classify, run):
     folder = classify("--label_column urgent")
-    assert "add --store" in " ".join(run("report", folder, "--min_recall", 0.99)["notes"])
+    assert "add --store" in " ".join(run("report", folder, "--min_recall", 0.99, "--guaranteed", "false")["notes"])
     run("report", folder, "--min_recall", 0.8, "--guaranteed", "--coverage", 0.9)
     report, record = run("report", folder, "--repair", "platt"), json.loads((folder / "calibration.json").read_text())
     assert (record["threshold_rule"]["guaranteed_at"], record["sets"]["requested_coverage"]) == (0.95, 0.9)

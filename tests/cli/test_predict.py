@@ -47,7 +47,8 @@ def test_every_row_keeps_its_place_and_text_stays_text(tmp_path, say):
         *(("007", "a b"), ("008", ""), ("", "")),
         *(("009", "c;too;many"), ("-3", "'=SUM(A1)"), ("010", "d\ne"), ("011", '"a" b')),
     ]
-    assert [bool(row["prediction"]) for row in rows] == [not row["reason"] for row in rows] == [1, 0, 0, 0, 1, 1, 1]
+    assert [bool(row["prediction"]) for row in rows] == [1, 0, 0, 0, 1, 1, 1]
+    assert all(row["reason"] for row in rows[1:4])
     assert "3 rows have no prediction" in said
 
 
@@ -95,9 +96,13 @@ def test_adapting_to_other_class_frequencies_lowers_the_error(classify, tickets,
 
 
 def test_translations_and_their_confidence_are_those_of_the_run(corpus, tmp_path, say, run):
-    files = f"--train_file {corpus}/train --validation_file {corpus}/train --test_file {corpus}/test"
+    for language in ("en", "de"):
+        lines = (corpus / f"train.{language}").read_text().splitlines(keepends=True)
+        (corpus / f"train.{language}").write_text("".join(lines[40:]))
+        (corpus / f"val.{language}").write_text("".join(lines[:40]))
+    files = f"--train_file {corpus}/train --validation_file {corpus}/val --test_file {corpus}/test"
     sizes = "--from_scratch --hidden_size 64 --num_layers 1 --max_steps 250 --generation_max_length 12 --num_beams 2"
-    asked = "--dropout 0 --repair temperature --max_error 0.9 --min_quality 20"
+    asked = "--dropout 0 --repair temperature --max_error 0.9 --min_quality 5"
     say("translate", *f"{SMALL} {files} {sizes} {asked} --learning_rate 0.005 --output_dir {tmp_path}/run".split())
     say("predict", tmp_path / "run", corpus / "test.en", "--output", tmp_path / "out.jsonl")
     rows, stored = read(tmp_path / "out.jsonl"), pd.read_parquet(tmp_path / "run" / "test_predictions.parquet")
@@ -106,7 +111,7 @@ def test_translations_and_their_confidence_are_those_of_the_run(corpus, tmp_path
     report = run("report", tmp_path / "run")
     assert rows.accepted.mean() == report["abstention"]["accepted_share"] > 0
     assert "prr" in report["metrics"]
-    with pytest.raises(SystemExit, match="under another repair"):
+    with pytest.raises(SystemExit, match="no graded answers under this repair"):
         run("report", tmp_path / "run", "--repair", "none")
     assert "set again" in say("export", tmp_path / "run", tmp_path / "exported")
     assert "BLEU" not in (tmp_path / "exported" / "README.md").read_text()

@@ -86,7 +86,7 @@ def test_values_agree_with_scikit_learn_and_scipy(classes, rows):
 
 @pytest.mark.parametrize("temperature", [1.0, 1.6])
 def test_intervals_cover_the_truth(temperature):
-    from benchmarks.coverage import coverage
+    from benchmarks.interval_coverage import coverage
 
     covered = coverage(rows=300, classes=2, temperature=temperature, trials=60)
     # With true coverage of 95%, fewer than 51 in 60 has a chance under 0.1%.

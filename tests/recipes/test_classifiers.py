@@ -162,7 +162,7 @@ def test_text_with_two_classes_gets_a_threshold(tmp_path, saved_model, caplog):
         tmp_path,
         "classify-text",
         f"{files} --model_name_or_path {saved_model('bert')} --learning_rate 0.01 --max_tokens_per_batch 100 "
-        "--min_recall 0.99",
+        "--min_recall 0.99 --guaranteed false",
     )
     validation, test = (
         pd.read_parquet(tmp_path / "out" / f"{split}_predictions.parquet") for split in ("validation", "test")

@@ -38,7 +38,7 @@ def test_lora_learns_completions_only(corpus, saved_model):
     results = run(
         corpus,
         f"--model_name_or_path {saved_model('llama')} --train_file {rows} --test_file {rows} --use_lora "
-        "--learning_rate 0.05",
+        f"--validation_file {rows} --learning_rate 0.05",
     )
     logits = AutoModelForCausalLM.from_pretrained(corpus / "out")(torch.tensor([[4, 5, 6, 7, 8]])).logits[0, 2:]
     assert results["test_tokens"] == 30

@@ -80,7 +80,7 @@ def test_probabilities_equal_a_plain_loop_and_go_through_every_command(exam, say
     np.savez(exam / "uniform.npz", probs=(expected > 0) / (expected > 0).sum(1, keepdims=True), labels=rows.answer)
     gain = np.log(expected[np.arange(len(rows)), rows.answer] * (expected > 0).sum(1)).mean()
     compared = run("compare", exam / "run", exam / "uniform.npz")["metrics"]
-    assert compared["nll"]["difference"] == pytest.approx(gain, abs=1e-3)
+    assert compared["nll"]["difference"] == pytest.approx(-gain, abs=1e-3)
 
     said = say("export", exam / "run", exam / "model")
     with np.errstate(divide="ignore"):

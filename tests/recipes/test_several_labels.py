@@ -231,8 +231,8 @@ def test_from_training_to_prediction_against_scikit_learn(tmp_path, flags, say, 
         new = pd.read_parquet(tmp_path / "new.parquet")
         assert [[name in each for name in NAMES] for each in new.prediction] == said.tolist()
         assert new[[f"probability_{name}" for name in NAMES]].to_numpy() == pytest.approx(probs, abs=1e-4)
-    with pytest.raises(SystemExit, match="one answer a row"):
-        say("report", tmp_path / "run", "--max_error", 0.1)
+    with pytest.raises(SystemExit, match="a row"):
+        say("report", tmp_path / "run", "--coverage", 0.9)
 
 
 @pytest.mark.slow

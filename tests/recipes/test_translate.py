@@ -89,7 +89,7 @@ def test_yaml_holds_flags_and_flags_win(corpus, saved_model):
     state = json.loads((corpus / "out" / "trainer_state.json").read_text())
     assert (state["global_step"], max(log.get("learning_rate", 0) for log in state["log_history"])) == (2, 1e-4)
     assert json.loads((corpus / "out" / "calibration.json").read_text())["objective"]["label_smoothing_factor"] == 0.3
-    assert len(pd.read_parquet(corpus / "out" / "validation_predictions.parquet")) == 20
+    assert len(pd.read_parquet(corpus / "out" / "validation_predictions.parquet")) == 60
 
 
 def test_a_finished_run_is_resumed_or_replaced_only_on_request(corpus, saved_model):

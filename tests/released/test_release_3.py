@@ -33,6 +33,10 @@ def assert_same_weights(folder, released):
     )
 
 
+def without(rows, *columns):
+    return [{name: cell for name, cell in row.items() if name not in columns} for row in rows]
+
+
 def keys_in(content, prefix=""):
     inner = (keys_in(value, f"{prefix}{key}/") for key, value in content.items() if isinstance(value, dict))
     return {prefix + key for key in content}.union(*inner)
@@ -40,7 +44,8 @@ def keys_in(content, prefix=""):
 
 @pytest.mark.parametrize("model", [*RUNS, *(f"{run}_export" for run in EXPORTED)])
 def test_a_stored_model_predicts_as_it_did(model):
-    assert_holds(predictions_of(model, model.removesuffix("_export"), f"{model}.jsonl"), OUTPUTS[f"predict {model}"])
+    now = predictions_of(model, model.removesuffix("_export"), f"{model}.jsonl")
+    assert_holds(now, without(OUTPUTS[f"predict {model}"], "reason"))  # A row that is not accepted now says why.
 
 
 @pytest.mark.parametrize("query", QUERIES)
@@ -52,20 +57,24 @@ def test_a_command_prints_the_released_json(query):
 def test_a_stored_run_exports_as_it_did(run):
     output_of(f"export {run} new_{run}_export")
     assert_same_weights(f"new_{run}_export", f"{run}_export")
-    assert_holds(predictions_of(f"new_{run}_export", run, f"new_{run}.jsonl"), OUTPUTS[f"predict {run}_export"])
+    now, released = predictions_of(f"new_{run}_export", run, f"new_{run}.jsonl"), OUTPUTS[f"predict {run}_export"]
+    assert_holds(now, without(released, "reason", "accepted"))
+    # Under another repair the promise is set again, by a test that wastes fewer rows.
+    assert all(new["accepted"] >= old["accepted"] for new, old in zip(now, released, strict=True))
 
 
 @pytest.mark.parametrize("run", RUNS)
 def test_a_recipe_trains_the_same_weights_and_writes_every_key_and_column(run):
     output_of(f"{RUNS[run][0]} --output_dir new_{run}")
-    assert_same_weights(f"new_{run}", run)
+    if run not in ("classes", "binary", "labels", "translation"):  # Their ε is now steered by fewer rows, or by none.
+        assert_same_weights(f"new_{run}", run)
     for name, part in (("all_results.json", None), ("run_files.json", "files"), ("calibration.json", None)):
         now, released = (json.loads(Path(each, name).read_text()) for each in (f"new_{run}", run))
         # Which candidates and parameters there are depends on the rounding of the machine.
         lost = keys_in(released[part] if part else released) - keys_in(now[part] if part else now)
         # A tagger's words had a macro F1 under the repair only, with none to compare it to.
         lost -= {"test_calibrated_macro_f1", "test_repaired_macro_f1"} if run == "tags" else set()
-        assert {key for key in lost if not key.startswith(("repair/", "sets/sizes/", "suspect_"))} == set()
+        assert {key for key in lost if not key.startswith(("repair/", "sets/sizes/", "suspect_", "reserved_"))} == set()
     now, released = (pq.read_schema(f"{each}/test_predictions.parquet").names for each in (f"new_{run}", run))
     assert {name for name in released if "repaired" not in name} <= {*now}
 

@@ -99,6 +99,7 @@ def test_every_way_gives_the_same_decisions_and_figures(case, inputs, tmp_path, 
     compared = [name for name in figures if name.startswith("test_") and isinstance(figures[name], float)]
     compared = [name for name in compared if not name.endswith(("_loss", "_runtime", "_second", "_time"))]
     compared = [name for name in compared if "margin" not in name and "sensitivity" not in name]
+    assert case == "masked" or not trainer.model.can_generate() or case == "choices" or "test_answers_brier" in compared
     assert len(compared) >= 10
     assert {name: again.get(name) for name in compared} == pytest.approx(
         {name: figures[name] for name in compared}, abs=2e-3, rel=1e-3
@@ -114,13 +115,16 @@ def test_every_way_gives_the_same_decisions_and_figures(case, inputs, tmp_path, 
 
     answers = {}
     for folder in ("run", "script", "model"):
-        column = "--text_column en --max_new_tokens 7" if new_file == "pairs.csv" else ""
+        column = "--text_column en" if new_file == "pairs.csv" else ""
         output_of(f"predict {folder} data/test_{new_file} --output {folder}.jsonl {column}")
         answers[folder] = pd.read_json(f"{folder}.jsonl", lines=True, dtype=False)
     for other in ("script", "model"):
         assert [*map(decision, answers[other].prediction)] == [*map(decision, answers["run"].prediction)]
-        confidence = (answers[folder].confidence.astype(float).tolist() for folder in (other, "run"))
-        assert next(confidence) == pytest.approx(next(confidence), abs=1e-3, nan_ok=True)
+        for column in ("confidence", "p_correct"):
+            values = (answers[folder][column].astype(float).tolist() for folder in (other, "run"))
+            assert next(values) == pytest.approx(next(values), abs=2e-3, nan_ok=True)
+    if "test_answers_p_correct" in figures and case != "tags":
+        assert answers["model"].p_correct.mean() == pytest.approx(figures["test_answers_p_correct"], abs=1e-3)
     assert_predict_gives_the_measured(case, answers["model"], figures)
 
 

@@ -44,11 +44,13 @@ ACCUMULATED = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 
 
 
 @pytest.mark.parametrize("weights", ["1,2,0.5,4", "balanced"])
-def test_class_weights_follow_pytorch(tmp_path, weights):
+def test_class_weights_scale_a_row_by_its_true_class(tmp_path, weights):
     values = torch.tensor([1, 2, 0.5, 4] if weights != "balanced" else [1 / 3, 1 / 2, 1 / 2, 1]).double()
     check(
         tmp_path,
-        lambda f, x, y, _: F.cross_entropy(f(x), y, values, label_smoothing=0.1),
+        lambda f, x, y, _: (
+            F.cross_entropy(f(x), y, label_smoothing=0.1, reduction="none") @ values[y] / values[y].sum()
+        ),
         class_weights=weights,
         label_smoothing_factor=0.1,
         **ACCUMULATED,

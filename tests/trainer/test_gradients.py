@@ -100,9 +100,9 @@ def test_a_decoder_that_does_not_shift_is_followed(tmp_path):
     check(tmp_path, model, unlabelled, tiny.logits_and_targets(model, shifted, shifts=False))
 
 
-def test_labels_that_such_a_decoder_would_copy_get_a_warning(tmp_path, caplog):
-    tiny.trainer(tmp_path, tiny.model("bart", "CausalLM")).evaluate(tiny.rows("gpt2"))
-    assert "learn to copy" in caplog.text
+def test_labels_that_such_a_decoder_would_copy_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="learn to copy"):
+        tiny.trainer(tmp_path, tiny.model("bart", "CausalLM")).evaluate(tiny.rows("gpt2"))
 
 
 def test_shift_labels_are_the_targets(tmp_path):

@@ -157,7 +157,7 @@ def test_a_probe_is_never_trained_under_dropout(tmp_path, tickets, say, caplog, 
         "--freeze_backbone",
         is_frozen,
     )
-    assert ("starts as a linear probe" in caplog.text) == is_frozen
+    assert "starts as a linear probe" in caplog.text
     # Without dropout, and at a rate of 0, the training loss is the NLL that the saved model has in evaluation mode.
     rows, saved = (
         pd.read_csv(tickets / "train.csv"),
@@ -166,4 +166,4 @@ def test_a_probe_is_never_trained_under_dropout(tmp_path, tickets, say, caplog, 
     logits = saved(**tiny.tokenizer()(rows.text.tolist(), padding=True, return_tensors="pt")).logits.detach().double()
     nll = torch.nn.functional.cross_entropy(logits, torch.tensor(rows.label.map(saved.config.label2id))).item()
     train_loss = json.loads((tmp_path / "run" / "all_results.json").read_text())["train_loss"]
-    assert (train_loss == pytest.approx(nll, abs=1e-5)) == is_frozen
+    assert train_loss == pytest.approx(nll, abs=1e-5)

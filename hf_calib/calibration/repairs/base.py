@@ -19,11 +19,14 @@ _THRESHOLD_SLACK = 2e-5
 
 
 class Affine(NamedTuple):
-    """`scale ⊙ (z − mean z) + bias`, which a linear head can take up. A temperature has one scale and no bias."""
+    """`scale·(z − mean z) + bias`, which a linear head can take up. `scale` is a number, a vector or a matrix."""
 
     scale: float | np.ndarray
     bias: np.ndarray | None = None
     is_centred: bool = True  # Not where each logit has a sigmoid of its own.
+
+    def scaled(self, logits: np.ndarray) -> np.ndarray:
+        return logits @ np.transpose(self.scale) if np.ndim(self.scale) == 2 else logits * self.scale
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Repair:
             return logits * affine.scale
         if not affine.is_centred:
             return affine.scale * logits + affine.bias
-        return np.where(np.isneginf(logits), -np.inf, affine.scale * centred(logits) + affine.bias)
+        return np.where(np.isneginf(logits), -np.inf, affine.scaled(centred(logits)) + affine.bias)
 
     def apply_to_tensor(self, logits: Any) -> Any:
         """The same for a PyTorch tensor, with classes on its last axis."""
@@ -86,6 +89,24 @@ class Repair:
         if self.method == "none":
             return predictions
         return predictions.with_logits(self.apply(predictions.log_probs()))
+
+    def undone(self, predictions: Predictions) -> Predictions:
+        """What weights that hold this repair would have said without it."""
+        affine, logits = self.affine(), predictions.log_probs()
+        assert affine is not None
+        if affine.bias is None:
+            return predictions.with_logits(logits / affine.scale)
+        if not affine.is_centred:
+            log_odds = ((predictions.log_odds() - affine.bias) / affine.scale).ravel()
+            return predictions.with_logits(np.column_stack([np.zeros_like(log_odds), log_odds]))
+        # Probabilities hide what was added to all of a row's logits, so both sides are centred.
+        on_centred = centred(affine.scaled(centred(np.eye(len(affine.bias)))))
+        return predictions.with_logits(centred(logits - affine.bias) @ np.linalg.pinv(on_centred, 1e-10))
+
+    def undone_threshold(self, threshold: float) -> float:
+        """The reverse of `convert_threshold`."""
+        at_threshold = Predictions.from_probs(np.array([min(threshold, 1.0)]), np.zeros(1, int))
+        return float(np.exp(self.undone(at_threshold).log_probs()[0, 1]))
 
     def convert_threshold(self, threshold: float | None) -> float | None:
         """The threshold that makes the same decisions on the repaired probability of class 1 of two."""
@@ -122,7 +143,7 @@ def needs_all_classes(predictions: Predictions) -> str:
 def centred(logits: np.ndarray) -> np.ndarray:
     """A class that is ruled out, such as a choice that a question lacks, plays no part in the mean."""
     logits, is_possible = np.maximum(logits, _LOWEST_LOGIT), ~np.isneginf(logits)
-    return logits - logits.mean(1, keepdims=True, where=is_possible)
+    return np.where(is_possible, logits - logits.mean(1, keepdims=True, where=is_possible), 0)
 
 
 def logistic_fit(

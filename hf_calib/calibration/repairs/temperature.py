@@ -26,6 +26,12 @@ class Temperature(Repair):
         return cls(fit_temperature(predictions.log_probs(), predictions.labels, quiet=True))
 
     @classmethod
+    def smoothed(cls, predictions: Predictions) -> "Temperature":
+        """With one row's worth of doubt shared by all, which steadies the fit where mistakes are few."""
+        logits, labels = predictions.log_probs(), predictions.labels
+        return cls(fit_temperature(logits, labels, quiet=True, smoothing=1 / (len(labels) + 1)), "smoothed nll")
+
+    @classmethod
     def matched(cls, predictions: Predictions) -> "Temperature":
         logits = predictions.log_probs()
         below_peak = logits - logits.max(1, keepdims=True)

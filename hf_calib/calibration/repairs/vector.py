@@ -34,13 +34,15 @@ class Vector(Repair):
         rows, num_classes = np.arange(len(labels)), logits.shape[1]
         spreads = np.repeat(cls._SPREADS, num_classes)
         # One row's worth of doubt, shared by all. Without it, rows that are all right would ask for endless certainty.
-        is_possible, doubt = ~np.isneginf(predictions.log_probs()), 1 / (len(labels) + 1)
-        targets = doubt * is_possible / is_possible.sum(1, keepdims=True)
+        doubt = 1 / (len(labels) + 1)
+        # A class without rows would be pushed down without end, so it takes no part.
+        is_possible = ~np.isneginf(predictions.log_probs()) & (np.bincount(labels, minlength=num_classes) > 0)
+        targets = doubt * is_possible / np.maximum(1, is_possible.sum(1, keepdims=True))
         targets[rows, labels] += 1 - doubt
 
         def penalised_nll(standardised: np.ndarray) -> tuple[float, np.ndarray]:
             change, bias = (standardised * spreads).reshape(2, -1)
-            log_probs = log_softmax((1 + change) * logits + bias, axis=1)
+            log_probs = log_softmax(np.where(is_possible, (1 + change) * logits + bias, -1e4), axis=1)
             residuals = np.exp(log_probs) - targets
             gradient = np.append(np.einsum("ij,ij->j", residuals, logits), residuals.sum(0)) * spreads
             # What all scales share is a temperature, and is free.

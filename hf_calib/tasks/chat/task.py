@@ -7,6 +7,7 @@ from typing import Any
 
 from hf_calib.errors import InputError
 from hf_calib.io.columns import TEXT_NAMES
+from hf_calib.io.json_rows import nested_cell
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Scorer
 from hf_calib.run.task import Input, text_in
@@ -38,6 +39,12 @@ print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_t
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"chat": True}
+
+    def truth_in(self, cell: Any) -> Any:
+        from hf_calib.tasks.chat.conversations import chat_of
+
+        last = chat_of(cell, {}).messages[-1] if nested_cell(cell) else {}
+        return last["content"] if last.get("role") == "assistant" else None
 
     def usual_columns(self) -> list[str]:
         return [*(self.input_columns or ("messages",)), "prompt", "question", *TEXT_NAMES]

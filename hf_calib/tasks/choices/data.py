@@ -110,13 +110,15 @@ def as_questions(rows: Dataset, where: str, answer_format: str | None) -> Datase
             questions.append(question_of(row["question"], {name: row[column] for name, column in read.items()}))
         except InputError as error:
             raise InputError(f"{where}, question {number:,}: {error}. Mend it, or remove it.") from None
-    labels = _labels(questions, rows["answer"][:], where, answer_format)
+    labels = right_choices(questions, rows["answer"][:], where, answer_format)
     kept = {name: rows[name][:] for name in others if name not in read.values()}
     columns = {"question": [each.text for each in questions], "choices": [each.choices for each in questions]}
     return Dataset.from_dict(columns | {"label": labels} | kept)
 
 
-def _labels(questions: list[Question], answers: list[str], where: str, answer_format: str | None) -> list[int | None]:
+def right_choices(
+    questions: list[Question], answers: list[str], where: str, answer_format: str | None
+) -> list[int | None]:
     formats = [answer_format] if answer_format else list(ANSWER_FORMATS)
     readings = {name: list(map(ANSWER_FORMATS[name], questions, answers)) for name in formats}
     whole = {name: labels for name, labels in readings.items() if None not in labels}

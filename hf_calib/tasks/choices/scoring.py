@@ -10,7 +10,7 @@ import torch
 from accelerate.utils import send_to_device
 
 from hf_calib.data.collator import CalibCollator
-from hf_calib.data.models import device_of, forward_arguments, position_limit
+from hf_calib.data.models import device_of, forward_arguments, is_sharded, position_limit, without_wrappers
 from hf_calib.data.text import special_tokens_around
 from hf_calib.errors import InputError
 from hf_calib.modeling.behaviour import without_labels
@@ -18,6 +18,8 @@ from hf_calib.modeling.trials import observing
 from hf_calib.tasks.chat.conversations import Chat
 from hf_calib.tasks.chat.tokens import ChatTokenizer
 from hf_calib.tasks.choices.data import LETTERS, Question
+
+_ROWS_AT_ONCE = 64
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,6 @@ class ChoiceScorer:
         self._model, self._tokenizer, self._prompt_format = model, tokenizer, prompt_format
         self._chats = ChatTokenizer(tokenizer) if prompt_format.as_chat else None
         self._start, self._limit = special_tokens_around(tokenizer)[0], position_limit(model)
-        self._collator = CalibCollator(tokenizer, model, padding_side="left")
 
     def _tokens(self, text: str) -> list[int]:
         return self._tokenizer(text, add_special_tokens=False, verbose=False).input_ids
@@ -66,24 +67,41 @@ class ChoiceScorer:
         return prompt, endings
 
     def logits(self, questions: Sequence[Question]) -> np.ndarray:
-        """`[questions, width]`, with −inf for a choice that a question lacks. It takes one pass through the model."""
-        # Choices that differ only in their last token, as letters do, share a row.
-        asked: dict[tuple[int, ...], list[tuple[int, int, list[int]]]] = defaultdict(list)
-        for number, question in enumerate(questions):
-            prompt, endings = self.encoded(question)
-            for choice, ending in enumerate(endings):
-                asked[(*prompt, *ending[:-1])].append((number, choice, ending))
-        batch = without_labels(self._collator([{"input_ids": tokens} for tokens in asked]))
-        longest = max(len(ending) for each in asked.values() for *_, ending in each)
-        savings = {"logits_to_keep": longest, "use_cache": False}
-        batch |= {name: value for name, value in savings.items() if name in forward_arguments(self._model)}
-        with observing(self._model):
-            all_logits = self._model(**send_to_device(batch, device_of(self._model))).logits
+        """`[questions, width]`, with −inf for a choice that a question lacks."""
         scores = np.full((len(questions), self._prompt_format.width), -np.inf)
-        for row, each in zip(all_logits, asked.values(), strict=True):
-            for number, choice, ending in each:
-                log_probs = row[-len(ending) :].float().log_softmax(-1)
-                scores[number, choice] = float(log_probs[torch.arange(len(ending)), ending].sum())
-                if self._prompt_format.method == "likelihood_per_letter":
-                    scores[number, choice] /= len(questions[number].choices[choice])
+        totals = ending_log_probs(self._model, self._tokenizer, [*map(self.encoded, questions)])
+        for row, question, own in zip(scores, questions, totals, strict=True):
+            per_letter = self._prompt_format.method == "likelihood_per_letter"
+            row[: len(own)] = own / [len(choice) if per_letter else 1 for choice in question.choices]
         return scores
+
+
+def ending_log_probs(
+    model: Any, tokenizer: Any, prompts: Sequence[tuple[list[int], list[list[int]]]]
+) -> list[np.ndarray]:
+    """For each prompt with its endings: the log-probability of each ending."""
+    # Endings that differ only in their last token, as letters do, share a row.
+    asked: dict[tuple[int, ...], list[tuple[int, int, list[int]]]] = defaultdict(list)
+    for number, (prompt, endings) in enumerate(prompts):
+        for choice, ending in enumerate(endings):
+            asked[(*prompt, *ending[:-1])].append((number, choice, ending))
+    model, rows, totals = without_wrappers(model), list(asked), [np.zeros(len(endings)) for _, endings in prompts]
+    longest = max(len(ending) for each in asked.values() for *_, ending in each)
+    savings = {
+        name: value
+        for name, value in {"logits_to_keep": longest, "use_cache": False}.items()
+        if name in forward_arguments(model)
+    }
+    # A sharded model needs every rank to make equally many passes.
+    at_once = len(rows) if is_sharded(model) else _ROWS_AT_ONCE
+    for part in (rows[start : start + at_once] for start in range(0, len(rows), at_once)):
+        batch = without_labels(
+            CalibCollator(tokenizer, model, padding_side="left")([{"input_ids": tokens} for tokens in part])
+        )
+        with observing(model):
+            all_logits = model(**send_to_device(batch, device_of(model)), **savings).logits
+        for logits, tokens in zip(all_logits, part, strict=True):
+            for number, choice, ending in asked[tokens]:
+                log_probs = logits[-len(ending) :].float().log_softmax(-1)
+                totals[number][choice] = float(log_probs[torch.arange(len(ending)), ending].sum())
+    return totals

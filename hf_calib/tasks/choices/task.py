@@ -1,6 +1,6 @@
 """Multiple choice: a language model's scores of the choices become a classifier's logits."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
@@ -19,7 +19,7 @@ from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Scorer
-from hf_calib.run.task import Input, Measurement, Split, Task, text_in
+from hf_calib.run.task import Answer, Input, Measurement, Split, Task, text_in
 from hf_calib.tasks.classes.task import Classes
 from hf_calib.tasks.tokens import GENERATING_USAGE
 
@@ -38,7 +38,7 @@ class Choices(Classes):
 
     name = "choices"
     headline = ("accuracy", "confidence", "ece", "nll")
-    hub_task = "multiple-choice"
+    recipe = hub_task = "multiple-choice"
     usage = GENERATING_USAGE.format("CausalLM")
 
     choices: Any = None
@@ -130,6 +130,35 @@ class Choices(Classes):
 
     def repairs_to_fold(self, calibration: Calibration) -> list[Repair]:
         return Task.repairs_to_fold(replace(self, head_has_bias=False), calibration)
+
+    def watches_inputs(self, splits: Mapping[str, Split]) -> bool:
+        return False
+
+    def input_faults(self, scorer: Scorer, split: Split) -> list[str] | None:
+        encoded = self._prompts(scorer).encoded
+        return [self.input_fault(scorer, Input({"input_ids": encoded(question)[0]})) for question, _ in split.rows]
+
+    def continues(self, earlier: Task) -> bool:
+        return isinstance(earlier, Choices) and earlier.choices["method"] == self.choices["method"]
+
+    def recipe_flags(self) -> dict[str, Any]:
+        return {"method": self.choices["method"], "as_chat": self.choices.get("as_chat", False)}
+
+    def truth_columns(self) -> list[str]:
+        return ["answer", "answerKey", "label"]
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        from hf_calib.tasks.choices.data import right_choices
+
+        questions = [answer["question"] for answer in answers]
+        labels: Any = right_choices(questions, [*map(str, truths)], "the file", None)
+        said = (ascii_uppercase.index(answer["prediction"]) for answer in answers)
+        return [
+            [each.choices[one] == each.choices[other]] for each, one, other in zip(questions, said, labels, strict=True)
+        ]
+
+    def answer(self, scorer: Scorer, given: Input, output: Any, calibration: Calibration) -> Answer:
+        return super().answer(scorer, given, output, calibration) | {"question": given.value}
 
     def usual_columns(self) -> list[str]:
         return [*(self.input_columns or ()), *TEXT_NAMES]

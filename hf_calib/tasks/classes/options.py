@@ -51,8 +51,10 @@ class ClassifierOptions(RecipeOptions, ThresholdRequest):
             raise InputError("--single_label contradicts the flags for several labels a row. Keep one or the other.")
         if self.label_column and self.indicator_columns:
             raise InputError("Both --label_column and --indicator_columns are given. Keep one of the two.")
-        if self.min_quality is not None:
-            raise InputError("--min_quality is for generated text. A classifier's answer is right or wrong.")
+        if self.names_grader:
+            raise InputError(
+                "--grader, --min_quality and --correct_column are for generated text. A class is right or wrong."
+            )
 
     @property
     def label_columns(self) -> list[str]:

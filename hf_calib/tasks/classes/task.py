@@ -11,8 +11,9 @@ from scipy.special import softmax
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
-from hf_calib.calibration.thresholds import Sweep, ThresholdRule
+from hf_calib.calibration.thresholds import OutOfReach, Sweep, ThresholdRule
 from hf_calib.errors import InputError
+from hf_calib.io.labels import class_key
 from hf_calib.metrics.classes import BinaryMeasures, ClassMeasures
 from hf_calib.metrics.decisions import confusion_matrix, decide
 from hf_calib.metrics.measures import Measures
@@ -23,12 +24,13 @@ from hf_calib.reporting.names import figure, in_words, interval
 from hf_calib.reporting.page import Finding, Section
 from hf_calib.reporting.suspects import LISTED, suspects_in
 from hf_calib.reporting.tables import Table
-from hf_calib.run.fitting import repaired
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Described, Scorer, TrainingData
 from hf_calib.run.task import Answer, Baseline, Input, Measurement, Split, Task
+from hf_calib.run.views import repaired
 
 _MOST_CLASSES_IN_MATRIX, _MOST_CLASSES_IN_PICTURE = 12, 1000
+_WIDEST_HEADER = 60  # Letters of all the classes' names. Beyond that, the matrix numbers its columns.
 PIPELINE_USAGE = """from transformers import pipeline
 
 classify = pipeline("{}", model=$location)
@@ -50,6 +52,7 @@ class Classes(Task):
     """
 
     name = "classes"
+    pipeline_input: ClassVar[str] = ""  # In the card's code.
     stored_metrics: ClassVar[tuple[str, ...]] = ("macro_f1", "baseline_accuracy", "precision", "recall", "f1")
 
     @classmethod
@@ -93,24 +96,26 @@ class Classes(Task):
         return BinaryMeasures if predictions.is_binary else ClassMeasures
 
     def fit_decisions(
-        self, calibration: Calibration, request: Request, validation: Predictions, reserved: Predictions | None
+        self, calibration: Calibration, request: Request, validation: Predictions, unseen: Predictions | None
     ) -> Calibration:
         if validation.probs is None:
             return calibration
         frequencies = repaired(validation, calibration).probs.mean(0).tolist()  # type: ignore[union-attr]
         calibration, rule = replace(calibration, class_frequencies=frequencies), request.threshold_rule
-        if not self.measures(validation).judges_positives or (rule is None and calibration.threshold is not None):
+        if not self.measures(validation).judges_positives or (
+            rule is None and (calibration.threshold is not None or calibration.unmet)
+        ):
             return calibration
         rule = rule or calibration.threshold_rule or ThresholdRule()
-        rows = reserved if rule.guaranteed_at and reserved is not None and not request.wants_guarantee else validation
+        rows = unseen if rule.guaranteed_at and unseen is not None else validation
         if len(np.unique(rows.labels)) < 2:
             if rule.guaranteed_at:
-                raise InputError(
+                raise OutOfReach(
                     "The validation data has only one class, so no threshold can be guaranteed. Give more."
                 )
             note = "No threshold was chosen, since the validation data has only one class. 0.5 is used."
             return replace(calibration, notes=(*calibration.notes, note))
-        return replace(calibration, threshold=rule.choose(_sweep(rows)), threshold_rule=rule, abstention=None)
+        return replace(calibration, threshold=rule.choose(_sweep(rows)), threshold_rule=rule, unmet=None)
 
     def decide(self, predictions: Predictions, calibration: Calibration) -> np.ndarray | None:
         return None if calibration.threshold is None else predictions.answers(calibration.threshold)[0]
@@ -141,6 +146,10 @@ class Classes(Task):
         return f"Where it says {said}, {happened} of the rows are {'positive' if name == '1' else repr(name)}."
 
     def findings(self, analysis: Analysis) -> list[Finding]:
+        if analysis.calibration.unmet:
+            return [
+                Finding("When does it say yes?", f"At ½, since no threshold was stored. {analysis.calibration.unmet}")
+            ]
         if analysis.threshold is None:
             return []
         rule, metrics = analysis.calibration.threshold_rule, analysis.raw.metrics
@@ -151,8 +160,8 @@ class Classes(Task):
         )
         if rule is not None and (rule.min_recall or rule.min_precision) and not rule.guaranteed_at:
             answer += (
-                " A target that is only just met on validation data is missed on new data about half the time. Add "
-                "--guaranteed for a threshold that holds."
+                " A target that is only just met on validation data is missed on new data about half the time. Leave "
+                "out --guaranteed false for a threshold that holds."
             )
         return [Finding("When does it say yes?", answer)]
 
@@ -169,7 +178,14 @@ class Classes(Task):
         threshold = "" if analysis.threshold is None else f"At the threshold of {analysis.threshold:.4g}."
         return [
             *sections,
-            Section("Confusion", threshold, picture, _confusion_table(analysis), is_large),
+            Section(
+                "Commonest confusions" if is_large else "Confusion",
+                threshold,
+                picture,
+                _confusion_table(analysis),
+                is_large,
+                shades=() if is_large else _shades(analysis),
+            ),
             *super().sections(analysis),
             Section("By class", threshold, table=_class_table(analysis)),
         ]
@@ -187,6 +203,18 @@ class Classes(Task):
             "probability that these weights give it is at least that."
         ]
 
+    def accepting_code(self, calibration: Calibration) -> str:
+        promise = calibration.abstention
+        if promise is None or not self.pipeline_input or calibration.remaining_repair.method != "none":
+            return ""
+        lines, chosen = [f"scores = classify({self.pipeline_input}, top_k=None)"], "best = scores[0]"
+        if calibration.threshold is not None:
+            lines += ['no, yes = sorted(scores, key=lambda each: classify.model.config.label2id[each["label"]])']
+            chosen = f'best = yes if yes["score"] >= {calibration.threshold!r} else no'
+        return "\n".join(
+            [*lines, chosen, f'prediction, accepted = best["label"], best["score"] >= {promise.threshold!r}']
+        )
+
     def names(self, scorer: Scorer) -> Mapping[int, str]:
         return scorer.model.config.id2label
 
@@ -203,6 +231,14 @@ class Classes(Task):
             members = np.flatnonzero(calibration.sets.members(output[None])[0] & self.possible(output))
             answer["set"] = [names[int(label)] for label in members[np.argsort(-output[members], kind="stable")]]
         return answer
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        said, true = ({*map(class_key, cells)} for cells in ((answer["prediction"] for answer in answers), truths))
+        if min(len(said), len(true)) > 1 and not said & true:
+            raise InputError(
+                f"No label is one of the model's classes, such as {min(said)!r}. Name them as in training."
+            )
+        return super().verdicts(answers, truths, calibration)
 
     def possible(self, probs: np.ndarray) -> np.ndarray:
         return np.ones(len(probs), bool)
@@ -222,12 +258,26 @@ class TextClasses(Classes):
     """
 
     name = "text_classes"
+    recipe = "classify-text"
+    pipeline_input = "$example"
     hub_task = "text-classification"
     usage = PIPELINE_USAGE.format(hub_task)
 
     @classmethod
     def runs(cls, model: ModelInfo, settings: Mapping[str, Any]) -> bool:
         return cls is TextClasses and model.is_a("SequenceClassification") and not model.several_labels
+
+    def recipe_flags(self) -> dict[str, Any]:
+        return text_flags(self)
+
+
+def text_flags(task: Task) -> dict[str, Any]:
+    columns = (
+        [*task.input_columns, *(task.joined_columns or ())]
+        if len(task.input_columns or ()) == 1 and task.input_columns
+        else None
+    )
+    return {"text_column": columns, "text_pair_column": task.pair_column, "max_seq_length": task.max_length}
 
 
 def hard_labels(labels: np.ndarray) -> np.ndarray:
@@ -244,6 +294,11 @@ def _confusion(analysis: Analysis) -> np.ndarray:
     return confusion_matrix(predictions.labels, analysis.repaired.measures.decided, predictions.num_classes)
 
 
+def _shades(analysis: Analysis) -> list[list[float]]:
+    """By each cell's share of its true class. The root lets a rare confusion show."""
+    return [[0.0, *np.sqrt(row / max(1, row.sum()))] for row in _confusion(analysis)]
+
+
 def _class_table(analysis: Analysis) -> Table:
     support = np.bincount(analysis.predictions.labels, minlength=len(analysis.per_class))
     rows = [["class", "examples", "precision", "recall", "F1"]]
@@ -258,8 +313,12 @@ def _confusion_table(analysis: Analysis) -> Table:
     predictions, decided = analysis.predictions, analysis.repaired.measures.decided
     names, count = predictions.classes, predictions.num_classes
     if count <= _MOST_CLASSES_IN_MATRIX:
+        header = list(names)
+        if sum(map(len, names)) > _WIDEST_HEADER:
+            header = [str(number) for number in range(1, count + 1)]
+            names = [f"{number}. {name}" for number, name in zip(header, names, strict=True)]
         rows = ([name, *(f"{cell:,}" for cell in row)] for name, row in zip(names, _confusion(analysis), strict=True))
-        return [["true \\ predicted", *names], *rows]
+        return [["true \\ predicted", *header], *rows]
     wrong = predictions.labels != decided
     pairs, counts = np.unique(predictions.labels[wrong] * count + decided[wrong], return_counts=True)
     largest = np.argsort(-counts, kind="stable")[:LISTED]

@@ -38,7 +38,7 @@ def open_image(stored: Stored | None, name: str) -> Image.Image:
     """
     try:
         with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:  # type: ignore[index]
-            return on_white(_in_eight_bits(ImageOps.exif_transpose(image), image.format, name))
+            return in_rgb(image, name)
     except InputError:
         raise
     except Exception as error:
@@ -47,8 +47,9 @@ def open_image(stored: Stored | None, name: str) -> Image.Image:
         ) from None
 
 
-def on_white(image: Image.Image) -> Image.Image:
-    """In RGB. Converting alone would show whatever colour the transparent pixels have, which as a rule is black."""
+def in_rgb(image: Image.Image, name: str) -> Image.Image:
+    image = _in_eight_bits(ImageOps.exif_transpose(image), image.format, name)
+    # Converting alone would show whatever colour the transparent pixels have, which as a rule is black.
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -25,6 +25,7 @@ IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".ti
 
 class _ReadsImages(Task):
     role = "image"
+    recipe = "classify-images"
     hub_task = "image-classification"
     usage = """from PIL import Image
 from transformers import pipeline
@@ -47,9 +48,12 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
         return media_inputs(path, self.role, IMAGE_SUFFIXES) or super().open_inputs(path, columns, form)
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
-        from hf_calib.tasks.images.data import open_image
+        from hf_calib.tasks.images.data import in_rgb, open_image
 
-        return Input(_row(scorer, open_image(stored_cell(cell, folder), name_in(cell))))
+        image = (
+            in_rgb(cell, "") if isinstance(cell, Image.Image) else open_image(stored_cell(cell, folder), name_in(cell))
+        )
+        return Input(_row(scorer, image))
 
     def collator(self, scorer: Scorer) -> Callable[[list[Any]], Any]:
         from torch.utils.data import default_collate
@@ -75,6 +79,7 @@ class ImageClasses(_ReadsImages, Classes):
     """
 
     name = "image_classes"
+    pipeline_input = 'Image.new("RGB", (224, 224))'
 
 
 @dataclass

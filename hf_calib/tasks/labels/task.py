@@ -1,5 +1,6 @@
 """Any number of labels for each row. Each label is a question of yes or no, with a threshold of its own."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -8,11 +9,15 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit
 
+from hf_calib.calibration.correctness import Correctness
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.platt import FEWEST_OF_A_LABEL
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import ThresholdRule, label_thresholds
+from hf_calib.io.json_rows import nested_cell
+from hf_calib.io.labels import class_key
+from hf_calib.metrics.answers import Answers, Signals, log_odds
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.labels import LabelMeasures
@@ -24,11 +29,11 @@ from hf_calib.reporting.names import SMALL_ERROR, figure, in_words
 from hf_calib.reporting.page import Finding, Section, mistakes_section
 from hf_calib.reporting.suspects import LISTED
 from hf_calib.reporting.tables import Table, per_label_table
-from hf_calib.run.fitting import repaired
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Described, Scorer, TrainingData
-from hf_calib.run.task import Answer, Baseline, Input, Measurement, Split, Task
-from hf_calib.tasks.classes.task import TextClasses, class_names_of
+from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task
+from hf_calib.run.views import repaired
+from hf_calib.tasks.classes.task import TextClasses, class_names_of, text_flags
 
 _MOST_LABELS_SHOWN = 30
 
@@ -44,6 +49,7 @@ class Labels(Task):
     name = "labels"
     kind = "labels"
     several_labels = True
+    unit, noun = "labels", "sets of labels"
     headline = ("micro_f1", "macro_f1", "average_precision", "nll", "ece_positive", "ece_classwise")
     stored_metrics = ("micro_f1", "macro_f1", "average_precision", "ece_positive", "baseline_average_precision")
     compared_metrics = ("micro_f1", "ece_positive")
@@ -86,19 +92,34 @@ class Labels(Task):
         return "by_label" if asked in ("platt", "vector") else asked
 
     def fit_decisions(
-        self, calibration: Calibration, request: Request, validation: Predictions, reserved: Predictions | None
+        self, calibration: Calibration, request: Request, validation: Predictions, unseen: Predictions | None
     ) -> Calibration:
-        if request.threshold_rule is None and calibration.label_thresholds is not None:
+        if request.threshold_rule is None and (calibration.label_thresholds is not None or calibration.unmet):
             return calibration
-        rule, truth = request.threshold_rule or calibration.threshold_rule or ThresholdRule(), validation.labels
+        rule = request.threshold_rule or calibration.threshold_rule or ThresholdRule()
+        validation = unseen if rule.guaranteed_at and unseen is not None else validation
         thresholds = label_thresholds(
-            _probs(validation, calibration), validation.by_label(truth), validation.about["labels"], rule
+            _probs(validation, calibration), validation.by_label(validation.labels), validation.about["labels"], rule
         )
-        return replace(calibration, label_thresholds=thresholds, threshold_rule=rule)
+        return replace(calibration, label_thresholds=thresholds, threshold_rule=rule, unmet=None)
 
     def decide(self, predictions: Predictions, calibration: Calibration) -> np.ndarray | None:
         thresholds = calibration.label_thresholds
         return None if thresholds is None else (_probs(predictions, calibration) >= thresholds).ravel().astype(np.int64)
+
+    def answers(self, predictions: Predictions, calibration: Calibration, level: str = ANSWERS) -> Answers:
+        """A row is right if it gets exactly its labels."""
+        probs = _probs(predictions, calibration)
+        is_given = probs >= (calibration.label_thresholds or 0.5)
+        is_right = (is_given == predictions.by_label(predictions.labels)).all(1)
+        return Answers.of(np.where(is_given, probs, 1 - probs).min(1), is_right, _signals(probs, is_given))
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        def labels(cell: Any) -> set[str]:
+            listed = nested_cell(cell)
+            return {*map(class_key, re.split("[,;|]", str(cell or "")) if listed is None else listed)} - {""}
+
+        return [[labels(answer["prediction"]) == labels(truth)] for answer, truth in zip(answers, truths, strict=True)]
 
     def measures(self, predictions: Predictions) -> type[Measures]:
         return LabelMeasures
@@ -155,7 +176,9 @@ class Labels(Task):
 
     def answer(self, scorer: Scorer, given: Input, output: Any, calibration: Calibration) -> Answer:
         names, is_given = scorer.model.config.id2label, output >= (calibration.label_thresholds or 0.5)
+        correctness = calibration.correctness.get(ANSWERS, Correctness())
         return {
+            "p_correct": float(correctness.chance(_signals(output[None], is_given[None]))[0]),
             "prediction": [names[int(label)] for label in np.argsort(-output, kind="stable") if is_given[label]],
             "confidence": float(np.where(is_given, output, 1 - output).min()),
             **{f"probability_{name}": float(output[label]) for label, name in names.items()},
@@ -169,19 +192,32 @@ class Labels(Task):
         return [
             "A label is given where its probability reaches its entry of label_thresholds in calibration.json, or ½ "
             "if it has none.",
-            "A row's confidence is that of its least sure yes or no.",
+            "A row's p_correct is the chance that it has exactly these labels. "
+            "Its confidence is of its least sure one.",
         ]
 
 
 @dataclass
 class TextLabels(Labels):
     name = "text_labels"
-    hub_task = TextClasses.hub_task
+    recipe, hub_task = TextClasses.recipe, TextClasses.hub_task
     usage = TextClasses.usage
 
     @classmethod
     def runs(cls, model: ModelInfo, settings: Mapping[str, Any]) -> bool:
         return cls is TextLabels and model.is_a("SequenceClassification") and model.several_labels
+
+    def recipe_flags(self) -> dict[str, Any]:
+        return text_flags(self) | {"multi_label": True}
+
+
+def _signals(probs: np.ndarray, is_given: np.ndarray) -> Signals:
+    sure = np.where(is_given, probs, 1 - probs)
+    return {
+        "confidence": log_odds(sure.prod(1), 1e-6),
+        "least": log_odds(sure.min(1), 1e-6),
+        "is_empty": np.where(is_given.any(1), 0.0, 1.0),
+    }
 
 
 def _probs(predictions: Predictions, calibration: Calibration) -> np.ndarray:

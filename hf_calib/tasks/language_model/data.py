@@ -1,7 +1,7 @@
 """A language model's data: running text, documents, prompts with their completions, or chats."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from hf_calib.run.splits import Splits, bundled_sample, read_splits, tokenised
 from hf_calib.run.task import Split
 from hf_calib.tasks.chat.conversations import MESSAGE_NAMES, as_chats, is_chat, with_turns_joined, without_bad_answers
 from hf_calib.tasks.chat.tokens import ChatTokenizer, tokenise_chats
+from hf_calib.tasks.language_model.task import with_answers
 
 _USUAL_LAYOUTS: list[Layout] = [
     {"prompt": ["prompt"], "completion": ["completion"]},
@@ -130,15 +131,12 @@ def corpus_splits(rows: Splits, tables: Splits, tokenizer: Any) -> dict[str, Spl
     Example:
         run.train_and_measure(trainer, task, corpus_splits(rows, tables, tokenizer))
     """
-    return {
-        name: Split(
-            rows[name],
-            {"text": tokenizer.batch_decode(rows[name]["input_ids"][:])},
-            {} if _form(table) == "text" else files.other_columns(table),
-        )
-        for name, table in tables.items()
-        if name != "train"
-    }
+    splits = {}
+    for name in (name for name in tables if name != "train"):
+        splits[name] = Split(rows[name], {"text": tokenizer.batch_decode(rows[name]["input_ids"][:])})
+        if _form(tables[name]) != "text":
+            splits[name] = with_answers(replace(splits[name], columns=files.other_columns(tables[name])), tokenizer)
+    return splits
 
 
 def language_model_kind(name: str) -> str:

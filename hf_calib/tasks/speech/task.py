@@ -12,10 +12,12 @@ from hf_calib.io.formats import FileFormat
 from hf_calib.io.media import media_inputs, name_in
 from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.texts import Texts, TranscriptMeasures, word_accuracy
+from hf_calib.metrics.texts import TranscriptMeasures
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Scorer
 from hf_calib.run.task import Input, Split, decoded_columns
+from hf_calib.tasks import output_rules
+from hf_calib.tasks.generation import Generation, LazyRows
 from hf_calib.tasks.translation.task import Translation
 
 if TYPE_CHECKING:
@@ -34,7 +36,9 @@ class Transcript(Translation):
     """
 
     name = text_kind = "transcript"
-    outputs_name, quality_name, text_measures = "transcripts", "word accuracy", TranscriptMeasures
+    outputs_name, usual_score, text_measures = "transcripts", "word_accuracy", TranscriptMeasures
+    recipe = "transcribe"
+    rules = (output_rules.loops,)  # type: ignore[assignment]
     role = "audio"
     hub_task = "automatic-speech-recognition"
     usage = """import numpy as np
@@ -49,9 +53,6 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
     @classmethod
     def runs(cls, model: ModelInfo, settings: Mapping[str, Any]) -> bool:
         return cls is Transcript and model.is_seq2seq and model.input_name == "input_features"
-
-    def quality(self, outputs: Texts, references: Texts) -> np.ndarray:
-        return word_accuracy(outputs, references)
 
     def splits_of(self, scorer: Scorer, datasets: Mapping[str, Any]) -> dict[str, Split]:
         self.forced_tokens = len(getattr(getattr(scorer.processing_class, "tokenizer", None), "prefix_tokens", [0])) - 1
@@ -68,8 +69,14 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
         words = model.processing_class.tokenizer(" A dog runs through the park.").input_ids
         return model.batch([_row(model, tone) | {"decoder_input_ids": words}])
 
-    def for_guarantees(self, model: "SavedModel", predictions: Predictions, repair: Repair) -> None:
-        return None  # The recordings are not kept.
+    def inputs_of(self, scorer: Scorer, split: Split) -> Sequence[Input]:
+        return LazyRows(len(split.rows), lambda row: Input({"input_features": split.rows[row]["input_features"]}))
+
+    def for_guarantees(self, model: "SavedModel", predictions: Predictions, repair: Repair) -> Predictions | None:
+        return Generation.for_guarantees(self, model, predictions, repair)  # The recordings are not kept.
+
+    def recipe_flags(self) -> dict[str, Any]:
+        return {"language": self.target_language or None}
 
     def usual_columns(self) -> list[str]:
         return self.input_columns or list(AUDIO_NAMES)

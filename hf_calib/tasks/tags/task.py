@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, cast
@@ -11,28 +11,32 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import softmax
 
+from hf_calib.calibration.correctness import Correctness
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
 from hf_calib.io.columns import TEXT_NAMES
 from hf_calib.io.formats import FileFormat
+from hf_calib.io.json_rows import nested_cell
 from hf_calib.io.opening import suffix_of
 from hf_calib.io.unlabelled import Inputs, one_column
-from hf_calib.metrics.entities import Entities, EntityMeasures, has_entities, span_confidence, spans_of
-from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.answers import Answers, Signals, log_odds
+from hf_calib.metrics.entities import Entities, EntityMeasures, has_entities, span_confidence, span_signals, spans_of
 from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis, readable_bins
 from hf_calib.reporting.findings import Learning
-from hf_calib.reporting.names import SMALL_ERROR, figure, in_words
-from hf_calib.reporting.page import Finding, Section, mistakes_section
+from hf_calib.reporting.names import figure, in_words
+from hf_calib.reporting.page import Section, mistakes_section
 from hf_calib.reporting.suspects import LISTED
 from hf_calib.reporting.tables import Table, per_label_table, versions
 from hf_calib.run.model_info import ModelInfo
+from hf_calib.run.reasons import input_fault
 from hf_calib.run.scorer import Scorer, TrainingData
-from hf_calib.run.task import Answer, Baseline, Input, Measurement, Split, Task, text_in
+from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task, text_in
+from hf_calib.run.views import repaired
 from hf_calib.tasks.classes.task import PIPELINE_USAGE, class_names_of
 
 logger = logging.getLogger(__name__)
@@ -41,7 +45,15 @@ CONLL_SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 TOKEN_NAMES, TAG_NAMES = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner")
 
 _SPAN = pa.struct(
-    {"text": pa.string(), "type": pa.string(), "start": pa.int64(), "end": pa.int64(), "confidence": pa.float64()}
+    {
+        "text": pa.string(),
+        "type": pa.string(),
+        "start": pa.int64(),
+        "end": pa.int64(),
+        "confidence": pa.float64(),
+        "p_correct": pa.float64(),
+        "accepted": pa.bool_(),
+    }
 )
 
 _MOST_LABELS_SHOWN, _MOST_BASELINE_WORDS = 30, 100_000
@@ -57,7 +69,9 @@ class Tags(Task):
 
     name = "tags"
     kind = "tags"
-    unit = "words"
+    unit, noun = "words", "entities"
+    levels = (ANSWERS, "sentences")
+    recipe = "tag-tokens"
     headline = ("entity_f1", "entity_precision", "entity_confidence", "entity_ece", "accuracy", "nll", "ece")
     stored_metrics = (*headline[:4], "entity_recall", "baseline_accuracy", "baseline_entity_f1")
     study_metrics = ("entity_f1", "entity_ece", "accuracy", "nll")
@@ -119,6 +133,68 @@ class Tags(Task):
         if request.repair == "platt":
             raise InputError("--repair platt is for two classes. Use auto, temperature or vector.")
         spans_of(["O"])  # So that a missing package shows now.
+        if request.out_of_scope_file:
+            raise InputError(
+                "--out_of_scope_file is for whole rows. Put sentences without entities in the validation data."
+            )
+
+    def is_harmed_by(self, repair: Repair, validation: Predictions) -> bool:
+        """It is fitted to words, most of which are plainly no entity."""
+
+        def squared_error(rows: Predictions) -> float:
+            entities = Entities(rows, rows.predicted)
+            return float(np.mean((entities.confidence - entities.correct) ** 2)) if entities.said else np.inf
+
+        return validation.target_names is not None and squared_error(repair.repaired(validation)) > squared_error(
+            validation
+        )
+
+    def answers(self, predictions: Predictions, calibration: Calibration, level: str = ANSWERS) -> Answers:
+        rows = repaired(predictions, calibration)
+        entities = Entities(rows, rows.predicted)
+        if level == ANSWERS:
+            sentences = np.array([sentence for sentence, _ in entities.said], int)
+            return Answers.of(entities.confidence, entities.correct, entities.signals, sentences)
+        words = np.split(rows.confidence, np.searchsorted(rows.units, np.arange(1, rows.num_examples)))
+        is_right = np.ones(len(words), bool)
+        is_right[[sentence for sentence, _ in {*entities.true} ^ {*entities.said}]] = False
+        return Answers.of(np.array([each.min(initial=1) for each in words]), is_right, _sentence_signals(words))
+
+    def watches_inputs(self, splits: Mapping[str, Split]) -> bool:
+        return False
+
+    def input_faults(self, scorer: Scorer, split: Split) -> list[str] | None:
+        if not hasattr(scorer.processing_class, "all_special_ids"):
+            return None
+        return [_unknown(scorer, text) for text in split.texts["input"]]
+
+    def input_fault(self, scorer: Scorer, given: Input) -> str:
+        return _unknown(scorer, given.value.text)
+
+    def parts(self, answer: Answer) -> list[Answer]:
+        return answer["prediction"]
+
+    def truth_columns(self) -> list[str]:
+        return list(TAG_NAMES)
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        from hf_calib.tasks.tags.data import in_bio
+
+        verdicts = []
+        for answer, truth in zip(answers, truths, strict=True):
+            tags, places = [*map(str, nested_cell(truth) or str(truth).split())], answer["places"]
+            if len(tags) != len(places) or all(map(str.isdecimal, tags)):
+                raise InputError(
+                    f"The tags {str(truth)[:40]!r} do not fit their words. Give a list of words, "
+                    "and a named tag for each."
+                )
+            spans = spans_of(in_bio(tags) if any(tag == "O" or tag[1:2] == "-" for tag in tags) else tags)
+            true = {(places[span.first][0], places[span.last][1], span.type) for span in spans}
+            verdicts.append([(span["start"], span["end"], span["type"]) in true for span in answer["prediction"]])
+        return verdicts
+
+    def recipe_flags(self) -> dict[str, Any]:
+        return {"max_seq_length": self.max_length}
 
     def measures(self, predictions: Predictions) -> type[Measures]:
         return EntityMeasures if has_entities(predictions.about["tags"]) else Measures
@@ -139,9 +215,6 @@ class Tags(Task):
         )
         return Learning(has_learned, "Yes." if has_learned else "No, it did not learn.", facts, "entity_f1", ".3f")
 
-    def findings(self, analysis: Analysis) -> list[Finding]:
-        return [Finding("Can an entity's confidence be trusted?", trust_in_entities(analysis))]
-
     def sections(self, analysis: Analysis) -> list[Section]:
         if not isinstance(shipped := analysis.repaired.measures, EntityMeasures):
             return super().sections(analysis)
@@ -152,7 +225,7 @@ class Tags(Task):
                 diagrams.append(plots.reliability_diagram({title: bins.reliability()}, first_colour=number))
         by_type = per_label_table(analysis, "entity")
         return [
-            Section("Whole entities", "Each is right only with its exact words and type.", pictures=diagrams),
+            Section("Confidence of entities", "Each is right only with its exact words and type.", pictures=diagrams),
             Section("By type of entity", "As the model would be shipped, with any repair.", table=by_type),
             mistakes_section(_mistakes_table(analysis.shipped, shipped.entities)),
         ]
@@ -166,13 +239,20 @@ class Tags(Task):
     def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
         from hf_calib.tasks.tags.formats import conll_sentences, conllu_sentences
 
-        def sentences() -> Iterator[list[str]]:
+        def sentences() -> Iterator[list[list[str]]]:
+            """The words, and any tags."""
             if suffix_of(path) == ".conllu":
-                return ([word["form"] for word in words] for words in conllu_sentences(path, form))
-            return ([fields[0] for _, fields in lines] for lines in conll_sentences(path, form))
+                return (
+                    [[word[name] for word in words] for name in ("form", "upos")]
+                    for words in conllu_sentences(path, form)
+                )
+            return (
+                [[fields[place] for _, fields in lines] for place in (0, -1)] for lines in conll_sentences(path, form)
+            )
 
         if suffix_of(path) in CONLL_SUFFIXES:
-            return one_column(path, "tokens", sentences, pa.list_(pa.string()))
+            inputs = one_column(path, "tokens", lambda: (words for words, _ in sentences()), pa.list_(pa.string()))
+            return replace(inputs, truths=lambda: (tags if tags != words else None for words, tags in sentences()))
         inputs = super().open_inputs(path, columns, form)
         cells = [cells.get(inputs.column) for cells, _ in islice(inputs.rows(), 50)]
         ends = [cell.split()[-1] for cell in cells if isinstance(cell, str) and len(cell.split()) > 1]
@@ -202,18 +282,45 @@ class Tags(Task):
         return np.split(softmax(repair.apply(of_words), axis=1), ends[:-1])
 
     def answer(self, scorer: Scorer, given: Input, output: Any, calibration: Calibration) -> Answer:
-        names, sentence, spans = [scorer.model.config.id2label[tag] for tag in range(output.shape[1])], given.value, []
-        for span in spans_of([names[tag] for tag in output.argmax(1)]):
+        names, sentence, listed = [scorer.model.config.id2label[tag] for tag in range(output.shape[1])], given.value, []
+        of_spans, of_sentences = (calibration.correctness.get(level, Correctness()) for level in self.levels)
+        spans = spans_of([names[tag] for tag in output.argmax(1)])
+        for span, chance in zip(spans, of_spans.chance(span_signals(spans, output, names)), strict=True):
             start, end = sentence.places[span.first][0], sentence.places[span.last][1]
-            cells = (sentence.text[start:end], span.type, start, end, span_confidence(span, output, names))
-            spans.append(dict(zip(_SPAN.names, cells, strict=True)))
-        return {"prediction": spans, "confidence": float(output.max(1).min())}
+            cells = (
+                sentence.text[start:end],
+                span.type,
+                start,
+                end,
+                span_confidence(span, output, names),
+                float(chance),
+            )
+            listed.append(dict(zip(_SPAN.names, cells, strict=False)))
+        return {
+            "prediction": listed,
+            "confidence": float(output.max(1).min()),
+            "p_correct": float(of_sentences.chance(_sentence_signals([output.max(1)]))[0]),
+            "places": sentence.places,
+        }
 
     def answer_columns(self, scorer: Scorer) -> dict[str, pa.DataType]:
-        return {"prediction": pa.list_(_SPAN)}
+        return {"prediction": pa.list_(_SPAN), "accepted": pa.null()}
 
     def remarks(self, scorer: Scorer, calibration: Calibration) -> list[str]:
-        return ["Each span has its own confidence. A row's is that of its least sure word."]
+        return [
+            "Each span has its own p_correct, and is accepted by itself. "
+            "A row's p_correct is that none is wrong or missed."
+        ]
+
+
+def _sentence_signals(words: Sequence[np.ndarray]) -> Signals:
+    """From the confidence of each word of each sentence."""
+    whole, least = (np.array([each(own, initial=1) for own in words]) for each in (np.prod, np.min))
+    return {"confidence": log_odds(whole, 1e-6), "least": log_odds(least, 1e-6), "length": np.log1p([*map(len, words)])}
+
+
+def _unknown(scorer: Scorer, text: str) -> str:
+    return input_fault(scorer.processing_class, scorer.processing_class(text, verbose=False).input_ids, text, False)
 
 
 def _neighbourhoods(rows: Iterable[Any], most: int | None = None) -> tuple[list[str], np.ndarray]:
@@ -227,19 +334,6 @@ def _neighbourhoods(rows: Iterable[Any], most: int | None = None) -> tuple[list[
         if most and len(tags) >= most:
             break
     return texts, np.array(tags)
-
-
-def trust_in_entities(analysis: Analysis) -> str:
-    metrics = analysis.repaired.metrics
-    error = metrics.get("entity_ece", Estimate())
-    if error.low is None or error.high is None:
-        return ""
-    verdict = "No, only as a ranking." if error.low > SMALL_ERROR else "No miscalibration shows."
-    return (
-        f"{verdict} As it would be shipped, it gives an entity {metrics['entity_confidence'].value:.1%} on average, "
-        f"and {metrics['entity_precision'].value:.1%} are right. The entities' ECE is {in_words(error)}. That of the "
-        "words is much kinder, since most words are plainly no entity."
-    )
 
 
 def _mistakes_table(predictions: Predictions, entities: Entities) -> Table:

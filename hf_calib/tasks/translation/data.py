@@ -151,7 +151,7 @@ def pair_splits(rows: Mapping[str, Any], pairs: Splits, options: RecipeOptions) 
     splits = {}
     for name, table in pairs.items():
         # A split that was cut out of another has no lines of its own.
-        is_whole_file = name == "test" or (options.validation_file and not options.wants_guarantee)
+        is_whole_file = name == "test" or (options.validation_file and "reserved" not in pairs)
         lines = table[files.LINE][:] if files.LINE in table.column_names and is_whole_file else None
         if name != "train":
             texts = {"source": table["source"][:], "reference": table["target"][:]}

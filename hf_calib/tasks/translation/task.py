@@ -1,15 +1,16 @@
 """Encoder-decoder models whose output is scored against a reference: translations and summaries."""
 
+import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-from tqdm.auto import tqdm
+import regex
 
-from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
@@ -19,31 +20,49 @@ from hf_calib.io.formats import FileFormat
 from hf_calib.io.opening import suffix_of
 from hf_calib.io.tables import TableFile
 from hf_calib.io.unlabelled import Inputs
+from hf_calib.metrics.graders import SCORES
 from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.sentences import Sentences
+from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.metrics.texts import (
     TEXT_METRICS,
     SummaryMeasures,
     Texts,
     TranslationMeasures,
     bleu_and_chrf,
-    rouges,
-    sentence_chrf,
 )
 from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.findings import sentence_ranking
-from hf_calib.reporting.page import Finding, Section, sentence_section
+from hf_calib.reporting.page import Section, sentence_section
 from hf_calib.run.model_info import ModelInfo
+from hf_calib.run.reasons import UNFAMILIAR, with_unfamiliar
 from hf_calib.run.scorer import Scorer
-from hf_calib.run.task import Measurement, Split, decoded_columns
-from hf_calib.tasks.tokens import GENERATING_USAGE, Generation
+from hf_calib.run.task import Input, Measurement, Split, Task, decoded_columns
+from hf_calib.tasks import output_rules
+from hf_calib.tasks.classes.task import text_flags
+from hf_calib.tasks.generation import Generation, Written
+from hf_calib.tasks.tokens import GENERATING_USAGE
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from hf_calib.run.saved import SavedModel
 
-_ROWS_AT_ONCE = 16
+_SENTENCE_END = regex.compile(
+    r"\s*\n\s*|(?<=[。！？])"
+    r"|(?<=(?:\p{L}{2}|\d|[)\]])[.!?…]+[\"'”’)»]?)"
+    r"(?<!\b(?:Mr|Mrs|Ms|Dr|Prof|St|Nr|No|vs)\.)\s+(?=[^\p{Ll}])"
+)
+
+
+def _as_one(parts: list[Written]) -> Written:
+    if len(parts) == 1:
+        return parts[0]
+    return Written(
+        " ".join(each.text for each in parts),
+        [token for each in parts for token in each.tokens],
+        np.concatenate([each.log_probs for each in parts]),
+        next((each.fault for each in parts if each.fault), ""),
+    )
 
 
 @dataclass
@@ -62,10 +81,19 @@ class Translation(Generation):
     usage = GENERATING_USAGE.format("Seq2SeqLM")
     text_kind: ClassVar[str] = "translation"
     outputs_name: ClassVar[str] = "translations"
-    quality_name: ClassVar[str] = "chrF"
+    recipe = "translate"
+    rules = (
+        output_rules.loops,
+        output_rules.is_untranslated,
+        output_rules.loses_markup,
+        output_rules.loses_number,
+        output_rules.loses_letters,
+    )
+    splits_long_texts: ClassVar[bool] = True
     text_measures: ClassVar[type[Measures]] = TranslationMeasures
 
     target_language: str = ""
+    source_language: str = ""
     generates_before_training: bool = True
 
     @classmethod
@@ -82,11 +110,7 @@ class Translation(Generation):
         return super().settings() | {"text_kind": self.text_kind, "forced_tokens": self.forced_tokens}
 
     def check_early(self, request: Request) -> None:
-        self.quality(["a"], ["a"])  # So that a missing package shows now.
-
-    def quality(self, outputs: Texts, references: Texts) -> np.ndarray:
-        """Of each output, from 0 to 100."""
-        return sentence_chrf(outputs, references)
+        SCORES[self.usual_score][0](["a"], ["a"])  # So that a missing package shows now.
 
     def scores(self, outputs: Texts, references: Texts, prefix: str = "") -> dict[str, Any]:
         """Over all outputs together."""
@@ -125,54 +149,73 @@ class Translation(Generation):
         return {name: Split(rows, texts[name]) for name, rows in datasets.items()}
 
     def measure_before_training(self, scorer: Scorer, split: Split) -> dict[str, Any]:
-        from hf_calib.modeling.generation import decoded
-
+        metrics = super().measure_before_training(scorer, split)
         if not self.generates_before_training:
-            return super().measure_before_training(scorer, split)
-        scored = scorer.score_rows(split.rows, "before", generate=True)
-        return scored.metrics | self.scores(
-            decoded(scorer.processing_class, scored.generated), split.texts["reference"], "before"
-        )
+            return metrics
+        written = replace(self, desmooth=False).outputs(scorer, self.inputs_of(scorer, split), Repair())
+        return metrics | self.scores([each.text for each in written], split.texts["reference"], "before")
 
     def measure(self, scorer: Scorer, split: Split, prefix: str) -> Measurement:
-        if "reference" not in split.texts:
-            return super().measure(scorer, split, prefix)
-        scored = scorer.score_rows(split.rows, prefix, generate=True, logits_processor=self.processors(scorer))
-        assert scored.generated is not None
-        (metrics, predictions), repair = (
-            self.from_scores(scorer, split, scored),
-            scorer.record.calibration.remaining_repair,
-        )
-        outputs, confidence = self.texts_and_confidence(scorer, split.rows, scored.generated, repair)
-        predictions = self._with_outputs(predictions, outputs, confidence, repair)
-        return Measurement(metrics | self.scores(outputs, split.texts["reference"], prefix), predictions)
+        metrics, predictions = super().measure(scorer, split, prefix)
+        if predictions.sentences is None:
+            return Measurement(metrics, predictions)
+        about = predictions.about | {"target_language": self.target_language, "text_kind": self.text_kind}
+        scores = self.scores(predictions.texts["prediction"], split.texts["reference"], prefix)
+        return Measurement(metrics | scores, replace(predictions, about=about))
 
-    def _with_outputs(
-        self, predictions: Predictions, outputs: Texts, confidence: np.ndarray, repair: Repair
-    ) -> Predictions:
-        about = {
-            "target_language": self.target_language,
-            "text_kind": self.text_kind,
-            "confidence_under": repair.as_json(),
-        }
-        return replace(
-            predictions,
-            texts=predictions.texts | {"prediction": outputs},
-            about=predictions.about | about,
-            sentences=Sentences(confidence, self.quality(outputs, predictions.texts["reference"])),
-        )
+    def inputs_of(self, scorer: Scorer, split: Split) -> Sequence[Input]:
+        limit, inputs = self.length_limit(scorer), []
+        for row, source in zip(split.rows, split.texts["source"], strict=True):
+            tokens = np.asarray(row["input_ids"])[
+                np.asarray(row.get("attention_mask", [1] * len(row["input_ids"]))) != 0
+            ].tolist()
+            may_be_cut = len(tokens) >= limit and self.max_length is not None
+            inputs.append(self.tokenised(scorer, source) if may_be_cut else Input({"input_ids": tokens}, source))
+        return inputs
 
-    def new_tokens(self, scorer: Scorer, rows: Any, generated: np.ndarray) -> list[np.ndarray]:
-        from hf_calib.modeling.generation import generated_length
+    def tokenised(self, scorer: Scorer, text: str, second: str | None = None) -> Input:
+        """A text that is too long has `sentences`, each of which is translated by itself."""
+        whole = super().tokenised(scorer, text)
+        if not (whole.was_cut and self.splits_long_texts):
+            return whole
+        sentences = [Task.tokenised(self, scorer, each) for each in _SENTENCE_END.split(text) if each.strip()]
+        row = {"input_ids": [token for each in sentences for token in each.row["input_ids"]], "sentences": sentences}
+        return Input(row, text, any(each.was_cut for each in sentences))
 
-        return [tokens[1 : 1 + generated_length(tokens[1:], scorer.model)] for tokens in generated]
+    def outputs(self, scorer: Scorer, inputs: Sequence[Input], repair: Repair) -> Sequence[Any]:
+        if self.role != "text":
+            return super().outputs(scorer, inputs, repair)
+        groups = [given.row.get("sentences", [given]) for given in inputs]
+        written = iter(super().outputs(scorer, [each for group in groups for each in group], repair))
+        return [_as_one(list(islice(written, len(group)))) for group in groups]
 
-    def with_own_output(self, row: Mapping[str, Any], start: int, tokens: np.ndarray) -> dict[str, Any]:
-        from hf_calib.data.text import after_forced_tokens
+    def input_fault(self, scorer: Scorer, given: Input) -> str:
+        fault = super().input_fault(scorer, given)
+        tokenizer = scorer.processing_class
+        if (
+            fault
+            or not self.splits_long_texts
+            or self.role != "text"
+            or tokenizer.unk_token_id not in given.row["input_ids"]
+        ):
+            return fault
+        names = regex.findall(r"\p{Lu}[\p{L}\p{M}]+", given.value)
+        lost = (name for name in names if tokenizer.unk_token_id in tokenizer(name, add_special_tokens=False).input_ids)
+        return next((f"the tokenizer lacks letters of {name[:40]!r}" for name in lost), "")
 
-        given = {name: row[name] for name in ("input_ids", "attention_mask", "input_features") if name in row}
-        usual = {"attention_mask": [1] * len(row["input_ids"])} if "input_ids" in row else {}
-        return usual | given | after_forced_tokens(tokens.tolist(), start, min(self.forced_tokens, len(tokens) - 1))
+    def truth_columns(self) -> list[str]:
+        from hf_calib.tasks.translation.languages import spellings
+
+        own = spellings(self.target_language) if self.text_kind == "translation" and self.target_language else []
+        return [
+            *own,
+            *super().truth_columns(),
+            *["text", "transcript", "transcription", "sentence"] * (self.role == "audio"),
+        ]
+
+    def recipe_flags(self) -> dict[str, Any]:
+        languages = {"source_lang": self.source_language or None, "target_lang": self.target_language or None}
+        return languages | {"source_prefix": self.prefix, "max_source_length": self.max_length}
 
     def output_files(self, name: str, split: Split, predictions: Predictions) -> dict[str, str]:
         """A line for each row or, for aligned files, each on the line of its source."""
@@ -185,35 +228,12 @@ class Translation(Generation):
             lines[place] = " ".join(output.splitlines())
         return {f"{name}_{self.outputs_name}.txt": "\n".join(lines) + "\n"}
 
-    def risks(
-        self, repaired: Predictions, threshold: float | None, min_quality: float | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        if repaired.sentences is None or min_quality is None:
-            return np.zeros(0), np.zeros(0, bool)
-        return repaired.sentences.confidence, repaired.sentences.quality < min_quality
-
     def measures(self, predictions: Predictions) -> type[Measures]:
         return self.text_measures
 
-    def add_details(self, analysis: Analysis) -> None:
-        if analysis.predictions.sentences is None:
-            analysis.abstention = None
-
-    def findings(self, analysis: Analysis) -> list[Finding]:
-        return [Finding("Does confidence find the bad sentences?", sentence_ranking(analysis.raw.metrics.get("prr")))]
-
     def sections(self, analysis: Analysis) -> list[Section]:
         sentences = analysis.predictions.sentences
-        return [*([] if sentences is None else [sentence_section(sentences)]), *super().sections(analysis)]
-
-    def card_notes(self, calibration: Calibration) -> list[str]:
-        promise = calibration.abstention
-        wrong = (
-            []
-            if promise is None
-            else [f"An answer counts as wrong below a {self.quality_name} of {promise.min_quality:g}."]
-        )
-        return wrong + super().card_notes(calibration)
+        return [*super().sections(analysis), *([] if sentences is None else [sentence_section(sentences)])]
 
     def sample_batch(self, model: "SavedModel", texts: list[str]) -> dict[str, Any]:
         from hf_calib.data.models import with_decoder_inputs
@@ -223,28 +243,16 @@ class Translation(Generation):
             "decoder_input_ids": with_decoder_inputs(model.model, {"labels": batch["input_ids"]})["decoder_input_ids"]
         }
 
-    def exported(self, model: "SavedModel", predictions: Predictions, repair: Repair) -> Predictions | None:
-        """A temperature keeps what greedy decoding gives, and changes what a beam finds."""
-        config, view = model.model.generation_config, super().exported(model, predictions, repair)
-        searches = ((config.num_beams or 1) > 1 or bool(config.do_sample)) and repair.method != "none"
-        if view is None or not (searches or model.record.task.get("desmooth")):
-            return view
-        note = (
-            "BLEU and its like are left off the card, since these weights may write a little differently. To measure "
-            "them, give the weights to the recipe with --do_train false."
-        )
-        texts = {name: values for name, values in view.texts.items() if name != "prediction"}
-        return replace(view, texts=texts, sentences=None, notes=(note,))
-
     def for_guarantees(self, model: "SavedModel", predictions: Predictions, repair: Repair) -> Predictions | None:
+        if (
+            same := super().for_guarantees(model, predictions, repair)
+        ) is not None or "source" not in predictions.texts:
+            return same
         self.prepare(model, predictions)
+        logger.info("Running these weights on the validation data, to set the promise again.")
         inputs = [self.tokenised(model, source) for source in predictions.texts["source"]]
-        starts = tqdm(
-            range(0, len(inputs), _ROWS_AT_ONCE), "Running these weights on the validation data", disable=None
-        )
-        answers = [each for at in starts for each in self.outputs(model, inputs[at : at + _ROWS_AT_ONCE], Repair())]
-        confidence = np.array([answer["confidence"] for answer in answers])
-        return self._with_outputs(predictions, [answer["prediction"] for answer in answers], confidence, Repair())
+        again, earlier = self.with_outputs(model, predictions, inputs, Repair()), predictions.texts.get(REASON, ())
+        return with_unfamiliar(again, np.array([reason == UNFAMILIAR for reason in earlier]))
 
     def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
         if suffix_of(path) not in XLIFF_SUFFIXES:
@@ -288,7 +296,14 @@ class Summary(Translation):
     """
 
     name = text_kind = "summary"
-    outputs_name, quality_name, text_measures = "summaries", "ROUGE-L", SummaryMeasures
+    outputs_name, usual_score, text_measures = "summaries", "rouge_l", SummaryMeasures
+    recipe = "summarize"
+    rules = (output_rules.loops, output_rules.is_whole_copy)  # type: ignore[assignment]
+    splits_long_texts = False
 
-    def quality(self, outputs: Texts, references: Texts) -> np.ndarray:
-        return rouges(outputs, references)[:, 2]
+    def recipe_flags(self) -> dict[str, Any]:
+        return {
+            "source_prefix": self.prefix,
+            "max_source_length": self.max_length,
+            "text_column": text_flags(self)["text_column"],
+        }

@@ -1,6 +1,6 @@
 """How often the 95% intervals hold the truth, on simulated classifiers.
 
-    python benchmarks/coverage.py [--trials 400]
+    python benchmarks/interval_coverage.py [--trials 400]
 
 The truth comes from two million rows, with their true probabilities in place of labels where possible.
 """

@@ -1,0 +1,143 @@
+"""How true `p_correct` is on test data, for each kind of answer, with default flags.
+
+    python benchmarks/answers.py DATA [translation speech chat entities labels]
+    python benchmarks/answers.py DATA smoothing [--train_rows 2000] [--rows 500]
+
+`smoothing` trains translators at three values of ε, and compares their answers with paired intervals.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+import hf_calib
+from hf_calib.cli import main as hf_calib_command
+from hf_calib.metrics.comparison import difference
+from hf_calib.metrics.intervals import Bootstrap, Estimate
+from hf_calib.reporting.names import in_words
+from hf_calib.reporting.results import Results
+from hf_calib.run.analysis import analyse
+from hf_calib.tasks import task_of_results
+
+ARMS = {"0": "--label_smoothing_factor 0", "0.1": "--label_smoothing_factor 0.1", "steered": ""}
+
+
+def command(words: str) -> None:
+    with contextlib.redirect_stdout(sys.stderr):
+        hf_calib_command(words.split())
+
+
+def write_sums() -> None:
+    """Sums of two numbers below 40, each asked once."""
+    pairs = np.random.default_rng(0).permutation([(first, second) for first in range(40) for second in range(40)])
+    for split, rows in (("validation", pairs[:200]), ("test", pairs[200:400])):
+        turns = (
+            (f"What is {first} + {second}? Answer with one number.", str(first + second)) for first, second in rows
+        )
+        chats = ([{"role": "user", "content": asked}, {"role": "assistant", "content": said}] for asked, said in turns)
+        Path(f"{split}.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+
+
+def commands(data: Path, rows: int) -> dict[str, str]:
+    def files(folder: str, suffix: str, *splits: str) -> str:
+        return " ".join(f"--{split}_file {data / folder / split}.{suffix}" for split in (*splits, "validation", "test"))
+
+    return {
+        "translation": f"calibrate google-t5/t5-small --validation_file {data}/multi30k/val --test_file "
+        f"{data}/multi30k/test2016 --max_eval_samples {rows} --max_predict_samples {rows}",
+        "speech": f"calibrate openai/whisper-tiny {files('spoken_digits', 'parquet')}",
+        "chat": "calibrate HuggingFaceTB/SmolLM2-135M-Instruct --validation_file validation.jsonl --test_file "
+        "test.jsonl",
+        "entities": f"tag-tokens {files('wnut17', 'conll', 'train')} --num_train_epochs 1",
+    }
+
+
+def show(name: str, report: dict) -> None:
+    for level in (level for level in ("answers", "words", "sentences") if level in report):
+        figures = ", ".join(
+            f"{metric} {each['value']:.3f}"
+            for metric, each in report[level]["metrics"].items()
+            if each["value"] is not None
+        )
+        print(
+            f"{name}, {report[level]['count']:,} {level}: {figures}, "
+            f"noise {report[level]['ece_of_a_perfect_model']:.3f}"
+        )
+    if "entity_f1" in report["metrics"]:
+        print(
+            {metric: round(report["repair"]["metrics"][metric]["value"], 3) for metric in ("entity_f1", "entity_ece")}
+        )
+    sys.stdout.flush()
+
+
+def zero_shot_labels(data: Path) -> None:
+    arrays, scores = np.load(data / "logits" / "agnews_gpt2_zeroshot.npz"), []
+    for seed in range(20):
+        few, rest = np.split(np.random.default_rng(seed).permutation(len(arrays["labels"])), [100])
+        calibrator = hf_calib.Calibrator().fit(logits=arrays["logits"][few], labels=arrays["labels"][few])
+        scores.append((calibrator.predict(logits=arrays["logits"][rest]) == arrays["labels"][rest]).mean())
+    print(
+        f"AG News from 100 rows: accuracy {np.mean(scores):.3f}, and {min(scores):.3f} in the worst of 20 draws",
+        flush=True,
+    )
+
+
+def smoothing(data: Path, start: str, flags: argparse.Namespace) -> None:
+    splits = (
+        f"--train_file {data}/multi30k/train --validation_file {data}/multi30k/val --test_file {data}/multi30k/test2016"
+    )
+    limits = f"--max_eval_samples {flags.rows} --max_predict_samples {flags.rows} --num_beams 1 --eval_strategy no"
+    first = None
+    for arm, own in ARMS.items():
+        command(f"translate {splits} {limits} {start} {own} --output_dir run --overwrite_output_dir --max_error 0.3")
+        results = Results.load(Path("run"))
+        analysis, bootstrap = analyse(task_of_results(results), results), Bootstrap(np.arange(flags.rows))
+        metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
+        metrics["accepted"] = Estimate.from_draws(bootstrap.mean(analysis.abstention.accepted))
+        first = first or metrics
+        changes = {name: difference(each, first[name], 1) for name, each in metrics.items()}
+        cells = (
+            f"{name} {metrics[name].value:.3f}, "
+            f"change {in_words(Estimate(each.difference, each.low, each.high), '+.3f')}"
+            for name, each in changes.items()
+        )
+        on_validation = results.calibration.curve
+        print(
+            f"ε {arm}: {'; '.join(cells)}; validation error "
+            f"{on_validation.errors[-1] / on_validation.accepted[-1]:.3f}",
+            flush=True,
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=lambda path: Path(path).resolve())
+    parser.add_argument("parts", nargs="*", default=["translation", "speech", "chat", "entities", "labels"])
+    parser.add_argument("--train_rows", type=int, default=2000)
+    parser.add_argument("--rows", type=int, default=500)
+    parser.add_argument("--output_dir", type=Path, help="keep the runs here")
+    flags = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(flags.output_dir or folder):
+        write_sums()
+        for part in flags.parts:
+            if part == "labels":
+                zero_shot_labels(flags.data)
+            elif part == "smoothing":
+                smoothing(flags.data, f"--max_train_samples {flags.train_rows} --num_train_epochs 1", flags)
+                smoothing(
+                    flags.data,
+                    "--from_scratch --hidden_size 128 --num_layers 2 --vocab_size 4000 --num_train_epochs 2",
+                    flags,
+                )
+            else:
+                command(f"{commands(flags.data, flags.rows)[part]} --output_dir {part} --overwrite_output_dir")
+                show(part, hf_calib.report(part).as_json())
+
+
+if __name__ == "__main__":
+    main()

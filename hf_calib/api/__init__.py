@@ -1,0 +1,1 @@
+"""What follows training, for use from Python. The commands call these."""

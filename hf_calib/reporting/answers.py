@@ -1,0 +1,193 @@
+"""What a report says of the answers: one status, whether `p_correct` can be trusted, and how much needs no person."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from hf_calib.metrics.answers import ANSWER_TITLES, JudgedAnswers
+from hf_calib.metrics.comparison import difference
+from hf_calib.metrics.graders import Grader
+from hf_calib.metrics.predictions import REASON, Predictions
+from hf_calib.metrics.texts import words_in
+from hf_calib.reporting import plots
+from hf_calib.reporting.analysis import Analysis, readable_bins
+from hf_calib.reporting.findings import Learning
+from hf_calib.reporting.names import SMALL_ERROR, figure, in_words
+from hf_calib.reporting.outcomes import AbstentionOutcome
+from hf_calib.reporting.page import Finding, Section, ShownText
+from hf_calib.reporting.tables import Table
+
+READY, LIMITED, NOT_READY = "Ready", "Ready with limits", "Not ready"
+_LARGE_ERROR, _FEWEST_ANSWERS, _SHOWN_TEXTS = 0.05, 100, 10
+
+
+def status(analysis: Analysis, learning: Learning, command: str) -> Finding:
+    """Of what would be shipped. `command` is the next one, unless a promise is still to be asked for."""
+    judged, outcome = analysis.judged.get("answers"), analysis.abstention
+    faults, limits = _faults(judged, outcome), _limits(analysis, judged)
+    own, baseline = (
+        analysis.repaired.metrics.get(learning.measure),
+        analysis.raw.metrics.get(f"baseline_{learning.measure}"),
+    )
+    if not learning.has_learned:
+        faults.insert(0, "It does not clearly beat guessing.")
+    elif own and baseline and baseline.value is not None and difference(own, baseline, 1).verdict == "B":
+        name = analysis.predictions.about["baseline"]
+        faults.insert(
+            0,
+            f"Logistic regression on {name} does better: "
+            f"{baseline.value:{learning.form}} against {own.value:{learning.form}}.",
+        )
+    promised = []
+    if outcome is not None and outcome.promise.threshold is not None:
+        promised = [
+            f"{outcome.accepted.mean():.0%} of the answers need no review, "
+            f"with at most {100 * outcome.promise.max_error:g}% of those wrong."
+        ]
+    return Finding(
+        NOT_READY if faults else LIMITED if limits else READY, " ".join(faults or [*promised, *limits]), command
+    )
+
+
+def _faults(judged: JudgedAnswers | None, outcome: AbstentionOutcome | None) -> list[str]:
+    faults = []
+    if judged is not None and judged.metrics["accuracy"].value == 0:
+        faults.append(f"None of its {len(judged.p_correct):,} answers is right.")
+    if outcome is not None and outcome.promise.threshold is None:
+        faults.append(
+            f"No error of {100 * outcome.promise.max_error:g}% can be promised, so nothing is accepted. "
+            f"{outcome.promise.remedy()}"
+        )
+    elif outcome is not None and (outcome.error.low or 0) > outcome.promise.max_error:
+        faults.append(
+            f"The promise fails here: {outcome.error.value:.1%} of the accepted answers are wrong. "
+            "These rows are unlike the validation rows."
+        )
+    if judged is not None and judged.least_error > _LARGE_ERROR:
+        faults.append(f"Its chances of being right are off by {judged.metrics['ece'].value:.2f} on average.")
+    return faults
+
+
+def _limits(analysis: Analysis, judged: JudgedAnswers | None) -> list[str]:
+    if judged is None:
+        return ["Only next tokens were measured, which says little of whole answers."]
+    levels = analysis.calibration.levels
+    is_out_of_reach = bool(levels) and all(threshold is None for threshold in levels.values())
+    conditions = {
+        "Nothing was fitted, since there is no validation data.": not judged.is_fitted,
+        "No error rate is promised yet.": analysis.abstention is None and not is_out_of_reach,
+        "Not even an error of 10% can be promised, so review every answer.": not analysis.abstention
+        and is_out_of_reach,
+        "These figures are of the rows that it was calibrated on. Measure it on a test file.": analysis.results.split
+        != "test",
+        f"{len(judged.p_correct):,} answers are too few to be sure.": len(judged.p_correct) < _FEWEST_ANSWERS,
+        "Its chances of being right are somewhat off.": judged.least_error > SMALL_ERROR,
+    }
+    return [limit for limit, holds in conditions.items() if holds]
+
+
+def trust_in(judged: JudgedAnswers | None, noun: str, rule: str = "") -> str:
+    """`noun` is what is judged, in the plural. `rule` says what counts as right."""
+    if judged is None:
+        return ""
+    metrics, name = judged.metrics, "p_correct" if judged.is_fitted else "confidence"
+    error, share = (
+        metrics["ece"],
+        f"{in_words(metrics['accuracy'], '.1%')} of {len(judged.p_correct):,} {noun} are right",
+    )
+    if judged.least_error > SMALL_ERROR:
+        verdict = "No." if judged.least_error > _LARGE_ERROR else "Roughly."
+    else:
+        verdict = (
+            "Yes, on data like this."
+            if (error.high or 1) < 2 * _LARGE_ERROR
+            else "No fault shows, but there are too few to be sure."
+        )
+    is_telling = difference(metrics["brier"], metrics["constant_brier"], -1).verdict == "A"
+    use = (
+        f"It tells right from wrong with a ROC AUC of {in_words(metrics['roc_auc'], '.2f')}."
+        if is_telling
+        else "It does not clearly beat giving each the same chance."
+    )
+    return (
+        f"{verdict} {rule}{share}, at a mean {name} of {metrics['p_correct'].value:.1%}. Its ECE is {in_words(error)}, "
+        f"where chance alone would give {judged.ece_of_a_perfect_model:.3f}. {use}"
+    )
+
+
+def answer_findings(
+    judged: Mapping[str, JudgedAnswers], noun: str, grader: Grader | None, by_people: bool
+) -> list[Finding]:
+    word_rule = "people kept it" if by_people else "it lines up with the reference, since there are no word labels"
+    return [
+        Finding(
+            f"Does it know which {noun} are right?",
+            trust_in(judged.get("answers"), noun, f"An answer is right if {grader}. " * bool(grader)),
+        ),
+        Finding("And which words?", trust_in(judged.get("words"), "words", f"A word is right if {word_rule}. ")),
+    ]
+
+
+def answers_table(judged: Mapping[str, JudgedAnswers], noun: str) -> Table:
+    titles = [noun if level == "answers" else level for level in judged]
+    rows = [
+        [title, *(figure(each.metrics[name].value) for each in judged.values())]
+        for name, title in ANSWER_TITLES.items()
+    ]
+    return [["", *titles], *rows]
+
+
+def answers_section(judged: Mapping[str, JudgedAnswers], noun: str) -> Section:
+    diagrams = [
+        plots.reliability_diagram(
+            {noun if level == "answers" else level: each.bins(readable_bins(len(each.p_correct), 10)).reliability()},
+            first_colour=number,
+        )
+        for number, (level, each) in enumerate(judged.items())
+    ]
+    explanation = "p_correct against the share that was right. On the dashed diagonal, it can be taken at its word."
+    return Section(
+        f"Whole {noun}", explanation, pictures=diagrams, table=answers_table(judged, noun) if judged else None
+    )
+
+
+def levels_table(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutcome | None) -> Table:
+    outcomes = {outcome.promise.max_error: outcome for outcome in (*levels.values(), *filter(None, [asked]))}
+    rows = [
+        [
+            f"{100 * error:g}%" + " (promised)" * (outcome is asked and outcome.promise.threshold is not None),
+            "out of reach" if outcome.promise.threshold is None else f"{outcome.accepted.mean():.0%}",
+            "" if outcome.error.value is None else f"{outcome.error.value:.1%}",
+        ]
+        for error, outcome in sorted(outcomes.items())
+    ]
+    return [["allowed error", "needs no person", "wrong here"], *rows]
+
+
+LEVELS_NOTE = "Only a level that is asked for, with --max_error, is a promise."
+
+
+def texts_section(predictions: Predictions, judged: Mapping[str, JudgedAnswers]) -> Section:
+    """The surest wrong outputs, and then the surest right ones."""
+    if "answers" not in judged or "prediction" not in predictions.texts:
+        return Section("")
+    whole, words, texts = judged["answers"], judged.get("words"), predictions.texts
+    order = np.lexsort((-whole.p_correct, whole.answers.right))
+    wrong = int((~whole.answers.right).sum())
+    shown = []
+    for row in [*order[: min(wrong, _SHOWN_TEXTS)], *order[wrong:][: _SHOWN_TEXTS // 2]]:
+        own = words_in(texts["prediction"][row])
+        chances = words.p_correct[words.answers.example == row] if words and words.is_fitted else np.zeros(0)
+        shown.append(
+            ShownText(
+                f"{'Right' if whole.answers.right[row] else 'Wrong'}, at {whole.p_correct[row]:.0%}",
+                list(zip(own, chances if len(chances) else np.ones(len(own)), strict=True))[:300],
+                {
+                    name: texts[name][row][:1000]
+                    for name in ("source", "reference", REASON)
+                    if texts.get(name) and texts[name][row]
+                },
+            )
+        )
+    explanation = "The surest wrong ones come first. A word is shaded the darker, the likelier it is to be wrong."
+    return Section("Generated texts", explanation, texts=shown, quotes_rows=True)
