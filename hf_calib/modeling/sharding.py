@@ -14,6 +14,11 @@ from hf_calib.errors import InputError
 from hf_calib.modeling.trials import overridden, shadowed
 
 
+def is_split(trainer: Any) -> bool:
+    """Whether its model is sharded, or will be once training starts."""
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model))
+
+
 def check_arrangement(trainer: Trainer) -> None:
     """Refuse those that split a batch or a layer over devices."""
     split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)

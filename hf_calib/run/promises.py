@@ -132,7 +132,8 @@ def with_promises(
     rows, free = results.predictions[split], independent_rows(results, split)
     groups = _groups(rows, request.group_column or task.group_column)
     if not calibration.correctness:
-        validation, own = results.predictions["validation"], independent_rows(results)
+        validation = results.predictions["validation"]
+        own = free if split == "validation" else independent_rows(results)
         usable = validation.select(own) if len(own) >= _FEWEST_TO_FIT else validation
         calibration = with_correctness(task, calibration, usable, task.levels)
     if split == "reserved":

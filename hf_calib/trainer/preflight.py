@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from accelerate.utils import send_to_device
 
-from hf_calib.data.models import base_model, device_of, forward_arguments, is_partitioned, is_sharded, without_wrappers
+from hf_calib.data.models import base_model, device_of, forward_arguments, is_partitioned, without_wrappers
 from hf_calib.data.packing import LENGTHS, packed_batch
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
@@ -95,7 +95,7 @@ def _check_arrangement(trainer: TrainerParts) -> None:
             "Under this ZeRO-3 configuration no model that from_pretrained can load would be saved. Set "
             f"zero3_save_16bit_model in Accelerate's configuration, or {gathers} in DeepSpeed's."
         )
-    is_split = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(model) or args.n_gpu > 1
+    is_split = sharding.is_split(trainer) or args.n_gpu > 1
     if args.head_temperature and (is_split or hasattr(model, "peft_config")):
         raise InputError(
             "head_temperature does not work with FSDP, DeepSpeed, DataParallel or PEFT. Use one device or DDP."
@@ -110,7 +110,7 @@ def _check_arrangement(trainer: TrainerParts) -> None:
 
 def check_can_fold(trainer: TrainerParts) -> None:
     model = without_wrappers(trainer.model)
-    if trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(model):
+    if sharding.is_split(trainer):
         raise InputError("A repair cannot be folded into sharded weights. Run `hf-calib export` on the saved run.")
     check_can_merge(model)
 

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 
 from hf_calib.calibration.familiarity import FEWEST_FAMILIAR_ROWS, Familiarity
-from hf_calib.data.models import is_seq2seq, is_sharded
+from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.leakage import repeated_rows
 from hf_calib.metrics.predictions import USED, Predictions
+from hf_calib.modeling.sharding import is_split
 from hf_calib.modeling.states import mean_states, reader_of
 from hf_calib.run.task import Split, Task
 from hf_calib.trainer.steering import steering_order
@@ -29,8 +30,7 @@ _MOST_TEXTS, _MOST_OTHER_ROWS, _WIDEST = 1000, 500, 4096
 def unfamiliar_rows(trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split]) -> dict[str, np.ndarray]:
     """Fit the record's `familiarity` anew if there are rows enough, and say which rows of each split it flags."""
     # The reader is called alone, which a sharded model does not allow.
-    is_split = is_sharded(trainer.model) or trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled
-    if is_split or not task.watches_inputs(splits) or reader_of(trainer.model) is None:
+    if is_split(trainer) or not task.watches_inputs(splits) or reader_of(trainer.model) is None:
         return {}
     sources = TrainerData(trainer, {name: split.rows for name, split in splits.items()})
     fits = (
