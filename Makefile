@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet -c .ci/constraints.txt
 RUNTIME := .venv/.runtime
 DEV := .venv/.dev
 
-.PHONY: demo test test-slow test-floors lint
+.PHONY: demo test test-slow test-floors lint gpu
 
 demo: $(RUNTIME)
 	$(BIN)/python recipes/translate.py --output_dir runs/demo --overwrite_output_dir --fold_calibration
@@ -18,6 +18,10 @@ test-slow: $(DEV)
 
 test-floors: $(DEV)
 	bash .ci/test-floors
+
+# With the machine's own Python, whose torch has CUDA. It installs nothing.
+gpu:
+	$(PYTHON) benchmarks/gpu.py
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -87,15 +87,17 @@ def zero_shot_labels(data: Path) -> None:
     )
 
 
-def smoothing(data: Path, start: str, flags: argparse.Namespace) -> None:
+def smoothing(data: Path, name: str, start: str, flags: argparse.Namespace) -> None:
     splits = (
         f"--train_file {data}/multi30k/train --validation_file {data}/multi30k/val --test_file {data}/multi30k/test2016"
     )
     limits = f"--max_eval_samples {flags.rows} --max_predict_samples {flags.rows} --num_beams 1 --eval_strategy no"
     first = None
     for arm, own in ARMS.items():
-        command(f"translate {splits} {limits} {start} {own} --output_dir run --overwrite_output_dir --max_error 0.3")
-        results = Results.load(Path("run"))
+        run = Path(f"{name}_{arm}")
+        if not (run / "report.html").exists():
+            command(f"translate {splits} {limits} {start} {own} --output_dir {run} --max_error 0.3")
+        results = Results.load(run)
         analysis, bootstrap = analyse(task_of_results(results), results), Bootstrap(np.arange(flags.rows))
         metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
         metrics["accepted"] = Estimate.from_draws(bootstrap.mean(analysis.abstention.accepted))
@@ -128,9 +130,12 @@ def main() -> None:
             if part == "labels":
                 zero_shot_labels(flags.data)
             elif part == "smoothing":
-                smoothing(flags.data, f"--max_train_samples {flags.train_rows} --num_train_epochs 1", flags)
+                smoothing(
+                    flags.data, "fine_tuned", f"--max_train_samples {flags.train_rows} --num_train_epochs 1", flags
+                )
                 smoothing(
                     flags.data,
+                    "from_scratch",
                     "--from_scratch --hidden_size 128 --num_layers 2 --vocab_size 4000 --num_train_epochs 2",
                     flags,
                 )

@@ -51,6 +51,8 @@ class Counter(TorchDispatchMode):
             inputs = [] if name.startswith("new_") or name.endswith("_like") else tensors_in(args)
             if name in ("gather", "nll_loss_forward", "nll_loss_backward"):  # They read one value of each row.
                 inputs = [tensor for tensor in inputs if tensor.ndim < 2]
+            if (kwargs or {}).get("beta") == 0:  # The total is written, and not read.
+                inputs = inputs[1:]
             self.add_launch(sum(map(stored_bytes, inputs + outputs)))
         return result
 
@@ -84,8 +86,8 @@ def counts_table(tokens: int, width: int, classes: int, dtype: torch.dtype, smoo
     weight = torch.empty(classes, width, dtype=dtype, device="meta", requires_grad=True)
     labels = torch.empty(tokens, dtype=torch.long, device="meta")
 
-    def ours(kind: type[Sweep]) -> Tensor:
-        return swept_sums(hidden, LinearHead(weight), labels, smoothing, None, kind, tokens)[0] / tokens
+    def ours(kind: type[Sweep], head: Tensor = weight) -> Tensor:
+        return swept_sums(hidden, LinearHead(head), labels, smoothing, None, kind, tokens)[0] / tokens
 
     @torch.no_grad()
     def bare_products() -> object:
@@ -98,6 +100,9 @@ def counts_table(tokens: int, width: int, classes: int, dtype: torch.dtype, smoo
         "stock smoother": lambda: LabelSmoother(smoothing)({"logits": F.linear(hidden, weight)}, labels),
     }
     runs = {name: lambda loss=loss: torch.autograd.grad(loss(), [hidden, weight]) for name, loss in losses.items()}
+    runs["hf_calib, with the kernel, frozen head"] = lambda: torch.autograd.grad(
+        ours(KernelSweep, weight.detach()), hidden
+    )
     counters = {name: counted(run) for name, run in (runs | {"three bare products": bare_products}).items()}
     rows = [
         [name, f"{each.launches:,}", f"{each.moved / 1e9:.0f}", f"{each.peak / 1e9:.1f}"]

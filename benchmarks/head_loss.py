@@ -3,86 +3,21 @@
     python benchmarks/head_loss.py [--rounds 7]
     python benchmarks/head_loss.py --plot docs/memory.png
 
-TRL joins in where it is installed, and so do Liger and Cut Cross-Entropy on a GPU. Without one, the GPU's shape is
-counted and not timed.
+Liger and Cut Cross-Entropy join in on a GPU, where they are installed. Without one, the GPU's shape is counted and not
+timed.
 """
 
 import argparse
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 
 import torch
-import torch.nn.functional as F
 from counting import counts_table
 from measuring import DEVICE, MIB, hardware, median_seconds, peak_extra_mib
-from torch import Tensor
-from transformers.trainer_pt_utils import LabelSmoother
+from rival_losses import GPU_SHAPE, OURS, SMOOTHING, STOCK, contenders
 
-from hf_calib import linear_smoothed_cross_entropy
 from hf_calib.reporting.tables import text_table
 
-SMOOTHING = 0.1
-# Tokens, width, vocabulary, share of padding, type.
 SHAPES = [(2048, 768, 50_257, 0.0, torch.float32), (2048, 512, 32_128, 0.4, torch.float32)]
-GPU_SHAPE = (8192, 2304, 256_000, 0.0, torch.bfloat16)
-OURS, STOCK = "hf_calib, uniform", "stock smoother"
-
-
-def plain_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    return F.cross_entropy(F.linear(hidden, weight).float(), labels, label_smoothing=SMOOTHING)
-
-
-def contenders(tokens: int, width: int, classes: int, padding: float, dtype: torch.dtype) -> dict[str, Callable]:
-    torch.manual_seed(0)
-    hidden = torch.randn(tokens, width, device=DEVICE, dtype=dtype, requires_grad=True)
-    weight = (torch.randn(classes, width, device=DEVICE, dtype=dtype) / width**0.5).requires_grad_()
-    real = torch.randperm(tokens, device=DEVICE) >= padding * tokens
-    labels = torch.randint(classes, (tokens,), device=DEVICE).masked_fill(~real, -100)
-    unigram, compiled = 1 / torch.arange(1, classes + 1), torch.compile(plain_loss, dynamic=False)
-    ours = partial(linear_smoothed_cross_entropy, hidden, weight, labels, smoothing=SMOOTHING)
-    losses = {
-        OURS: ours,
-        "hf_calib, unigram": partial(ours, prior=unigram),
-        STOCK: lambda: LabelSmoother(SMOOTHING)({"logits": F.linear(hidden, weight)}, labels),
-        "F.cross_entropy": lambda: plain_loss(hidden, weight, labels),
-        "the same, compiled, real targets": lambda: compiled(hidden[real], weight, labels[real]),
-    }
-    if hasattr(F, "linear_cross_entropy"):
-        options = torch.nn.LinearCrossEntropyOptions()
-        losses["F.linear_cross_entropy (no smoothing)"] = partial(
-            F.linear_cross_entropy, hidden, weight, labels, options=options
-        )
-    with suppress(ImportError):
-        from trl.kernels.chunked_logprob import ChunkedLogProbFunction
-
-        # As TRL's trainers call it: on the real targets, at temperature 1, in chunks of 32,768 classes.
-        losses["TRL chunked (no smoothing)"] = lambda: (
-            -ChunkedLogProbFunction.apply(
-                hidden[real], weight, None, labels[real], 1.0, 32768, None, 1.0, (), None, None
-            )[0].mean()
-        )
-    if DEVICE == "cuda":
-        with suppress(ImportError):
-            from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-            for name, sums in (("Liger", None), ("Liger, summing in float32 as we do", torch.float32)):
-                liger = LigerFusedLinearCrossEntropyLoss(label_smoothing=SMOOTHING, accum_dtype=sums)
-                losses[name] = partial(liger, weight, hidden, labels)
-        with suppress(ImportError):
-            from cut_cross_entropy import linear_cross_entropy
-
-            if dtype != torch.float32:
-                losses["Cut Cross-Entropy (no smoothing)"] = partial(linear_cross_entropy, hidden, weight, labels)
-
-    @torch.no_grad()
-    def bare_products() -> object:
-        rows = hidden[real]
-        logits = rows @ weight.T
-        return logits @ weight, logits.T @ rows
-
-    runs = {name: lambda loss=loss: torch.autograd.grad(loss(), [hidden, weight]) for name, loss in losses.items()}
-    return runs | {"three bare products, real targets": bare_products}
 
 
 def fits(name: str, run: Callable) -> bool:

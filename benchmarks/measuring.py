@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Mapping
 
 import torch
-import transformers
 from torch.profiler import ProfilerActivity, profile
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -14,8 +13,9 @@ MIB = 1 << 20
 
 def hardware() -> str:
     cpu = getattr(torch.cpu, "get_capabilities", dict)().get("cpu_name", "CPU")
+    cpu += f" with {torch.backends.cpu.get_cpu_capability()}"
     device = torch.cuda.get_device_name() if DEVICE == "cuda" else f"{cpu}, {torch.get_num_threads()} threads"
-    return f"{device}; torch {torch.__version__}, Transformers {transformers.__version__}"
+    return f"{device}; torch {torch.__version__}"
 
 
 def now() -> float:

@@ -15,4 +15,4 @@ from .trainer.arguments import CalibArguments as CalibArguments
 from .trainer.mixin import CalibMixin as CalibMixin
 from .trainer.trainer import CalibTrainer as CalibTrainer
 from .vision.csg import cumulative_spectral_gradient as cumulative_spectral_gradient
-from .vision.head import analytic_temperature as analytic_temperature
+from .vision.temperature import analytic_temperature as analytic_temperature

@@ -42,6 +42,7 @@ from .tasks.images.model import image_collator as image_collator
 from .tasks.images.model import load_image_classifier as load_image_classifier
 from .tasks.images.model import load_image_processor as load_image_processor
 from .tasks.images.model import process_images as process_images
+from .tasks.images.model import ready_to_train as ready_to_train
 from .tasks.images.model import small_image_model as small_image_model
 from .tasks.images.model import small_vit as small_vit
 from .tasks.images.model import usual_rate as usual_rate

@@ -2,7 +2,6 @@
 
 python recipes/classify_images.py
 python recipes/classify_images.py --train_file photos/train --test_file photos/test --macs --corruptions
-python recipes/classify_images.py --train_file photos/train --architecture vit --head_temperature no_csg
 python recipes/classify_images.py --dataset_name uoft-cs/cifar10 --model_name_or_path google/vit-base-patch16-224
 """
 
@@ -38,7 +37,6 @@ def defaults(options: Options) -> dict[str, Any]:
         "head_temperature": "auto" if options.resumes_older_run and not options.has_data else None,
         "per_device_train_batch_size": 16 if fine_tunes else 64,
         "per_device_eval_batch_size": 16 if fine_tunes else 256,
-        "learning_rate": 1e-3,  # For a head alone. A whole model gets the rate of its family, below.
         "num_train_epochs": epochs if fine_tunes else 30,
         "lr_scheduler_type": "cosine",
         "weight_decay": 0.05,
@@ -58,18 +56,11 @@ def main(argv: Sequence[str] | None) -> None:
         model, processor = steps.small_image_model(tables["train"], names, options)
     else:
         raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
-    if options.freeze_backbone:
-        steps.freeze_backbone(model)
-    elif "learning_rate" not in options.given:
-        args.learning_rate = (
-            5e-4 if options.use_lora else steps.usual_rate(model, is_pretrained=bool(options.model_name_or_path))
-        )
+    task = steps.task_for(model)
+    model = steps.ready_to_train(model, options, args)
     prior = steps.prior_from_files(options, args, names)
     rows = steps.process_images(tables, names, processor, args)
     run.count_overlap(tables, "image", "an image")
-    task = steps.task_for(model)
-    if options.use_lora:
-        model = steps.with_lora(model, "image", options.lora_r, options.lora_target_modules)
 
     trainer = steps.CalibTrainer(
         model,

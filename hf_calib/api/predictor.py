@@ -47,11 +47,11 @@ class Predictor:
         *,
         device: Any = None,
         dtype: Any = None,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         **settings: Any,
     ) -> "Predictor":
         """`settings` replace the task's stored ones, unless they are None."""
-        if batch_size < 1:
+        if batch_size is not None and batch_size < 1:
             raise InputError("--batch_size must be at least 1.")
         task, saved, run = loaded_run(run, request, device, dtype)
         if saved.processing_class is None:

@@ -25,6 +25,7 @@ from hf_calib.io.atomic import json_text
 from hf_calib.io.folder import RECORD_NAME, RunFolder
 from hf_calib.metrics.graders import Grader
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.vision.temperature import temperature_in_words
 
 logger = logging.getLogger(__name__)
 
@@ -167,6 +168,14 @@ class Record:
     def began_before_version_4(self) -> bool:
         """Whether version 0.3 or earlier began this run."""
         return self.format_version < 4 or bool(self.task.get("began_before_version_4"))
+
+    @property
+    def head_in_words(self) -> str:
+        """Its head temperature, and what that came from. Empty without one."""
+        if self.head_temperature is None:
+            return ""
+        setting = self.objective.get("head_temperature", self.head_temperature)
+        return temperature_in_words(self.head_temperature, setting, self.task.get("head", {}))
 
     def desmoothing(self) -> Desmoothing:
         """The repair that undoes the smoothing that the model was trained with."""

@@ -16,6 +16,7 @@ RECIPES = {
     "transcribe": "train Whisper to write down speech",
     "multiple-choice": "measure a language model on questions with choices",
     "classify-images": "train an image classifier",
+    "vit": "fine-tune a vision Transformer with the analytic temperature",
     "classify-text": "train a text classifier",
     "tag-tokens": "train a model to tag words, as for named entities",
     "distill": "distil an image classifier under mixup",
@@ -94,7 +95,7 @@ def _add_calibrate(calibrate: Parser) -> None:
     calibrate.add_argument("--validation_file", metavar="FILE", help="labelled rows that it was not trained on")
     calibrate.add_argument("--test_file", metavar="FILE", help="more such rows, to report on")
     calibrate.add_argument("--output_dir", default="runs/calibrate", metavar="FOLDER", help="(default: runs/calibrate)")
-    recipes = [name for name in RECIPES if name not in ("distill", "study")]
+    recipes = [name for name in RECIPES if name not in ("distill", "study", "vit")]
     calibrate.add_argument("--task", choices=recipes, metavar="RECIPE", help="by default from its config or record")
     calibrate.epilog = (
         "It also takes the flags of that task's recipe, such as --max_error, --grader and --text_column. With --labels "
@@ -111,7 +112,7 @@ def _add_check(check: Parser) -> None:
     check.add_argument("--correct_column", metavar="NAME", help="or that of verdicts on its answers: 1 or 0")
     check.add_argument("--grader", help="for generated text: another than the model was calibrated with")
     check.add_argument("--min_quality", type=float, help="the least score of that grader that is right")
-    check.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    check.add_argument("--batch_size", type=int, help="rows at a time; by default as many as suit their lengths")
     check.add_switch("--json", "print JSON")
     check.add_fields("reading the file", FileFormat)
 
@@ -154,7 +155,7 @@ def _add_predict(predict: Parser) -> None:
     predict.add_switch("--adapt_priors", "re-estimate how common each class is from this file")
     predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
     predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
-    predict.add_argument("--batch_size", type=int, default=16, help="rows at a time (default: 16)")
+    predict.add_argument("--batch_size", type=int, help="rows at a time; by default as many as suit their lengths")
     predict.add_switch("--no_tighten", "keep the promise's threshold on a file that has drifted")
     _add_device(predict)
     predict.add_switch("--disable_tqdm", "show no progress bar")

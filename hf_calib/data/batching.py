@@ -1,10 +1,22 @@
 """Which rows share a batch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 
 def in_batches(order: np.ndarray, batch_size: int) -> list[list[int]]:
     return [order[start : start + batch_size].tolist() for start in range(0, len(order), batch_size)]
+
+
+def within_budget(lengths: Sequence[int], most_rows: int, most_tokens: float) -> list[list[int]]:
+    """Batches of rows of like length, shortest first. Padding counts, and a row beyond the budget stands alone."""
+    batches: list[list[int]] = []
+    for number in np.argsort(lengths, kind="stable").tolist():
+        if not batches or len(batches[-1]) == most_rows or (len(batches[-1]) + 1) * lengths[number] > most_tokens:
+            batches.append([])
+        batches[-1].append(number)
+    return batches
 
 
 def by_length(lengths: np.ndarray, tie_breaks: np.ndarray | None = None) -> np.ndarray:

@@ -18,6 +18,7 @@ logger = logging.getLogger(__name__)
 KERNEL_DEVICES = ("cuda",)
 # Tensor cores want rows that start on such a boundary, and as many rows as fill their tiles.
 _ALIGNMENT = 128
+_MOST_ROUNDINGS = 4
 _LARGEST_BLOCK, _VALUES_PER_WARP = 8192, 512
 
 
@@ -56,16 +57,31 @@ class KernelSweep(Sweep):
                 self._backpropagate(products, tile, hidden[tile], weight)
         return RowFigures(*figures, predicted)  # type: ignore[call-arg]
 
+    @property
+    def _width(self) -> int:
+        return math.ceil(self.head.num_classes / _ALIGNMENT) * _ALIGNMENT
+
+    def _tile_rows(self) -> int:
+        """A tile takes as much memory as the weight does. Few tiles matter: each rewrites the weight's gradient."""
+        head, rows = self.head, len(self.hidden)
+        most = max(1, head.kernel_tile_bytes // (self._width * head.dtype.itemsize))
+        most = most - most % _ALIGNMENT or most
+        even = math.ceil(rows / max(1, math.ceil(rows / most)))
+        return max(1, min(most, rows, math.ceil(even / _ALIGNMENT) * _ALIGNMENT))
+
+    def weight_gradient_dtype(self) -> torch.dtype:
+        """A product sums in float32 within itself. So over few tiles, a bfloat16 total is rounded only a few times."""
+        is_bfloat16 = self.head.weight.dtype == self.head.dtype == torch.bfloat16
+        has_few_tiles = len(self.hidden) <= _MOST_ROUNDINGS * self._tile_rows()
+        return torch.bfloat16 if is_bfloat16 and has_few_tiles else super().weight_gradient_dtype()
+
     def _tiles(self, num_rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """Each tile's rows, and its place in one buffer. Few tiles matter: each rewrites the weight's gradient."""
-        head = self.head
-        width = math.ceil(head.num_classes / _ALIGNMENT) * _ALIGNMENT
-        most = max(1, head.tile_bytes // (width * head.dtype.itemsize))
-        size = min(num_rows, most - most % _ALIGNMENT or most)
-        buffer = self.hidden.new_empty((size, width), dtype=head.dtype)
-        for start in range(0, num_rows, max(1, size)):
+        """Each tile's rows, and its place in one buffer."""
+        size = self._tile_rows()
+        buffer = self.hidden.new_empty((size, self._width), dtype=self.head.dtype)
+        for start in range(0, num_rows, size):
             rows = min(size, num_rows - start)
-            yield slice(start, start + rows), buffer[:rows, : head.num_classes]
+            yield slice(start, start + rows), buffer[:rows, : self.head.num_classes]
 
     def launch(self, products: Tensor, labels: Tensor, factor: Tensor, figures: Tensor, predicted: Tensor) -> None:
         from hf_calib.losses.kernel import row_kernel
@@ -100,9 +116,9 @@ class KernelSweep(Sweep):
     def _backpropagate(self, error: Tensor, tile: slice, rows: Tensor, weight: Tensor) -> None:
         of_hidden, of_weight, of_bias, of_offset = self.gradients
         if of_hidden is not None:
-            _add_product_in_float32(of_hidden[tile], error, weight)
+            _add_product(of_hidden[tile], error, weight, is_first=True)
         if of_weight is not None:
-            _add_product_in_float32(of_weight, error.T, rows)
+            _add_product(of_weight, error.T, rows, is_first=tile.start == 0)
         if of_bias is not None or of_offset is not None:
             by_class = error.sum(0, dtype=torch.float32)
             if of_bias is not None:
@@ -111,12 +127,13 @@ class KernelSweep(Sweep):
                 of_offset.add_(by_class, alpha=1 / self.head.scale)
 
 
-def _add_product_in_float32(total: Tensor, left: Tensor, right: Tensor) -> None:
+def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> None:
     """Inside the product: a `+=` afterwards would write and read the whole gradient once more for each tile."""
+    beta = 0 if is_first else 1
     if left.dtype == total.dtype or total.device.type == "cpu":  # PyTorch has `out_dtype` only for accelerators.
-        total.addmm_(left.to(total.dtype), right.to(total.dtype))
+        total.addmm_(left.to(total.dtype), right.to(total.dtype), beta=beta)
     else:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
 def can_use_kernel(head: LinearHead, dtype: torch.dtype) -> bool:
@@ -180,6 +197,6 @@ def _first_difference(device: torch.device, dtype: torch.dtype, num_classes: int
     # Products of other shapes may round otherwise, and float32 may be multiplied as TF32.
     tolerance = 0.05 if dtype.itemsize < 4 else 0.005
     for name, (expected, found) in pairs.items():
-        if expected is not None and not (expected - found).norm() <= tolerance * expected.norm():
+        if expected is not None and not (expected - found.to(expected.dtype)).norm() <= tolerance * expected.norm():
             return f"{name} differs"
     return ""

@@ -11,9 +11,10 @@ _SMALLEST_ONEDNN_PRODUCT = 1 << 24
 
 @cache
 def _onednn_is_faster() -> bool:
-    # MKL, the default on x86, is tuned for Intel's processors. A fixed rule keeps runs repeatable; timing would not.
+    # MKL, the default on x86, leaves AMD's AVX-512 unused. A fixed rule keeps runs repeatable; timing would not.
     vendor = torch.cpu.get_capabilities().get("cpu_name", "") if hasattr(torch.cpu, "get_capabilities") else ""
-    return "AMD" in vendor and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    is_held_back = "AMD" in vendor and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return is_held_back and torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def prefers_onednn(rows: Tensor, weight: Tensor) -> bool:
@@ -34,9 +35,11 @@ def project(rows: Tensor, weight: Tensor) -> Tensor:
     return rows @ weight.T
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """`total += left @ right`, where `total` may have the wider type."""
+def add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool = False) -> None:
+    """`total += left @ right`, where `total` may have the wider type. The first one writes over whatever it holds."""
     if total.dtype == left.dtype and not (left.is_contiguous() and prefers_onednn(left, right.T)):
-        total.addmm_(left, right)
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif is_first:
+        total.copy_(project(left, right.T))
     else:
         total += project(left, right.T)

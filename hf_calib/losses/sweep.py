@@ -1,5 +1,6 @@
 """The fused loss in plain PyTorch, for any device. `linear.py` has the derivation."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +19,17 @@ class Sweep:
         self.prior = head.possible_prior(prior)
         self.wants_gradients, self.always_stores = any(wanted), False
         self.copies = 1 if head.cap is None else 2
-        shapes = (hidden.shape, head.weight.shape, (head.num_classes,), (head.num_classes,))
-        self.gradients = [prior.new_zeros(shape) if want else None for shape, want in zip(shapes, wanted, strict=True)]
+        # The first tile writes the weight's gradient, which saves a pass over the largest tensor.
+        new_weight = prior.new_empty if len(hidden) else prior.new_zeros
+        makers = (
+            partial(prior.new_zeros, hidden.shape),
+            partial(new_weight, head.weight.shape, dtype=self.weight_gradient_dtype()),
+            *[partial(prior.new_zeros, head.num_classes)] * 2,
+        )
+        self.gradients = [make() if want else None for make, want in zip(makers, wanted, strict=True)]
+
+    def weight_gradient_dtype(self) -> torch.dtype:
+        return self.prior.dtype
 
     def run(self, labels: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
         """The sum of the loss, and then those of its parts."""
@@ -90,7 +100,7 @@ class Sweep:
         if of_hidden is not None:
             add_product(of_hidden[tile], error, self.head.block_weight(block))
         if of_weight is not None:
-            add_product(of_weight[block], error.T, rows)
+            add_product(of_weight[block], error.T, rows, is_first=tile.start == 0)
 
 
 def locate(labels: Tensor, block: slice) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,7 @@ from hf_calib.metrics.intervals import Z_95, Bootstrap, Estimate, ratio, wilson_
 NUM_BINS = 15
 # A gap within this many standard errors of zero may be noise.
 _NOISE_ERRORS = 2.5
+_MANY_CLASSES, _DRAWS_FOR_MANY_CLASSES = 200, 200
 
 
 @dataclass(frozen=True)
@@ -128,9 +129,11 @@ def _norm_estimate(parts: np.ndarray) -> Estimate:
 
 def classwise_ece(bootstrap: Bootstrap, probs: np.ndarray, labels: np.ndarray, num_bins: int) -> Estimate:
     """The mean over classes of the ECE of that class's probability."""
+    # A mean over many classes varies so evenly that fewer draws find its ends, and each costs a pass for each class.
+    bootstrap = bootstrap.with_draws(_DRAWS_FOR_MANY_CLASSES) if probs.shape[1] > _MANY_CLASSES else bootstrap
     return mean_ece(
         Binned(bootstrap, column, labels == label, equal_width_bins(column, num_bins), num_bins)
-        for label, column in enumerate(probs.T)
+        for label, column in enumerate(map(np.ascontiguousarray, probs.T))
     )
 
 

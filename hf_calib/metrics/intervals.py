@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from statistics import NormalDist
 from typing import Any
 
 import numpy as np
+from scipy import sparse
 
 from hf_calib.errors import InputError
 
 Z_95 = NormalDist().inv_cdf(0.975)
 _DRAWS, _MOST_BLOCKS = 1000, 2000
+_SPARSE = 8  # Times as many cells as are filled, for a sparse product to be faster.
 
 
 def wilson_bounds(rate: Any, trials: Any, z: float = Z_95) -> tuple[Any, Any]:
@@ -93,6 +96,12 @@ class Bootstrap:
         other._blocks = self._block_of_unit[units]
         return other
 
+    def with_draws(self, draws: int) -> "Bootstrap":
+        """Only the first of these."""
+        other = copy.copy(self)
+        other._weights, other._weights_by_block = self._weights[: 1 + draws], self._weights[: 1 + draws].T.copy()
+        return other
+
     def unit_repeats(self, draws: int) -> Iterator[np.ndarray]:
         """How often each unit occurs in the data, and in each of the first draws."""
         return (weights.astype(int)[self._block_of_unit] for weights in self._weights[: 1 + draws])
@@ -100,7 +109,15 @@ class Bootstrap:
     def sums(self, values: np.ndarray | None, categories: np.ndarray, count: int) -> np.ndarray:
         """`[1 + draws, count]`: the sum of `values`, or the targets, in each category. Row 0 is the data's."""
         cells = np.bincount(self._blocks * count + categories, values, self._size * count)
-        return self._weights @ cells.reshape(self._size, count)
+        cells = cells.reshape(self._size, count)
+        # Of one class among a thousand, nearly every cell is empty.
+        if np.count_nonzero(cells) * _SPARSE < cells.size:
+            return (sparse.csr_array(cells.T) @ self._weights_by_block).T
+        return self._weights @ cells
+
+    @cached_property
+    def _weights_by_block(self) -> np.ndarray:
+        return np.ascontiguousarray(self._weights.T)
 
     def total(self, values: np.ndarray | None = None) -> np.ndarray:
         return self._weights @ np.bincount(self._blocks, values, self._size)

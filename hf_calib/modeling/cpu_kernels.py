@@ -1,6 +1,6 @@
 """Faster linear layers and dropout on the CPU, for the length of one step. Both stay in float32."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from hf_calib.losses.products import prefers_onednn, project
 from hf_calib.modeling.capture import forward_replaced
+from hf_calib.modeling.first_token import on_first_token
 
 _SMALLEST_FAST_DROPOUT = 1 << 16
 
@@ -51,7 +52,7 @@ def _dropout(layer: nn.Dropout, input: Tensor) -> Tensor:
 
 
 @contextmanager
-def fast_cpu_kernels(*models: nn.Module) -> Iterator[None]:
+def fast_cpu_kernels(*models: nn.Module, first_token_layers: Sequence[nn.Module] = ()) -> Iterator[None]:
     """Keep the backward pass inside too: activation checkpointing must draw the same masks again."""
     kernels: dict[type, Any] = {nn.Linear: _linear, nn.Dropout: _dropout}
     with ExitStack() as stack:
@@ -59,5 +60,7 @@ def fast_cpu_kernels(*models: nn.Module) -> Iterator[None]:
             weight = getattr(module, "weight", None)
             # Quantised and sharded weights are subclasses with products of their own.
             if type(module) in kernels and "forward" not in vars(module) and type(weight) in (nn.Parameter, type(None)):
-                stack.enter_context(forward_replaced(module, partial(kernels[type(module)], module)))
+                forward = partial(kernels[type(module)], module)
+                forward = partial(on_first_token, forward) if module in first_token_layers else forward
+                stack.enter_context(forward_replaced(module, forward))
         yield

@@ -10,16 +10,10 @@ from torch import Tensor, nn
 
 from hf_calib.modeling.behaviour import LABEL_NAMES
 from hf_calib.modeling.capture import forward_replaced
-from hf_calib.modeling.head import trace
+from hf_calib.modeling.head import head_parameters, trace
 from hf_calib.modeling.trials import observing
 
 _MOST_KEPT_BYTES = 2 << 30
-
-
-def head_parameters(model: Any) -> list[nn.Parameter]:
-    """Those outside the backbone."""
-    of_backbone = {id(parameter) for parameter in model.base_model.parameters()}
-    return [parameter for parameter in model.parameters() if id(parameter) not in of_backbone]
 
 
 def give_own_rate(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter], rate: float) -> None:
@@ -54,7 +48,8 @@ class Features:
             traced = trace(model, {name: value[:1] for name, value in inputs.items()})
         of_head, last = {id(parameter) for parameter in head_parameters(model)}, traced.plain_head
         first = next((call for call in traced.calls if id(call.layer.weight) in of_head), None)
-        if first is None or last is None or not isinstance(self._backbone_outputs, Mapping):
+        self._keeps &= isinstance(self._backbone_outputs, Mapping)  # Only such outputs can be stood in for.
+        if first is None or last is None:
             return None, None
         return (
             (first.layer, last.layer) if last.layer.bias is not None and first.input_dimensions == 2 else (None, None)

@@ -27,7 +27,7 @@ from hf_calib.modeling.trials import observing
 logger = logging.getLogger(__name__)
 
 # In the config, so that it travels with the weights wherever they are saved again.
-MARK = "folded_repair"
+MARK, _LIMITS_MARK = "folded_repair", "folded_settings"
 _MOST_CHECKED_LOGITS = 2_000_000
 _SMALLEST_REPAIR = 4e-3  # A change below this may vanish when bfloat16 rounds a weight.
 
@@ -119,15 +119,39 @@ def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) 
     """Fold the first of the repairs that can be, in place, and return it. If none can, the model is as it was."""
     if folded_repair(model) is not None:
         raise InputError(f"The weights hold {folded_repair(model)} already, and a repair is never applied twice.")
+    before = _settings_of_the_head(model)
     for repair in repairs:
         if _fold(model, repair, inputs):
             if repair.method != "none" and hasattr(model, "config"):
                 setattr(model.config, MARK, repair.as_json())
+                if limits := [name for name, value in _settings_of_the_head(model).items() if value != before[name]]:
+                    setattr(model.config, _LIMITS_MARK, limits)
             return repair
     raise InputError(
         f"No change to the last layers of {type(model).__name__} gives exactly {repairs[-1]}, so it cannot be folded "
         "into the weights. Apply it after loading, with hf_calib.apply_calibration."
     )
+
+
+def _soft_caps(config: Any) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in vars(config).items()
+        if "softcap" in name.replace("_", "") and not name.startswith(("attn", "attention")) and value
+    }
+
+
+def _settings_of_the_head(model: Any) -> dict[str, Any]:
+    config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else model
+    return {
+        "soft_cap": _soft_caps(config),
+        "untied": getattr(getattr(model, "config", None), "tie_word_embeddings", None),
+    }
+
+
+def limits_of_fold(model: Any) -> list[str]:
+    """The settings that the fold changed beside the weights. Other runtimes may not read those."""
+    return getattr(getattr(model, "config", None), _LIMITS_MARK, [])
 
 
 def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
@@ -203,11 +227,7 @@ def _after_the_head(model: Any, head: nn.Linear, scale: float) -> _Edit:
         if name.endswith("bias") and tensor.numel() == head.out_features and id(tensor) not in of_layers
     ]
     config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else model
-    caps = [
-        (config, name, float(value * scale))
-        for name, value in vars(config).items()
-        if "softcap" in name.replace("_", "") and not name.startswith(("attn", "attention")) and value
-    ]
+    caps = [(config, name, float(value * scale)) for name, value in _soft_caps(config).items()]
     return _Edit(_scaled(scale, head.bias, *biases), caps)
 
 

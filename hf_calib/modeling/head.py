@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from hf_calib.losses.head import product_dtype
 from hf_calib.modeling.behaviour import own_loss_and_logits
+from hf_calib.vision.head import NormalisedHead
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,21 @@ def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
     return Trace(logits, calls, *last)
 
 
-def last_linear_layer(model: nn.Module) -> nn.Linear | None:
+def head_within_backbone(model: Any) -> nn.Module | None:
+    """A timm model has its head in there."""
+    backbone = getattr(model, "base_model", None)
+    head = backbone.get_classifier() if hasattr(backbone, "get_classifier") else None  # type: ignore[union-attr]
+    return head if isinstance(head, nn.Module) else None
+
+
+def head_parameters(model: Any) -> list[nn.Parameter]:
+    """Those that are not the backbone's own."""
+    within = head_within_backbone(model)
+    of_backbone = {*map(id, model.base_model.parameters())} - {*map(id, within.parameters() if within else ())}
+    return [parameter for parameter in model.parameters() if id(parameter) not in of_backbone]
+
+
+def last_linear_layer(model: nn.Module) -> nn.Linear | NormalisedHead | None:
     """The head of a stock classifier, for when there is no input to run it on."""
-    return next((module for module in reversed(list(model.modules())) if isinstance(module, nn.Linear)), None)
+    modules = reversed(list(model.modules()))
+    return next((module for module in modules if isinstance(module, nn.Linear | NormalisedHead)), None)

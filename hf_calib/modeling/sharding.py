@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer
 
-from hf_calib.data.models import is_partitioned, is_sharded
+from hf_calib.data.models import device_of, is_partitioned, is_sharded
 from hf_calib.errors import InputError
 from hf_calib.modeling.trials import overridden, shadowed
 
@@ -69,6 +69,37 @@ def without_engine(model: nn.Module, device: torch.device) -> Iterator[None]:
         for module in model.modules() if is_partitioned(model) else ():
             if parameters := list(module.parameters(recurse=False)):
                 _gather_for_each_call(module, parameters, hooks)
+        yield
+
+
+def fits_whole(model: nn.Module, device: torch.device) -> bool:
+    """On one device, with as much again to spare for a pass."""
+    if device.type != "cuda":
+        return True
+    size = sum(full_shape(parameter).numel() * parameter.element_size() for parameter in model.parameters())
+    return 2 * size < torch.cuda.get_device_properties(device).total_memory
+
+
+def can_be_whole(trainer: Any) -> bool:
+    if not is_split(trainer):
+        return True
+    is_too_late = is_sharded(trainer.model) and not is_partitioned(trainer.model)
+    return not is_too_late and trainer.deepspeed is None and fits_whole(trainer.model, trainer.args.device)
+
+
+@contextmanager
+def whole(trainer: Any) -> Iterator[None]:
+    """Before training shards a model: in here each rank has all of it on its device, and may run it alone."""
+    model, home = trainer.model, device_of(trainer.model)
+    with ExitStack() as stack:
+        if is_split(trainer):
+            model.to(trainer.args.device)
+            stack.enter_context(changeable(model))
+        if trainer.is_fsdp_enabled:
+            stack.callback(model.to, home)
+            if trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:  # The first rank alone loaded them.
+                for values in model.state_dict().values():
+                    torch.distributed.broadcast(values, 0)
         yield
 
 

@@ -1,7 +1,8 @@
 """One vector for each input: the mean of the last hidden state of the encoder, or else of the backbone."""
 
+import hashlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,11 @@ import torch
 from torch import Tensor
 
 from hf_calib.data.models import base_model, forward_arguments, is_seq2seq
+from hf_calib.modeling.head import head_within_backbone
 from hf_calib.modeling.trials import observing
+
+_INPUT_NAMES = ("input_ids", "pixel_values", "input_features")
+_STRIDE = 13  # Every so many values tell one image or recording from another, in a fraction of the time.
 
 
 def reader_of(model: Any) -> Any:
@@ -20,7 +25,9 @@ def reader_of(model: Any) -> Any:
 
 
 def _pooled(states: Tensor, mask: Tensor | None) -> np.ndarray:
-    states = states.float()
+    states = states.detach().float()
+    if states.ndim == 2:
+        return states.cpu().numpy().copy()
     if states.ndim == 4:
         return states.mean((2, 3)).cpu().numpy()
     if mask is None or mask.shape != states.shape[:2]:
@@ -28,41 +35,70 @@ def _pooled(states: Tensor, mask: Tensor | None) -> np.ndarray:
     return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)).cpu().numpy()
 
 
-def mean_states(model: Any, batch: Mapping[str, Tensor], counted: Tensor | None = None) -> np.ndarray:
-    """With a pass of its own. `counted` marks the tokens to average, where that is not all that are attended."""
-    reader = reader_of(model)
-    inputs = {name: value for name, value in batch.items() if name in forward_arguments(reader)}
-    with observing(model):
-        return _pooled(reader(**inputs)[0], batch.get("attention_mask") if counted is None else counted)
-
-
-class SeenStates:
-    """Those of the inputs that went through the model: texts by their tokens, and anything else in order."""
-
-    def __init__(self) -> None:
-        self._by_tokens: dict[tuple[int, ...], np.ndarray] = {}
-        self._others: list[np.ndarray] = []
-
-    def note(self, module: Any, args: tuple[Any, ...], inputs: Mapping[str, Any], outputs: Any) -> None:
-        tokens, mask = inputs.get("input_ids", args[0] if args else None), inputs.get("attention_mask")
-        if not isinstance(tokens, Tensor) or tokens.is_floating_point():
-            self._others.extend(_pooled(outputs[0], None))
-        elif mask is None or mask.shape == tokens.shape:  # Not the later steps of generating.
-            mask = torch.ones_like(tokens) if mask is None else mask
-            for row, attended, state in zip(tokens.tolist(), mask.tolist(), _pooled(outputs[0], mask), strict=True):
-                self._by_tokens.setdefault(
-                    tuple(token for token, counts in zip(row, attended, strict=True) if counts), state
-                )
-
-    def of(self, row: Any, place: int) -> np.ndarray | None:
-        if "input_ids" in row:
-            return self._by_tokens.get(tuple(row["input_ids"]))
-        return self._others[place] if place < len(self._others) else None
+def input_in(inputs: Mapping[str, Any]) -> Any:
+    return next((inputs[name] for name in _INPUT_NAMES if inputs.get(name) is not None), None)
 
 
 @contextmanager
-def seeing_states(model: Any) -> Iterator[SeenStates]:
-    """With no pass of its own."""
-    seen = SeenStates()
-    with reader_of(model).register_forward_hook(seen.note, with_kwargs=True):
-        yield seen
+def _watching(model: Any, note: Any) -> Iterator[None]:
+    """`note` gets the input of each pass of the reader, its mask and its states."""
+    reader = reader_of(model)
+    before_head: list[Tensor] = []
+
+    def after(module: Any, args: tuple[Any, ...], inputs: Mapping[str, Any], outputs: Any) -> None:
+        given = args[0] if args and args[0] is not None else input_in(inputs)
+        note(given, inputs.get("attention_mask"), before_head.pop() if before_head else outputs[0])
+
+    with ExitStack() as stack:
+        if (head := head_within_backbone(base_model(model))) is not None:
+            stack.enter_context(head.register_forward_pre_hook(lambda _, given: before_head.append(given[0])))
+        stack.enter_context(reader.register_forward_hook(after, with_kwargs=True))
+        yield
+
+
+def mean_states(model: Any, batch: Mapping[str, Tensor], counted: Tensor | None) -> np.ndarray:
+    """With a pass of its own. `counted` marks the tokens to average."""
+    reader, found = reader_of(model), []
+    inputs = {name: value for name, value in batch.items() if name in forward_arguments(reader)}
+    with observing(model), _watching(model, lambda given, mask, states: found.append(_pooled(states, counted))):
+        reader(**inputs) if inputs else reader(input_in(batch))
+    return found[0]
+
+
+class SeenStates:
+    """Those of the inputs that went through the model, by their content. The first that is seen of each stays."""
+
+    def __init__(self) -> None:
+        self.known: dict[bytes, np.ndarray] = {}
+        self._precision = torch.float32
+
+    @contextmanager
+    def watching(self, model: Any) -> Iterator[None]:
+        with _watching(model, self._note):
+            yield
+
+    def _note(self, given: Any, mask: Tensor | None, states: Tensor) -> None:
+        if not isinstance(given, Tensor) or len(given) != len(states):
+            return
+        # The later steps of generating have a longer mask.
+        if given.is_floating_point() or mask is None or mask.shape == given.shape:
+            if given.is_floating_point():
+                mask, self._precision = None, given.dtype
+            for key, state in zip(_keys(given, mask), _pooled(states, mask), strict=True):
+                self.known.setdefault(key, state)
+
+    def of(self, given: Any, counted: Tensor | None = None) -> list[np.ndarray | None]:
+        """For each row of a batch's tokens, pixels or sound. None for one that was not seen."""
+        given = torch.as_tensor(given)
+        given = given.to(self._precision) if given.is_floating_point() else given
+        return [self.known.get(key) for key in _keys(given, counted)]
+
+
+def _keys(given: Tensor, mask: Tensor | None) -> list[bytes]:
+    if given.is_floating_point():
+        rows: Any = given.detach().flatten(1)[:, ::_STRIDE].float().cpu().numpy()
+    elif mask is None:
+        rows = given.long().cpu().numpy()
+    else:
+        rows = (row[own] for row, own in zip(given.long().cpu().numpy(), mask.bool().cpu().numpy(), strict=True))
+    return [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in rows]

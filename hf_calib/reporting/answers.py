@@ -19,6 +19,7 @@ from hf_calib.reporting.tables import Table
 
 READY, LIMITED, NOT_READY = "Ready", "Ready with limits", "Not ready"
 _LARGE_ERROR, _FEWEST_ANSWERS, _SHOWN_TEXTS = 0.05, 100, 10
+_HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 
 
 def status(analysis: Analysis, learning: Learning, command: str) -> Finding:
@@ -38,6 +39,7 @@ def status(analysis: Analysis, learning: Learning, command: str) -> Finding:
             f"Logistic regression on {name} does better: "
             f"{baseline.value:{learning.form}} against {own.value:{learning.form}}.",
         )
+    faults += _harm_by_training(analysis)
     promised = []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
@@ -47,6 +49,23 @@ def status(analysis: Analysis, learning: Learning, command: str) -> Finding:
     return Finding(
         NOT_READY if faults else LIMITED if limits else READY, " ".join(faults or [*promised, *limits]), command
     )
+
+
+def _harm_by_training(analysis: Analysis) -> list[str]:
+    """The two signs that a head temperature was the wrong one, or came with the wrong rate."""
+    results, metrics = analysis.results, analysis.views.get("unrepaired", analysis.raw).metrics
+    if results.record is None or results.record.head_temperature is None or not results.was_trained:
+        return []
+    accuracy, confidence = metrics["accuracy"], metrics["confidence"].value or 0
+    remedy = "Compare with --head_temperature none."
+    if (before := results.before_training.get("accuracy", 0)) > (accuracy.high or 1):
+        return [f"Training took its accuracy from {before:.1%} to {accuracy.value:.1%}. {remedy}"]
+    if confidence < (accuracy.low or 0) - _HELD_BACK and not results.figures.get("kept_frozen_backbone"):
+        return [
+            f"Its head has barely grown: it is {confidence:.0%} sure and {accuracy.value:.0%} right, so the "
+            f"temperature may have cost accuracy. {remedy}"
+        ]
+    return []
 
 
 def _faults(judged: JudgedAnswers | None, outcome: AbstentionOutcome | None) -> list[str]:

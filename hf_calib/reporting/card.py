@@ -36,6 +36,12 @@ _LEFT_OUT = (
 )
 
 
+_LIMITS = {
+    "untied": "The repair gave the output layer weights of its own. A runtime that ties them to the embeddings again, "
+    "as some do for this family, drops the repair.",
+    "soft_cap": "The repair changed the soft cap on the logits in `config.json`. A runtime that does not read it from "
+    "there, such as llama.cpp for Gemma 3n, gives other probabilities.",
+}
 _NO_METRICS = ("_runtime", "_per_second", "_time", "_rows_also_in_train")
 
 
@@ -143,6 +149,7 @@ def _metadata(facts: Mapping[str, Any], name: str, hub_task: str, splits: Mappin
     own_tags = ["hf_calib", *["label-smoothing"] * is_smoothed, "generated_from_trainer"]
     return ModelCardData(
         library_name=facts.get("library", "transformers"),
+        pipeline_tag=None if hub_task == "other" else hub_task,
         base_model=facts.get("finetuned_from"),
         language=_listed(facts.get("language")) or None,
         license=facts.get("license"),
@@ -176,6 +183,8 @@ def card_text(results: Results, use: Use, has_diagram: bool, repository: str | N
         base=facts.get("finetuned_from"),
         dataset=_dataset_name(facts),
         record=record,
+        head=results.head,
+        limits=[_LIMITS[name] for name in facts.get("limits", ())],
         accepting=Template(use.accepting).substitute(
             example=_literal(facts.get("example_input", "A dog runs through the park."))
         ),

@@ -72,7 +72,20 @@ class Results:
 
     @property
     def training(self) -> str:
-        """The run's ε and prior, as a sentence; empty if unknown."""
+        """How the run was trained, in sentences; empty if unknown."""
+        return " ".join(filter(None, [self._smoothing, self.head]))
+
+    @property
+    def head(self) -> str:
+        """Any temperature of the head, and whether the trained weights were kept."""
+        said = self.record.head_in_words if self.record else ""
+        sentences = [f"Its head was trained with a temperature: {said}."] if said else []
+        if self.figures.get("kept_frozen_backbone"):
+            sentences.append("The validation data preferred the frozen backbone with its probe, so that was kept.")
+        return " ".join(sentences)
+
+    @property
+    def _smoothing(self) -> str:
         if self.record is None or not self.record.objective:
             return ""
         objective, smoothing = self.record.objective, self.record.smoothing or 0

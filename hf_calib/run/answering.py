@@ -19,19 +19,18 @@ from hf_calib.calibration import class_shift
 from hf_calib.calibration.correctness import Correctness
 from hf_calib.calibration.drift import FEWEST_TO_JUDGE, Drift
 from hf_calib.calibration.record import Calibration
-from hf_calib.data.batching import in_batches
 from hf_calib.errors import InputError
 from hf_calib.io.columns import cell_named
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.answers import log_odds
 from hf_calib.metrics.leakage import row_key
-from hf_calib.modeling.states import seeing_states
+from hf_calib.modeling.states import SeenStates, input_in
 from hf_calib.run.reasons import UNFAMILIAR
 from hf_calib.run.saved import SavedModel
 from hf_calib.run.task import ANSWERS, Answer, Input, Task
 
-_BATCHES_AT_ONCE = 16  # Sorted by length among themselves, which saves padding.
+_BATCHES_AT_ONCE = 16  # Texts are sorted by length among so many, which saves padding.
 _MOST_REMEMBERED = 100_000  # Inputs, so that a repeated one counts once toward drift.
 _NEW_COLUMNS = {
     "prediction": pa.string(),
@@ -98,8 +97,8 @@ class Answering:
             yield [(cells, self._watched(cells, self._answer(outcome))) for cells, outcome in chunk]
 
     def _chunks(self) -> Iterator[list[tuple[Cells, str]]]:
-        rows, batches = self.inputs.rows(), _BATCHES_AT_ONCE if self.task.role == "text" else 1
-        return iter(lambda: list(islice(rows, self.saved.batch_size * batches)), [])
+        rows, size = self.inputs.rows(), self.saved.most_rows * (_BATCHES_AT_ONCE if self.task.role == "text" else 1)
+        return iter(lambda: list(islice(rows, size)), [])
 
     def _outcomes(self) -> Iterator[list[tuple[Cells, _Outcome]]]:
         shown = (
@@ -111,10 +110,8 @@ class Answering:
             for chunk in self._chunks():
                 outcomes = [self._read(cells, fault) for cells, fault in chunk]
                 usable = {place: each.given for place, each in enumerate(outcomes) if each.given is not None}
-                order = np.array(sorted(usable, key=lambda place: _length(usable[place])), int)
-                for places in in_batches(order, self.saved.batch_size):
-                    for place, outcome in zip(places, self._run([usable[place] for place in places]), strict=True):
-                        outcomes[place] = outcome
+                for place, outcome in zip(usable, self._run([*usable.values()]) if usable else (), strict=True):
+                    outcomes[place] = outcome
                 if shown is not None:
                     shown.update(len(chunk))
                 yield [(cells, outcome) for (cells, _), outcome in zip(chunk, outcomes, strict=True)]
@@ -134,12 +131,12 @@ class Answering:
             self.saved.record.familiarity,
             [self.task.input_fault(self.saved, given) for given in batch],
         )
-        with seeing_states(self.saved.model) if familiarity else nullcontext() as seen:
+        seen = SeenStates()
+        with seen.watching(self.saved.model) if familiarity else nullcontext():
             outputs = self.task.outputs(self.saved, batch, self.calibration.remaining_repair)
-        if familiarity and seen:
-            states = {
-                place: state for place, given in enumerate(batch) if (state := seen.of(given.row, place)) is not None
-            }
+        if familiarity:
+            found = (seen.of(np.asarray(input_in(given.row))[None])[0] for given in batch)
+            states = {place: state for place, state in enumerate(found) if state is not None}
             distances = familiarity.distances(np.stack(list(states.values()))) if states else np.zeros(0)
             for place, distance in zip(states, distances, strict=True):
                 reasons[place] = reasons[place] or UNFAMILIAR * bool(distance > familiarity.limit)
@@ -321,10 +318,6 @@ class Answering:
 
 def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else str(value)
-
-
-def _length(given: Input) -> int:
-    return len(given.row.get("input_ids", ())) if isinstance(given.row, dict) else 0
 
 
 def out_of_scope_scores(task: Task, folder: Path, path: Path, form: FileFormat, calibration: Calibration) -> np.ndarray:

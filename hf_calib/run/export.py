@@ -57,6 +57,8 @@ def export_run(
     exported = _exported_results(task, saved, replace(run, calibration=calibration), before, repair)
     settings = {name: value for name, value in saved.record.task.items() if name != "desmooth"}
     facts = {name: value for name, value in settings.get("card", {}).items() if name not in ("library", "repository")}
+    if limits := folding.limits_of_fold(saved.model):
+        facts["limits"] = limits
     record = replace(saved.record, prior=None, task=settings | task.settings() | {"exported": True, "card": facts})
 
     def write_model(staging: Path) -> None:
@@ -86,7 +88,7 @@ def _exported_results(task: Task, saved: SavedModel, run: Results, before: Calib
     has_changed = repair != before.remaining_repair or (texts_differ and before.abstention is not None)
     if task.can_fold and not before.folded and has_changed:
         calibration = _promises_set_again(task, saved, replace(run, calibration=calibration), before, repair)
-    kept = {name: value for name, value in run.figures.items() if name.startswith(("before_", "train_loss"))}
+    kept = {name: value for name, value in run.figures.items() if name.startswith(("before_", "train_loss", "kept_"))}
     return replace(run, predictions=known, figures=kept, calibration=calibration)
 
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token, hf_hub_download, metadata_load
 from huggingface_hub.errors import HfHubHTTPError, RevisionNotFoundError
 
 from hf_calib.calibration.record import FAMILIARITY_NAME, PRIOR_NAME, Record
@@ -29,6 +30,16 @@ _ONLY_FOR_RESUMING = (
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
 _WHOLE_MODEL = ("config.json", "model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 _PATH_KEYS = ("name_or_path", "_path", "_file", "_dir", "best_model_checkpoint")
+
+
+@cache
+def licence_of(repository: str) -> str | None:
+    """As its card gives it. None where the card cannot be had, as when offline."""
+    try:
+        licence = (metadata_load(hf_hub_download(repository, CARD_NAME)) or {}).get("license")
+    except Exception:  # No run may fail over this.
+        return None
+    return licence if isinstance(licence, str) else None
 
 
 @dataclass

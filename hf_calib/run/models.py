@@ -9,6 +9,7 @@ from typing import Any
 import transformers
 from safetensors import SafetensorError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from torch import nn
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -18,6 +19,7 @@ from transformers import (
 from hf_calib.data.models import position_limit
 from hf_calib.errors import InputError, needs_extra
 from hf_calib.io.opening import read_text
+from hf_calib.modeling.head import head_within_backbone
 from hf_calib.run import ranks
 from hf_calib.run.options import ScratchOptions
 
@@ -36,6 +38,15 @@ _SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<ma
 _SCRATCH_POSITIONS = 1024
 
 
+def missing_package(name: str, error: ImportError) -> InputError:
+    if "timm" in str(error).lower():
+        return InputError(
+            f"{name} is a timm model, and timm or torchvision cannot be imported. Install them with: "
+            "pip install 'hf_calib[timm]'. torchvision must be the build that goes with your torch."
+        )
+    return InputError(f"{name} needs another package. {' '.join(str(error).split())[:300]}")
+
+
 @contextmanager
 def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
     """Turn a failure to load `name` into an error that names the flag to check.
@@ -49,7 +60,7 @@ def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
     except SafetensorError as error:
         raise InputError(f"A .safetensors file of {name} is cut off or damaged ({error}). Copy it again.") from None
     except ImportError as error:
-        raise InputError(f"{name} needs another package. {' '.join(str(error).split())[:300]}") from None
+        raise missing_package(name, error) from None
     except (OSError, ValueError) as error:
         reason = (str(error).strip() or repr(error)).splitlines()[0]
         raise InputError(f"Cannot load {name} for this recipe: {reason} Check {flag}.") from None
@@ -69,7 +80,8 @@ def load_model(kind: str, name: str, has_new_head: bool = False, trains: bool = 
         )
     random = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     if has_new_head:
-        random = [key for key in random if key.startswith(f"{model.base_model_prefix}.") and ".pooler." not in key]
+        new = tuple(f"{name}." for name in _outside_the_pretrained_part(model))
+        random = [key for key in random if key.startswith(f"{model.base_model_prefix}.") and not key.startswith(new)]
     if random and not trains:
         raise InputError(
             f"{name} has no weights for {len(random):,} parts of a {type(model).__name__}, such as {random[0]}, so its "
@@ -210,7 +222,7 @@ def with_lora(
         trainable_token_indices=_rows_to_train(model, tokens) if tokens else None,
         r=rank,
         lora_alpha=2 * rank,
-        target_modules=target_modules or "all-linear",
+        target_modules=target_modules or _usual_targets(model),
         fan_in_fan_out=transposed,
     )
     try:
@@ -221,11 +233,24 @@ def with_lora(
 
 def _outside_the_pretrained_part(model: Any) -> list[str]:
     """The head, and any pooler, which a checkpoint may lack."""
-    children = [
-        name for name, child in model.named_children() if child is not model.base_model and [*child.parameters()]
+    backbone = model.base_model
+    parts = [*model.children(), getattr(backbone, "pooler", None), head_within_backbone(model)]
+    return [
+        name
+        for name, module in model.named_modules()
+        if module is not backbone and any(module is part for part in parts) and [*module.parameters()]
     ]
-    pooler = getattr(model.base_model, "pooler", None)
-    return children + ["pooler"] * bool(pooler is not None and [*pooler.parameters()])
+
+
+def _usual_targets(model: Any) -> str | list[str]:
+    """The linear layers, or in a network that has none before its head, the convolutions."""
+    if model.main_input_name != "pixel_values":
+        return "all-linear"
+    head = tuple(f"{name}." for name in _outside_the_pretrained_part(model))
+    layers = {name: module for name, module in model.named_modules() if not f"{name}.".startswith(head)}
+    if any(isinstance(layer, nn.Linear) for layer in layers.values()):
+        return "all-linear"
+    return [name for name, layer in layers.items() if isinstance(layer, nn.Conv2d) and layer.groups == 1]
 
 
 def _rows_to_train(model: Any, tokens: list[int]) -> dict[str, list[int]]:

@@ -66,7 +66,7 @@ def with_correctness(task: Task, calibration: Calibration, rows: Predictions, le
     for level in levels:
         answers = task.judged_answers(rows, calibration, level)
         if answers is not None and len(answers.right) >= _FEWEST_TO_FIT:
-            fitted[level] = Correctness.fit(answers, task.keeps_logits)
+            fitted[level] = Correctness.fit(answers, task.keeps_logits, may_bend=level == ANSWERS)
     return replace(calibration, correctness=fitted)
 
 

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
+from functools import cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,17 +14,24 @@ from torch import Tensor, nn
 from hf_calib.errors import InputError, StorageError, TrainingError
 
 T = TypeVar("T")
+_LONGEST_WAIT = timedelta(hours=24)
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+@cache
+def _patient_group(world: Any) -> Any:
+    """The others wait in here while the first rank fits a baseline or writes a report. Training keeps its own limit."""
+    return dist.new_group(timeout=_LONGEST_WAIT)
+
+
 def from_all(value: T) -> list[T]:
     if not is_distributed():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
+    dist.all_gather_object(values, value, _patient_group(dist.group.WORLD))
     return values
 
 

@@ -1,7 +1,10 @@
 """A finished run's model, loaded as what it was saved as. It is a `Scorer`."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +16,8 @@ from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoToke
 
 from hf_calib.calibration.record import Record
 from hf_calib.calibration.repairs.base import Repair
-from hf_calib.data.batching import in_batches
-from hf_calib.data.models import base_model, is_seq2seq, is_speech_model
+from hf_calib.data.batching import within_budget
+from hf_calib.data.models import base_model, device_of, is_seq2seq, is_speech_model
 from hf_calib.errors import InputError, needs_extra
 from hf_calib.io.atomic import read_json
 from hf_calib.losses.checks import IGNORE_INDEX
@@ -22,10 +25,13 @@ from hf_calib.metrics.scores import Scores, score
 from hf_calib.modeling import generation
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.folding import with_fold_of
+from hf_calib.modeling.memory import in_halves_if_need_be
 from hf_calib.reporting.results import Results
 from hf_calib.run.inference import local_folder
+from hf_calib.run.models import missing_package
 from hf_calib.run.scorer import RowLogits, ScoredRows
 
+_SMALL_ROWS, _LARGE_ROWS, _TOKENS, _TOKENS_TO_GENERATE_FROM, _ON_AN_ACCELERATOR = 64, 16, 1024, 8192, 8
 _ADAPTER_CLASSES = {
     "CAUSAL_LM": "AutoPeftModelForCausalLM",
     "SEQ_2_SEQ_LM": "AutoPeftModelForSeq2SeqLM",
@@ -46,13 +52,16 @@ def open_run(name: str | Path, revision: str | None = None) -> Results:
 
 @dataclass
 class SavedModel:
-    """`processing_class` is None where none was saved. `collator` is its task's, and is set before it is run."""
+    """`processing_class` is None where none was saved. `collator` is its task's, and is set before it is run.
+
+    Without a `batch_size`, a batch holds as many tokens as suit the device.
+    """
 
     record: Record
     model: Any
     processing_class: Any
     collator: Any = None
-    batch_size: int = 16
+    batch_size: int | None = None
     train_dataset: Any = None
 
     @classmethod
@@ -67,11 +76,30 @@ class SavedModel:
             raise InputError(
                 f"{folder}: {weights} is cut off or damaged ({error}). Copy it again from the run."
             ) from None
+        except ImportError as error:
+            raise missing_package(str(folder), error) from None
         except (OSError, ValueError, AttributeError, TypeError) as error:
             reason = (str(error).strip() or repr(error)).splitlines()[0]
             raise InputError(f"Cannot load the model in {folder} with stock Transformers: {reason}") from None
         device = device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
         return cls(with_fold_of(model, record), model.to(device).eval(), processor)
+
+    @cached_property
+    def _device_factor(self) -> int:
+        return 1 if device_of(self.model).type == "cpu" else _ON_AN_ACCELERATOR
+
+    @property
+    def most_rows(self) -> int:
+        """In a batch. Images, recordings and a decoder's logits are large."""
+        is_small = self.model.main_input_name == "input_ids" and (
+            is_seq2seq(self.model) or not self.model.can_generate()
+        )
+        return self.batch_size or self._device_factor * (_SMALL_ROWS if is_small else _LARGE_ROWS)
+
+    @property
+    def _most_tokens(self) -> int:
+        """Each step of generating has one token a row, so it needs many rows to be fast."""
+        return self._device_factor * (_TOKENS_TO_GENERATE_FROM if self.model.can_generate() else _TOKENS)
 
     def batch(self, rows: Sequence[Any]) -> dict[str, Any]:
         return generation.on_device_of(self.model, self.collator(list(rows)))
@@ -79,10 +107,9 @@ class SavedModel:
     def map_batches(
         self, compute: Callable[[list[Any]], Iterable[Any]], rows: Sequence[Any], lengths: Sequence[int]
     ) -> list[Any]:
-        outputs: dict[int, Any] = {}
+        batches = within_budget(lengths, self.most_rows, math.inf if self.batch_size else self._most_tokens)
         with torch.no_grad(), fast_cpu_kernels(self.model):
-            for numbers in in_batches(np.argsort(lengths, kind="stable"), self.batch_size):
-                outputs.update(zip(numbers, compute([rows[number] for number in numbers]), strict=True))
+            outputs = dict(in_halves_if_need_be(lambda numbers: compute([rows[each] for each in numbers]), batches))
         return [outputs[number] for number in range(len(rows))]
 
     def predict_logits(self, dataset: Any, metric_key_prefix: str = "test") -> RowLogits:
@@ -120,6 +147,8 @@ def _processor(folder: Path, model: Any) -> Any:
         return AutoProcessor.from_pretrained(folder)
     if (folder / "tokenizer_config.json").is_file():
         return AutoTokenizer.from_pretrained(folder)
+    if model.config.model_type == "timm_wrapper":  # Its preprocessing is a part of its config.
+        return transformers.TimmWrapperImageProcessor(model.config.pretrained_cfg, model.config.architecture)
     return AutoImageProcessor.from_pretrained(folder) if (folder / "preprocessor_config.json").is_file() else None
 
 
@@ -136,9 +165,13 @@ def _adapted(folder: Path, record: Record, dtype: Any) -> Any:
     if names := record.task.get("classes"):
         numbers = {name: label for label, name in enumerate(names)}
         head = {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
-        head |= record.task.get("config", {})
+        head |= {"num_labels": len(names)} | record.task.get("config", {})
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
-    model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
+    with ExitStack() as stack:
+        if head:  # Transformers would report the base model's head as missing, though the adapter brings one.
+            stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
+            transformers.logging.set_verbosity_error()
+        model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
     if "generation" in record.task:
         model.generation_config = GenerationConfig.from_dict(record.task["generation"])
         base_model(model).generation_config = model.generation_config

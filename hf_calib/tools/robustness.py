@@ -1,6 +1,7 @@
 """Measure classifiers under the common corruptions."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from PIL import Image
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from hf_calib.data.models import is_sharded
 from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import json_text
@@ -123,7 +125,9 @@ def add_corruptions(
     if not (options.corruptions or options.corruptions_dir):
         return
     names, seen = list(trainer.model.config.id2label.values()), families_seen(vars(run.args))
-    found = ranks.from_main(lambda: under_corruptions(predictors, rows, names, options, seen, run.args.disable_tqdm))
+    quiet = run.args.disable_tqdm or run.args.process_index > 0
+    measure = partial(under_corruptions, predictors, rows, names, options, seen, quiet)
+    found = measure() if is_sharded(trainer.model) else ranks.from_main(measure)  # A sharded pass needs every rank.
     for model, figures in found["models"].items():
         run.figures |= {
             f"{'teacher_' * (model == 'teacher')}corruption_{name}": value for name, value in figures["mean"].items()

@@ -18,6 +18,7 @@ RECIPES = (
     "transcribe",
     "multiple_choice",
     "classify_images",
+    "vit",
     "classify_text",
     "tag_tokens",
     "distill",

@@ -20,14 +20,17 @@ from hf_calib.data.models import base_model, with_decoder_inputs, without_wrappe
 from hf_calib.errors import InputError
 from hf_calib.modeling import folding
 from hf_calib.modeling.behaviour import without_labels
+from hf_calib.modeling.memory import in_halves_if_need_be
 from hf_calib.modeling.trials import overridden
 from hf_calib.reporting.card import CardFacts, training_settings
 from hf_calib.run import ranks
+from hf_calib.run.hub import licence_of
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import RowLogits, ScoredRows
 from hf_calib.run.task import Task
 from hf_calib.tasks import task_of_model
 from hf_calib.trainer import calibrating, measuring, preflight
+from hf_calib.trainer.devices import with_smaller_batches
 from hf_calib.trainer.evaluator import Scoring
 from hf_calib.trainer.parts import TrainerParts
 from hf_calib.trainer.upstream import source_of
@@ -142,7 +145,8 @@ class CalibratingTrainer(TrainerParts):
             raise InputError("A temperature needs a softmax over single labels, which this model does not have.")
         over_targets = partial(self._evaluator.over_targets, loader, objective)
         with self.reusing_passes():
-            calibration = calibrating.fitted(over_targets, self._task(), method, self.record.calibration)
+            fit = partial(calibrating.fitted, over_targets, self._task(), method, self.record.calibration)
+            calibration = with_smaller_batches(self.args, fit)
         self.update_record(calibration=calibration)
 
     def fold_calibration(self, dataset: Any = None) -> None:
@@ -201,14 +205,15 @@ class CalibratingTrainer(TrainerParts):
     ) -> list[Any]:
         """What `compute` says of each row, in batches of like length. The ranks share the work."""
         args = self.args
-        outputs: dict[int, Any] = {}
         batches = in_batches(np.argsort(-np.array(lengths), kind="stable"), args.eval_batch_size)
         # Every rank takes equally many, since a sharded model needs them all for each pass.
         batches += batches[-1:] * (-len(batches) % args.world_size)
         with self._ready_for_inference(), self._kernels(self.model):
             own = batches[args.process_index :: args.world_size]
-            for numbers in tqdm(own, "Scoring", disable=args.disable_tqdm or args.process_index > 0):
-                outputs.update(zip(numbers, compute([rows[number] for number in numbers]), strict=True))
+            done = in_halves_if_need_be(lambda numbers: compute([rows[number] for number in numbers]), own)
+            outputs = dict(
+                tqdm(done, "Scoring", sum(map(len, own)), disable=args.disable_tqdm or args.process_index > 0)
+            )
         return ranks.merged_in_order(outputs)
 
     def _task(self) -> Task:
@@ -225,11 +230,14 @@ class CalibratingTrainer(TrainerParts):
             "library": "peft" * hasattr(without_wrappers(self.model), "peft_config"),
             "model_class": next(stock, None),
             "model_tags": getattr(model, "model_tags", None),
+            "limits": folding.limits_of_fold(model),
             "repository": self.hub_model_id or self.args.hub_model_id,
             "training": self.state.global_step and training_settings(self.args),
         }
         base = CardFacts(finetuned_from=getattr(getattr(model, "config", None), "_name_or_path", None)).public()
         stored = self.record.task.get("card", {})
+        if "finetuned_from" in base and "license" not in stored:
+            base |= CardFacts(license=licence_of(base["finetuned_from"])).public()
         return (
             base | stored | {name: value for name, value in own.items() if value} | CardFacts(*given, **named).public()
         )

@@ -72,6 +72,7 @@ def _arguments(
     options: Options, given: dict[str, Any], defaults: Callable[[Options], dict[str, Any]]
 ) -> CalibArguments:
     from hf_calib.trainer.arguments import RecipeArguments
+    from hf_calib.trainer.devices import device_defaults
 
     settings = _for_choosing_checkpoints(options, given) | given
     resumed = _record_to_resume(defaults(options) | settings)
@@ -86,7 +87,8 @@ def _arguments(
     if was_unsteered and settings.get("smoothing_schedule") != "auto":
         usual.pop("when_steered", None)
     try:
-        return RecipeArguments(**_common_defaults(settings, usual) | settings)
+        of_device = device_defaults(settings, resumed.task.get("settings", {}) if resumed else None)
+        return RecipeArguments(**_common_defaults(settings, usual) | of_device | settings)
     except ValueError as error:
         raise InputError(str(error)) from None
 

@@ -15,14 +15,17 @@ import torch
 from torch import nn
 
 from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.data.models import base_model
 from hf_calib.metrics.logistic import Logistic
+from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import without_labels
 from hf_calib.modeling.features import Features
+from hf_calib.modeling.head_swap import Sample
 from hf_calib.run import ranks
 from hf_calib.run.task import Split, Task
 from hf_calib.tasks.classes.baselines import MOST_BASELINE_CLASSES, MOST_ROWS
 from hf_calib.tasks.classes.model import has_new_head
-from hf_calib.tasks.classes.task import Classes
+from hf_calib.tasks.classes.task import Classes, hard_labels
 from hf_calib.tasks.labels.task import Labels
 from hf_calib.trainer import preflight
 from hf_calib.trainer.run import Run
@@ -48,20 +51,29 @@ def prepared_head(
     """
     options: Any = run.options
     args, probes = trainer.args, _should_probe(options, trainer)
-    # A sharded model cannot run before training starts.
-    can_run = args.do_train and not (trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled)
+    # Under a head temperature, the probe is also what shows whether that did harm.
+    compares = args.head_temperature and options.model_name_or_path and _reads_images(trainer)
     with trainer.reusing_counts(), ExitStack() as stack:
         probe = None
-        if can_run and (probes or options.freeze_backbone):
-            features, probe, start_logits = _read_with_backbone(run, trainer, task, splits)
+        if args.do_train and sharding.can_be_whole(trainer) and (probes or compares or options.freeze_backbone):
+            preflight.check_training(trainer)
+            trainer.get_train_dataloader()  # Bad settings are refused in here, which is better before the long pass.
+            with sharding.whole(trainer):
+                features, probe, start_logits = _read_with_backbone(run, trainer, task, splits)
+                if probes and probe is not None:
+                    _start_from_probe(options, trainer, features.layer, probe)
             stack.enter_context(features.replayed() if features.kept else nullcontext())
         if probes and probe is not None:
-            _start_from_probe(options, trainer, features.layer, probe)
-            if "validation" in splits and not options.freeze_backbone and trainer.args.world_size == 1:
+            may_get_worse = args.head_temperature or not options.freeze_backbone
+            if "validation" in splits and may_get_worse and not sharding.is_split(trainer):
                 run.after_training = _fallback_to_the_start(run, trainer, task, splits["validation"], start_logits)
         elif not options.freeze_backbone:
             give_new_head_its_rate(run, trainer)
         yield
+
+
+def _reads_images(trainer: CalibTrainer) -> bool:
+    return trainer.model.main_input_name == "pixel_values"
 
 
 def _dropouts(model: nn.Module) -> list[nn.Dropout]:
@@ -70,13 +82,18 @@ def _dropouts(model: nn.Module) -> list[nn.Dropout]:
 
 def _should_probe(options: Any, trainer: CalibTrainer) -> bool:
     args = trainer.args
-    is_new = has_new_head(trainer.model) and not (options.resumes_older_run or options.use_lora)
-    if not (is_new and options.linear_probe) or args.head_temperature:  # Under a head temperature the head is rebuilt.
+    if not (has_new_head(trainer.model) and options.linear_probe) or options.resumes_older_run:
+        return False
+    if options.resumes_run_before_version_4 and (
+        options.use_lora or args.head_temperature or sharding.is_split(trainer)
+    ):
         return False
     if options.resumes_run_before_version_4 and _dropouts(trainer.model):
         return options.freeze_backbone
     # A probe leans on small differences between features, which a high rate soon moves.
-    return "linear_probe" in options.given or options.freeze_backbone or args.learning_rate < _HEAD_RATE
+    is_gentle = options.freeze_backbone or args.learning_rate < _HEAD_RATE
+    # A temperature slows a head, which would then never grow from zero.
+    return bool("linear_probe" in options.given or is_gentle or args.head_temperature)
 
 
 def give_new_head_its_rate(run: Run, trainer: CalibTrainer) -> None:
@@ -95,13 +112,11 @@ def _read_with_backbone(
 ) -> tuple[Features, Logistic | None, Any]:
     """And logistic regression on the features, unless the classes are too many, with its validation logits."""
     options: Any = run.options
-    preflight.check_training(trainer)
-    trainer.get_train_dataloader()  # Bad settings are refused in here, which is better before the long pass.
-    is_baseline = trainer.model.main_input_name == "pixel_values"
+    is_baseline, keeps = _reads_images(trainer), options.freeze_backbone and not sharding.is_split(trainer)
     read = [name for name in splits if options.freeze_backbone or is_baseline or name == "validation"]
     data = TrainerData(trainer, {name: splits[name].rows for name in read}, shows_progress=True)
     inputs = without_labels(trainer._on_device(data.sources["train"].first_batch()))
-    features = Features(trainer.model, inputs, keeps=options.freeze_backbone)
+    features = Features(base_model(trainer.model), inputs, keeps)
     if features.layer is None:
         return features, None, None
 
@@ -110,7 +125,12 @@ def _read_with_backbone(
             return features.of(without_labels(trainer._on_device(batch))).numpy()
 
     run.announce("Reading the data once with the pretrained backbone")
-    described = data.describe(of_batch, None if options.freeze_backbone else MOST_ROWS)
+    # A frozen backbone will not run again, and its states stay as they are.
+    with run.states.watching(trainer.model) if keeps else nullcontext():
+        described = data.describe(of_batch, None if options.freeze_backbone else MOST_ROWS)
+    if not task.several_labels:
+        rows, labels = described["train"]
+        trainer._head_sample = Sample(torch.from_numpy(rows), torch.from_numpy(hard_labels(labels)))
     for kept in ranks.from_all(features.kept):
         features.kept |= kept
     if features.layer.out_features > MOST_BASELINE_CLASSES:
@@ -131,7 +151,11 @@ def _fallback_to_the_start(
     run: Run, trainer: CalibTrainer, task: Task, validation: Split, start_logits: np.ndarray
 ) -> Callable[[], None]:
     """To call after training: it goes back to the frozen backbone and its probe, if validation data prefers those."""
-    start = {name: values.detach().cpu().clone() for name, values in trainer.model.state_dict().items()}
+    model = trainer.model
+    frozen_names = {name for name, weight in model.named_parameters() if not weight.requires_grad}
+    start = {
+        name: values.to("cpu", copy=True) for name, values in model.state_dict().items() if name not in frozen_names
+    }
 
     def choose() -> None:
         trained = task.measure(trainer, validation, "eval").predictions
@@ -144,7 +168,7 @@ def _fallback_to_the_start(
         trainer.update_record(task=trainer.record.task | {"models_compared": 2})
         if losses[0] < losses[1] and frozen.correct.mean() >= trained.correct.mean():
             run.announce("The validation data prefers the frozen backbone with its probe, so the run keeps that")
-            trainer.model.load_state_dict(start)
+            nn.Module.load_state_dict(model, start, strict=False)
             trainer.forget_measurements()
             run.figures["kept_frozen_backbone"] = True
 

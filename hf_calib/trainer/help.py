@@ -14,6 +14,8 @@ _STOCK_HELP = {
     "output_dir": "The folder for the model, its predictions and its report.",
     "num_train_epochs": "How often to go through the training data.",
     "learning_rate": "The highest learning rate.",
+    "head_temperature": "Train on the logits divided by T, behind BatchNorm. T comes from a formula: no_csg, auto "
+    "(with CSG) or sqrt. Or give a number, or none.",
     "label_smoothing_factor": "A fixed ε: the share of each label that is spread over the other answers.",
 }
 
@@ -21,7 +23,7 @@ _STOCK_HELP = {
 def short_help(kind: Any, defaults: Mapping[str, Any]) -> str:
     """`kind` is the recipe's options, and `defaults` has the training arguments' for a run on one's own data."""
     known = {setting.name: setting for setting in fields(kind)}
-    own = [name for name in (*vars(kind).get("__annotations__", ()), *kind.main_flags) if name in known]
+    own = [name for name in (*vars(kind).get("__annotations__", ()), *kind.main_flags) if name in known | _STOCK_HELP]
     shown = dict(defaults) | kind.defaults_in_words
     if shown.get("smoothing_schedule") == "auto":
         shown["label_smoothing_factor"] = "steered"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from hf_calib.io.folder import CARD_NAME, RESULTS_NAME, USUAL_NAMES, Role, RunFo
 from hf_calib.io.run_predictions import write_run_predictions
 from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.modeling.head import last_linear_layer
+from hf_calib.modeling.states import SeenStates
 from hf_calib.reporting.page import Section, diagram_of
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.run import ranks
@@ -29,7 +31,7 @@ from hf_calib.run.out_of_scope import out_of_scope_scorer
 from hf_calib.run.reasons import with_unfamiliar
 from hf_calib.run.report import run_summary
 from hf_calib.run.task import Baseline, Split, Task
-from hf_calib.trainer.screening import unfamiliar_rows, with_uses
+from hf_calib.trainer.screening import unfamiliar_rows, watches_inputs, with_uses
 from hf_calib.trainer.training_data import TrainerData
 
 logger = logging.getLogger(__name__)
@@ -44,6 +46,7 @@ class Measuring:
     Attributes:
         figures: They go into `all_results.json`.
         sections: They are added to the page.
+        states: What the final backbone made of the inputs that it has read.
     """
 
     def __init__(self, args: Any, request: Request) -> None:
@@ -53,6 +56,7 @@ class Measuring:
         self.sections: list[Section] = []
         self.baseline: Baseline | None = None
         self.repeats: dict[int, str] | None = None
+        self.states = SeenStates()
         self._splits: Mapping[str, Split] = {}
 
     def announce(self, step: str) -> None:
@@ -82,11 +86,14 @@ class Measuring:
                 self._choose_repair(folds)
             views = self._fold() if folds else {}
             self._fit_baseline()
-            unfamiliar = unfamiliar_rows(trainer, task, splits)
-            for name in (name for name in PREFIXES if name in splits):
-                self.announce(f"Measuring on the {name} data")
-                metrics, predictions = task.measure(trainer, splits[name], PREFIXES[name])
-                self.figures |= metrics
+            watches, measured = watches_inputs(trainer, task, splits), {}
+            with self.states.watching(trainer.model) if watches and not self.args.torch_compile else nullcontext():
+                for name in (name for name in PREFIXES if name in splits):
+                    self.announce(f"Measuring on the {name} data")
+                    metrics, measured[name] = task.measure(trainer, splits[name], PREFIXES[name])
+                    self.figures |= metrics
+            unfamiliar = unfamiliar_rows(trainer, splits, self.states) if watches else {}
+            for name, predictions in measured.items():
                 if name == "test":
                     predictions = self._with_views(predictions, views)
                 self._keep(name, self._screened(name, predictions, unfamiliar.get(name)))

@@ -23,8 +23,9 @@ from hf_calib.io.folder import RESULTS_NAME, SECOND_CARD_NAME, RunFolder
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import has_labels
-from hf_calib.modeling.features import give_own_rate, head_parameters
-from hf_calib.modeling.head_swap import HeadSwap
+from hf_calib.modeling.features import give_own_rate
+from hf_calib.modeling.head import head_parameters
+from hf_calib.modeling.head_swap import HeadSwap, Sample
 from hf_calib.modeling.trials import overridden
 from hf_calib.reporting.card import DIAGRAM_NAME
 from hf_calib.reporting.results import Results
@@ -35,6 +36,7 @@ from hf_calib.trainer import averaging, machines, preflight
 from hf_calib.trainer.arguments import completed, show_messages
 from hf_calib.trainer.calibrator import CalibratingTrainer
 from hf_calib.trainer.checkpointer import Checkpointer
+from hf_calib.trainer.devices import explaining_memory, with_smaller_batches
 from hf_calib.trainer.evaluation import Evaluation
 from hf_calib.trainer.evaluator import Evaluator
 from hf_calib.trainer.guard import Guard
@@ -81,6 +83,7 @@ class CalibMixin(CalibratingTrainer):
         self._is_training = self._is_checkpointing = False
         self._evaluator, self._uploads = Evaluator(self), Uploads()
         self._head: HeadSwap | None = None
+        self._head_sample: Sample | None = None
         self._own_loss: Tensor | None = None
         self._own_loss_was_used = False
         self.teacher: Teacher | None = None
@@ -128,7 +131,7 @@ class CalibMixin(CalibratingTrainer):
             raise InputError("train_dataset is empty. Give it at least one row.")
         if self.model is not None and keep_master_weights(self.model, self.args):
             self._planner.forget()
-        with self._running(resume_from_checkpoint, trial):
+        with explaining_memory(self.args), self._running(resume_from_checkpoint, trial):
             checkpoint = self._checkpointer.resumed_from
             output = super().train(checkpoint and str(checkpoint), trial, ignore_keys_for_eval)
             step = self._end_training(trial)
@@ -167,8 +170,7 @@ class CalibMixin(CalibratingTrainer):
         else:
             batches, count = self._stepper.next_update(epoch_iterator, num_batches, self._objective)
             if batches and self._is_training and self._stepper.steers_at(self.state.global_step):
-                measure = partial(self._evaluator.confidence_and_accuracy, objective=self._objective)
-                self._stepper.steer(self._validation_sources(), self._objective, self.state, measure)
+                self._stepper.steer(self._validation_sources(), self._objective, self.state, self._measure_to_steer)
         self._checkpointer.note_batches(len(batches))
         return batches, count
 
@@ -176,7 +178,7 @@ class CalibMixin(CalibratingTrainer):
         # Left to the stock guess unless our `compute_loss` runs: a subclass may have replaced it.
         self.loss_is_scaled_for_ga: bool | None = getattr(type(self), "loss_is_scaled_for_ga", None)
         self._own_loss_was_used, labels = False, inputs.get("labels")
-        with self._kernels(model):
+        with self._kernels(model, self._first_token_layers):
             loss = super().training_step(model, inputs, num_items_in_batch)
         if not self._own_loss_was_used and self._loss_is_custom:
             self._note_foreign_loss()
@@ -254,7 +256,8 @@ class CalibMixin(CalibratingTrainer):
                 self.gather_function = self.accelerator.gather_for_metrics
                 output = stock_loop(dataloader, *rest)
             else:
-                output = evaluator.loop(dataloader, objective, loss_only, metric_key_prefix, through_stock_loop)
+                loop = partial(evaluator.loop, dataloader, objective, loss_only, metric_key_prefix, through_stock_loop)
+                output = with_smaller_batches(self.args, loop)
         if not self._is_training:
             evaluator.remember(output.metrics)
         return output
@@ -288,14 +291,15 @@ class CalibMixin(CalibratingTrainer):
         folder = Path(output_dir or self.args.output_dir)
         if self._is_training:
             self._note_smoothing(self.state.global_step)
-        with self._head.folded() if self._head else nullcontext():
+        head = None if sharding.is_split(self) else self._head  # A sharded one is folded once it has been gathered.
+        with head.folded() if head else nullcontext():
             if self._is_checkpointing:
                 self._saver.write(folder, self._save_stock_model)
             else:
                 model, has_processor = without_wrappers(self.model), self.processing_class is not None
                 self._saver.save(folder, self._save_stock_model, model, has_processor, is_final=not self._is_training)
-        if self._is_checkpointing and self._head and self.args.should_save:
-            self._head.save(folder)
+        if self._is_checkpointing and head and self.args.should_save:
+            head.save(folder)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub("Model save")
 

@@ -1,9 +1,11 @@
 """The parts that the trainer owns, and what it does with them around a training run."""
 
 import copy
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +22,18 @@ from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import checkpoint_to_resume, step_of
 from hf_calib.io.folder import RunFolder
-from hf_calib.modeling.behaviour import has_labels
+from hf_calib.modeling import sharding
+from hf_calib.modeling.behaviour import has_labels, without_labels
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
-from hf_calib.modeling.head_swap import HeadSwap
+from hf_calib.modeling.first_token import first_token_layers
+from hf_calib.modeling.head_swap import HeadSwap, Sample
 from hf_calib.modeling.trials import overridden
 from hf_calib.run import ranks
 from hf_calib.run.hub import Uploads
 from hf_calib.trainer import averaging, counting, preflight, resuming
 from hf_calib.trainer.arguments import objective_settings
 from hf_calib.trainer.checkpointer import Checkpointer
+from hf_calib.trainer.devices import settings_to_keep, with_smaller_batches
 from hf_calib.trainer.evaluator import Evaluator
 from hf_calib.trainer.guard import Guard
 from hf_calib.trainer.objectives.teacher import Teacher
@@ -37,6 +42,8 @@ from hf_calib.trainer.planner import Planner
 from hf_calib.trainer.saver import Saver, mark_as_trained
 from hf_calib.trainer.stepper import Stepper
 from hf_calib.trainer.upstream import Upstream, source_of
+
+logger = logging.getLogger(__name__)
 
 
 class TrainerParts(Upstream):
@@ -51,7 +58,11 @@ class TrainerParts(Upstream):
     _guard: Guard
     _uploads: Uploads
     _head: HeadSwap | None
+    _head_sample: Sample | None  # Of the training rows, where a recipe has their features already.
     _is_training: bool
+    _is_checkpointing: bool
+    _first_token_layers: Sequence[nn.Linear] = ()
+    _shows_plan = False
     teacher: Teacher | None
 
     @property
@@ -106,11 +117,29 @@ class TrainerParts(Upstream):
                 preflight.refuse_copying(behaviour, batch)
         return self._objective
 
-    def _kernels(self, model: nn.Module) -> AbstractContextManager[None]:
+    def _has_own_kernels(self, model: nn.Module) -> bool:
         is_compiled = self.args.torch_compile or is_compiled_module(self.model) or is_compiled_module(model)
-        applies = self.args.fast_cpu_kernels and self.args.device.type == "cpu" and not is_compiled
+        return self.args.fast_cpu_kernels and self.args.device.type == "cpu" and not is_compiled
+
+    def _kernels(self, model: nn.Module, on_first_token: Sequence[nn.Module] = ()) -> AbstractContextManager[None]:
+        if not self._has_own_kernels(model):
+            return nullcontext()
         teacher = [] if self.teacher is None else [self.teacher.model]
-        return fast_cpu_kernels(self.model, *teacher) if applies else nullcontext()
+        return fast_cpu_kernels(self.model, *teacher, first_token_layers=on_first_token)
+
+    def _find_first_token_layers(self, source: Source) -> list[nn.Linear]:
+        """Only where the loss is known to need nothing but the logits."""
+        behaviour = self._objective and self._objective.behaviour
+        if not behaviour or not behaviour.one_label_per_row or behaviour.needs_labels or behaviour.auxiliary_weights:
+            return []
+        if self._loss_is_custom or sharding.is_split(self) or not self._has_own_kernels(self.model):
+            return []
+        batch = without_labels(self._on_device(source.first_batch()))
+        return first_token_layers(without_wrappers(self.model), batch) if "position_ids" not in batch else []
+
+    def _measure_to_steer(self, rows: Source) -> tuple[float, float, int]:
+        assert self._objective is not None
+        return with_smaller_batches(self.args, partial(self._evaluator.confidence_and_accuracy, rows, self._objective))
 
     def _validation_sources(self) -> dict[str, Source]:
         if isinstance(self.eval_dataset, dict):
@@ -149,20 +178,42 @@ class TrainerParts(Upstream):
         return objective_settings(self.args, self._planner.given_prior is not None, self.teacher is not None)
 
     def _install_head(self, source: Source) -> None:
-        if self.args.head_temperature and self._head is None:
+        if not self.args.head_temperature:
+            return
+        checkpoint = self._checkpointer.resumed_from
+        if self._head is None:
             # Random crops and flips would make the classes look harder to tell apart than they are.
             if without_augmentation(self.data_collator) is not self.data_collator:
                 source = Source(source.dataset, without_augmentation(self.data_collator))
-            model, checkpoint = without_wrappers(self.model), self._checkpointer.resumed_from
-            self._head = HeadSwap(model, self.args, source, checkpoint, ranks.from_main)
-            self._head.install()
+            with sharding.whole(self):
+                swap = HeadSwap(without_wrappers(self.model), self.args, source)
+                if checkpoint is None:
+                    swap.start(ranks.from_main(lambda: swap.start_for(source, self._head_sample)))
+                swap.install()
+            self._head, self._head_sample = swap, None
+        if checkpoint is not None:
+            self._head.resume(checkpoint)
+
+    def _before_sharding(self) -> None:
+        """An evaluation is about to shard the model, and no layer can be put in afterwards."""
+        if self.args.head_temperature and self.train_dataset is not None and self._head is None:
+            preflight.check_training(self)
+            self._install_head(self._source(self.train_dataset))
 
     def _remove_head(self) -> None:
-        if self._head is not None:
+        """A sharded model keeps it, and is folded whenever it is saved."""
+        if self._head is not None and not sharding.is_split(self):
             self._head.remove()
             # These hold the parameters of the head that is gone.
             self._head = self.optimizer = self.lr_scheduler = None
             self.model_wrapped = self.model
+
+    def _as_stock_weights(self, folder: Path, gathered: Any) -> AbstractContextManager[Any]:
+        if self._head is None or not gathered or not self.args.should_save:
+            return nullcontext(gathered)
+        if self._is_checkpointing:
+            self._head.save(folder, gathered)
+        return self._head.folded_in(gathered)
 
     def _note_smoothing(self, steps_taken: int) -> None:
         self.update_record(smoothing=self._stepper.smoothing_at(steps_taken - 1, self.state.max_steps))
@@ -202,18 +253,18 @@ class TrainerParts(Upstream):
 
     def _load_weights(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
         model, is_split = without_wrappers(self.model), self.is_deepspeed_enabled or self.is_fsdp_enabled
-        with self._head.folded() if self._head else nullcontext():
+        head = None if is_split else self._head  # Sharded checkpoints hold the head as it trains.
+        with head.folded() if head else nullcontext():
             if is_split or not resuming.load_unusual_weights(checkpoint, model):
                 # Through a compiled model, every name would miss by its prefix.
                 with overridden(self, model=self.model if self.is_fsdp_enabled else model):
                     load_as_stock()
-        if self._head:
-            self._head.load(checkpoint)
+        if head:
+            head.load(checkpoint)
 
     def _start_training(self, dataloader: DataLoader) -> None:
         source, model = source_of(dataloader), without_wrappers(self.model)
-        if self._head is None:
-            preflight.check_training(self)
+        preflight.check_training(self)
         if (objective := self._objective_for(source, needs_labels=True)) is not None:
             preflight.check_data(
                 {"train_dataset": source, **self._validation_sources()},
@@ -222,6 +273,7 @@ class TrainerParts(Upstream):
             )
         self._checkpointer.start(dataloader, ranks.from_main(source.fingerprint), model)
         self._allow_wrapping()
+        self._first_token_layers = self._find_first_token_layers(source)
         self._install_head(source)
         # An adapter is saved without a config, which would name the classes.
         task: dict[str, Any] = (
@@ -233,11 +285,16 @@ class TrainerParts(Upstream):
             task["is_older_run"] = True
         if resumed and resumed.began_before_version_4:
             task["began_before_version_4"] = True
+        task["settings"] = settings_to_keep(self.args)
+        if self._head is not None:
+            task["head"] = self._head.origin
         prior = None if self.prior is None else self.prior.numpy()
         head_temperature = self._head.head.temperature if self._head else None
         self._saver.update(
             Record(self._objective_settings(), prior, None, head_temperature, task=task), weights_changed=True
         )
+        if self._head is not None and not self._shows_plan:
+            logger.info(f"The head has a temperature: {self.record.head_in_words}.")
         mark_as_trained(model, self.record)
         self._evaluator.forget()
         self._is_training = True

@@ -19,6 +19,7 @@ from hf_calib.trainer.objectives.labels import LabelsObjective
 from hf_calib.trainer.objectives.probe import probe
 from hf_calib.trainer.objectives.teacher import Teacher
 from hf_calib.trainer.objectives.tokens import TokenObjective
+from hf_calib.vision.head import SharedBatchNorm
 from hf_calib.vision.pixels import PixelFormat
 
 logger = logging.getLogger(__name__)
@@ -60,7 +61,12 @@ class PlanInputs:
             for name, value in config.items()
             if isinstance(value, bool | int | float | str) and not name.endswith(incidental)
         }
-        shapes = [(full_shape(parameter), parameter.requires_grad) for parameter in self.model.parameters()]
+        shapes = [
+            (full_shape(parameter), parameter.requires_grad)
+            for module in self.model.modules()
+            if not isinstance(module, SharedBatchNorm)  # It comes with a head temperature, and changes no loss.
+            for parameter in module.parameters(recurse=False)
+        ]
         return self.model, shapes, settings, self.args.fused_loss, class_terms_in_use(self.args)
 
     def settings_key(self) -> tuple[Any, ...]:

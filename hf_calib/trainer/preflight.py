@@ -87,7 +87,7 @@ def check_training(trainer: TrainerParts) -> None:
 
 
 def _check_arrangement(trainer: TrainerParts) -> None:
-    args, model = trainer.args, without_wrappers(trainer.model)
+    args = trainer.args
     deepspeed = trainer.accelerator.state.deepspeed_plugin
     gathers = "zero_optimization.stage3_gather_16bit_weights_on_model_save"
     if deepspeed is not None and deepspeed.zero_stage == 3 and not deepspeed.hf_ds_config.is_true(gathers):
@@ -96,13 +96,17 @@ def _check_arrangement(trainer: TrainerParts) -> None:
             f"zero3_save_16bit_model in Accelerate's configuration, or {gathers} in DeepSpeed's."
         )
     is_split = sharding.is_split(trainer) or args.n_gpu > 1
-    if args.head_temperature and (is_split or hasattr(model, "peft_config")):
+    adds_head = args.head_temperature and trainer._head is None
+    if adds_head and args.n_gpu > 1:
+        raise InputError("head_temperature does not work with DataParallel. Start with `accelerate launch` instead.")
+    if adds_head and not sharding.can_be_whole(trainer):
         raise InputError(
-            "head_temperature does not work with FSDP, DeepSpeed, DataParallel or PEFT. Use one device or DDP."
+            "head_temperature needs the whole model on one device before training, and this one is sharded already "
+            "or too large. Let Accelerate's configuration shard it, or set head_temperature to none."
         )
     if args.average_checkpoints and is_split and args.n_gpu <= 1:
         raise InputError("average_checkpoints does not work with FSDP or DeepSpeed. Use one device or DDP.")
-    if args.head_temperature and trainer.optimizer is not None:
+    if adds_head and trainer.optimizer is not None:
         raise InputError(
             "head_temperature adds parameters, so the trainer must create the optimiser. Use optimizer_cls_and_kwargs."
         )

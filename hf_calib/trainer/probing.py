@@ -50,6 +50,9 @@ def probed(trainer: TrainerParts, batch: Mapping[str, Any], why_unfused: str) ->
             raise
 
     def run() -> Behaviour | str:
+        if trainer.is_fsdp_enabled and device_of(model).type != device.type and sharding.fits_whole(model, device):
+            with suppress(torch.OutOfMemoryError), _as_in_training(model, device, trainer.accelerator.mixed_precision):
+                return attempt()
         try:
             with _plain_attention(model) if device_of(model).type != device.type else nullcontext():
                 return attempt()  # In the weights' own precision, which shows the smallest difference.

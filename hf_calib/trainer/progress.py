@@ -20,6 +20,7 @@ from hf_calib.metrics.table import metric_title
 from hf_calib.metrics.texts import TEXT_METRICS
 from hf_calib.reporting.names import figure
 from hf_calib.reporting.tables import printable
+from hf_calib.trainer.devices import device_in_words
 
 if TYPE_CHECKING:
     from hf_calib.trainer.parts import TrainerParts
@@ -52,6 +53,7 @@ def show_progress(trainer: TrainerParts) -> None:
     """In place of the stock callbacks, which print dictionaries."""
     for kind in (PrinterCallback, ProgressCallback, _Progress):
         trainer.remove_callback(kind)
+    trainer._shows_plan = True
     if trainer.args.process_index == 0:
         trainer.add_callback(_Progress(trainer))
 
@@ -73,15 +75,18 @@ def plan_of(trainer: TrainerParts) -> str:
         "auto": f"ε from {start:g}, steered by the validation data, toward the {prior} prior",
         "constant": f"ε = {start:g}, toward the {prior} prior" if start else "none",
     }.get(args.smoothing_schedule, f"ε from {args.smoothing_start:g} to {start:g}, toward the {prior} prior")
+    tokens = args.max_tokens_per_batch
+    batch = f"up to {tokens:,} tokens" if tokens else f"{args.per_device_train_batch_size:,} rows"
     lines = {
         "model": f"{printable(getattr(model, 'name_or_path', '') or f'a new {type(model).__name__}')}, with {weights}",
         "rows": ", ".join(f"{len(rows):,} for {name}" for name, rows in datasets.items() if has_length(rows)),
-        "device": args.device.type + (f", {args.world_size} processes" if args.world_size > 1 else ""),
-        "steps": f"{state.max_steps:,}, at a learning rate of up to {args.learning_rate:g}",
+        "device": device_in_words(args),
+        "steps": f"{state.max_steps:,}, of {batch}, at a learning rate of up to {args.learning_rate:g}",
         "smoothing": smoothing,
+        "head": trainer.record.head_in_words,
         "loss": "fused, so the full logits are never held" if trainer.uses_fused_loss else "from the full logits",
     }
-    return "\n".join(f"  {name:<10} {text}" for name, text in lines.items())
+    return "\n".join(f"  {name:<10} {text}" for name, text in lines.items() if text)
 
 
 class _Progress(TrainerCallback):

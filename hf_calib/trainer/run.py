@@ -14,6 +14,7 @@ import datasets
 from transformers import EarlyStoppingCallback, TrainerCallback, set_seed
 
 from hf_calib.calibration.record import Calibration, Record
+from hf_calib.data.models import is_seq2seq
 from hf_calib.errors import InputError, hold_until_the_end
 from hf_calib.io import checkpoints
 from hf_calib.io.folder import RESULTS_NAME, USUAL_NAMES
@@ -28,6 +29,7 @@ from hf_calib.tasks import task_of_model
 from hf_calib.tasks.classes.model import has_new_head
 from hf_calib.trainer import machines, preflight
 from hf_calib.trainer.arguments import show_messages
+from hf_calib.trainer.devices import token_budget, uses_gpu
 from hf_calib.trainer.examples import shown_examples
 from hf_calib.trainer.guard import Stopped
 from hf_calib.trainer.measuring import Measuring
@@ -140,6 +142,7 @@ class Run(Measuring):
         if self.options.fold_calibration:
             preflight.check_can_fold(trainer)
         show_progress(trainer)
+        self._suit_the_gpu(trainer)
         with trainer.reusing_counts():
             if self.args.do_train:
                 self._measure_before_training(trainer, task, splits)
@@ -150,6 +153,12 @@ class Run(Measuring):
                 self._take_earlier_record(trainer, task)
             self._save(trainer, task)
             self.measure(trainer, task, splits, self.options.fold_calibration)
+
+    def _suit_the_gpu(self, trainer: CalibTrainer) -> None:
+        args, is_chosen = self.args, self.options.given & {"max_tokens_per_batch", "max_steps"} or self.checkpoint
+        if args.do_train and args.max_tokens_per_batch and uses_gpu(vars(args)) and not is_chosen:
+            lengths = trainer._source(trainer.train_dataset).lengths(is_seq2seq(trainer.model))
+            args.max_tokens_per_batch = token_budget(args, int(lengths.sum()))
 
     def _measure_before_training(self, trainer: CalibTrainer, task: Task, splits: Mapping[str, Split]) -> None:
         shown = next((name for name in ("test", "validation") if name in splits), None)

@@ -16,7 +16,8 @@ from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.leakage import repeated_rows
 from hf_calib.metrics.predictions import USED, Predictions
 from hf_calib.modeling.sharding import is_split
-from hf_calib.modeling.states import mean_states, reader_of
+from hf_calib.modeling.states import SeenStates, input_in, mean_states, reader_of
+from hf_calib.run import ranks
 from hf_calib.run.task import Split, Task
 from hf_calib.trainer.steering import steering_order
 from hf_calib.trainer.training_data import TrainerData
@@ -27,11 +28,17 @@ if TYPE_CHECKING:
 _MOST_TEXTS, _MOST_OTHER_ROWS, _WIDEST = 1000, 500, 4096
 
 
-def unfamiliar_rows(trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split]) -> dict[str, np.ndarray]:
+def watches_inputs(trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split]) -> bool:
+    # The reader may be called alone, which a sharded model does not allow.
+    return not is_split(trainer) and task.watches_inputs(splits) and reader_of(trainer.model) is not None
+
+
+def unfamiliar_rows(
+    trainer: CalibratingTrainer, splits: Mapping[str, Split], seen: SeenStates
+) -> dict[str, np.ndarray]:
     """Fit the record's `familiarity` anew if there are rows enough, and say which rows of each split it flags."""
-    # The reader is called alone, which a sharded model does not allow.
-    if is_split(trainer) or not task.watches_inputs(splits) or reader_of(trainer.model) is None:
-        return {}
+    for of_rank in ranks.from_all(seen.known):
+        seen.known |= of_rank
     sources = TrainerData(trainer, {name: split.rows for name, split in splits.items()})
     fits = (
         "validation" in splits
@@ -40,10 +47,10 @@ def unfamiliar_rows(trainer: CalibratingTrainer, task: Task, splits: Mapping[str
     )
     if (not fits and trainer.record.familiarity is None) or any(sources.source(name).is_stream for name in splits):
         return {}
-    states = {name: _states(trainer, sources.source(name))[0] for name in splits}
+    states = {name: _states(trainer, sources.source(name), seen)[0] for name in splits}
     distances = {}
     if fits and states["validation"].shape[1] <= _WIDEST:
-        train = _training_states(trainer, sources)
+        train = _training_states(trainer, sources, seen)
         familiarity, distances["validation"] = Familiarity.fit(states["validation"], *train)
         trainer.update_record(familiarity=familiarity)
     if (known := trainer.record.familiarity) is None:
@@ -52,7 +59,9 @@ def unfamiliar_rows(trainer: CalibratingTrainer, task: Task, splits: Mapping[str
     return {name: values > known.limit for name, values in distances.items()}
 
 
-def _training_states(trainer: CalibratingTrainer, data: TrainerData) -> tuple[np.ndarray | None, np.ndarray | None]:
+def _training_states(
+    trainer: CalibratingTrainer, data: TrainerData, seen: SeenStates
+) -> tuple[np.ndarray | None, np.ndarray | None]:
     if trainer.train_dataset is None:
         return None, None
     source = data.source("train")
@@ -60,20 +69,23 @@ def _training_states(trainer: CalibratingTrainer, data: TrainerData) -> tuple[np
         return None, None
     most = _MOST_TEXTS if "input_ids" in source.columns else _MOST_OTHER_ROWS
     states, labels = _states(
-        trainer, source.subset(np.random.default_rng(0).permutation(len(source.dataset))[:most].tolist())
+        trainer, source.subset(np.random.default_rng(0).permutation(len(source.dataset))[:most].tolist()), seen
     )
     # A mean for each class takes some rows of each, and a class without a mean would be unfamiliar.
     has_classes = labels[0] is not None and np.bincount(labels, minlength=trainer.model.config.num_labels).min() >= 5
     return states, np.array(labels) if has_classes else None
 
 
-def _states(trainer: CalibratingTrainer, source: Source) -> tuple[np.ndarray, list[Any]]:
-    """And each row's class, or None."""
+def _states(trainer: CalibratingTrainer, source: Source, seen: SeenStates) -> tuple[np.ndarray, list[Any]]:
+    """And each row's class, or None. The model runs only on a batch that has not been seen."""
 
     def of_batch(numbers: list[int]) -> list[Any]:
         batch = trainer._on_device(source.collate(source.rows(numbers)))
         labels, is_causal = batch.get("labels"), trainer.model.can_generate() and not is_seq2seq(trainer.model)
-        states = mean_states(trainer.model, batch, _prompts(batch) if is_causal else None)
+        counted, given = _prompts(batch) if is_causal else batch.get("attention_mask"), input_in(batch)
+        states: Any = [None] if given is None else seen.of(given, counted)
+        if any(state is None for state in states):
+            states = mean_states(trainer.model, batch, counted)
         is_class = labels is not None and labels.ndim == 1 and not labels.is_floating_point() and labels.min() >= 0
         return list(zip(states, batch["labels"].tolist() if is_class else [None] * len(states), strict=True))
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from hf_calib.data.batching import by_length, in_batches
 from hf_calib.data.collator import without_augmentation
 from hf_calib.data.source import Source, seeded
+from hf_calib.modeling.memory import in_halves_if_need_be
 from hf_calib.run import ranks
 from hf_calib.run.scorer import Described
 
@@ -43,16 +44,19 @@ class TrainerData:
         """The ranks share the work."""
         args, described = self._trainer.args, {}
         is_quiet = not self._shows_progress or args.disable_tqdm or args.process_index > 0
+
+        def labelled(source: Source, numbers: list[int]) -> Iterable[Any]:
+            batch = source.collate(source.rows(numbers))
+            return zip(of_batch(batch), batch["labels"].numpy(), strict=True)
+
         for name, source in self.sources.items():
             order = by_length(source.lengths(False)) if source.is_tokenised else np.arange(len(source.dataset))
             if name == "train":
                 order = order[np.random.default_rng(0).permutation(len(order)) < (most_training_rows or len(order))]
             own = in_batches(order, args.eval_batch_size)[args.process_index :: args.world_size]
-            rows: dict[int, Any] = {}
             with ranks.failing_together(), seeded(0):
-                for numbers in tqdm(own, f"Reading the {name} data with the backbone", disable=is_quiet, leave=False):
-                    batch = source.collate(source.rows(numbers))
-                    rows.update(zip(numbers, zip(of_batch(batch), batch["labels"].numpy(), strict=True), strict=True))
+                done, title = in_halves_if_need_be(partial(labelled, source), own), f"Reading the {name} data"
+                rows = dict(tqdm(done, title, sum(map(len, own)), disable=is_quiet, leave=False))
             values, labels = zip(*ranks.merged_in_order(rows), strict=True)
             described[name] = (values if isinstance(values[0], str) else np.stack(values)), np.stack(labels)
         return described

@@ -97,6 +97,16 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             with self._saving_on_each_machine():
                 super().save_model(str(folder), _internal_call=True)
 
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        with self._as_stock_weights(Path(output_dir or self.args.output_dir), state_dict) as weights:
+            super()._save(output_dir, weights)
+
+    def _as_stock_weights(self, folder: Path, gathered: Any) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def _before_sharding(self) -> None:
+        raise NotImplementedError
+
     def _saving_on_each_machine(self) -> AbstractContextManager[None]:
         """Despite `save_on_each_node`, `save_pretrained` would write weights on the first machine alone."""
         if not self.args.save_on_each_node or is_sharded(self.model):
@@ -169,6 +179,7 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
         if not accelerator._models:
             start = time.time()
             if self.is_fsdp_enabled:
+                self._before_sharding()
                 with self._fit_for_fsdp():
                     self.model = self.model_wrapped = accelerator.prepare(self.model)
             else:

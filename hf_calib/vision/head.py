@@ -1,44 +1,13 @@
-"""The analytic temperature of Hasegawa and Sakai (arXiv 2504.15594), and the normalised head that it goes with."""
+"""The head that goes with the analytic temperature: BatchNorm, a linear layer, and a division."""
 
-import logging
-import math
+from collections.abc import Mapping
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_calib.errors import InputError
 from hf_calib.losses.head import widest_float
-
-logger = logging.getLogger(__name__)
-
-_LOWEST, _HIGHEST = 1.0, 512.0
-
-
-def analytic_temperature(feature_dim: int, *, num_classes: int | None = None, csg: float | None = None) -> float:
-    """The temperature to train with, for an output layer with `feature_dim` inputs behind BatchNorm.
-
-    With the task's `csg` and `num_classes`: `0.3191·√M + 20.74 + 3.746·ln(csg) − 7.380·ln(K)`. Without:
-    `0.7239·√M − 4.706`. The result is kept between 1 and 512; the natural logarithm and the floor are our choices.
-
-    Example:
-        analytic_temperature(768, num_classes=10, csg=3.5)  # 17.283
-    """
-    if feature_dim < 1 or (num_classes is not None and num_classes < 2):
-        raise InputError(
-            f"Need a feature_dim of at least 1 and at least 2 classes, not {feature_dim} and {num_classes}."
-        )
-    if csg is None:
-        value = 0.7239 * math.sqrt(feature_dim) - 4.706
-    elif num_classes is None or not 0 <= csg < math.inf:
-        raise InputError(f"csg ({csg}) must be finite, not negative, and given together with num_classes.")
-    else:
-        difficulty = math.log(csg) if csg else -math.inf
-        value = 0.3191 * math.sqrt(feature_dim) + 20.74 + 3.746 * difficulty - 7.380 * math.log(num_classes)
-    if value < _LOWEST:
-        logger.warning(f"The formula gives a temperature of {value:.3g}, so the floor of {_LOWEST:g} is used.")
-    return min(max(value, _LOWEST), _HIGHEST)
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -54,8 +23,9 @@ class _SumOverRanks(torch.autograd.Function):
 
 
 class SharedBatchNorm(nn.BatchNorm1d):
-    """BatchNorm over the rows of all ranks, also on the CPU. A batch of one row uses the running statistics."""
+    """BatchNorm over the rows of all ranks, also on the CPU. A batch of too few rows uses the running statistics."""
 
+    fewest_rows = 2
     rows_count = True  # False while this rank's batch is only a filler.
 
     def forward(self, features: Tensor) -> Tensor:
@@ -69,7 +39,7 @@ class SharedBatchNorm(nn.BatchNorm1d):
             )
             count, total, squares = _SumOverRanks.apply(sums) if dist.is_available() and dist.is_initialized() else sums
             # Chosen on the device, so that the host need not wait to learn the number of rows.
-            is_batch, count = count > 1, count.clamp_min(2)
+            is_batch, count = count >= self.fewest_rows, count.clamp_min(2)
             old_mean, old_variance = mean.to(rows.dtype, copy=True), variance.to(rows.dtype, copy=True)
             mean = torch.where(is_batch, total / count, old_mean)
             variance = torch.where(is_batch, (squares / count - mean.square()).clamp_min(0), old_variance)
@@ -95,12 +65,26 @@ class NormalisedHead(nn.Module):
         return F.linear(features, self.weight, self.bias) / self.temperature
 
     @torch.no_grad()
-    def fold_into(self, layer: nn.Linear) -> None:
-        weight, bias = self.weight.float(), None if self.bias is None else self.bias.float()
+    def start_from(self, features: Tensor, keeps_logits: bool) -> None:
+        """Take BatchNorm's statistics from these rows. With `keeps_logits`, the logits stay those of the layer."""
         if self.norm is not None:
-            assert self.norm.running_mean is not None and self.norm.running_var is not None
-            gain = self.norm.weight * (self.norm.running_var + self.norm.eps).rsqrt()
-            weight, bias = weight * gain, weight @ (self.norm.bias - gain * self.norm.running_mean) + bias
-        layer.weight.copy_(weight / self.temperature)
-        if bias is not None:
-            layer.bias.copy_(bias / self.temperature)
+            assert self.norm.running_mean is not None and self.norm.running_var is not None and self.bias is not None
+            mean = self.norm.running_mean.copy_(features.mean(0))
+            variance = self.norm.running_var.copy_(features.var(0).nan_to_num(1.0))
+            if keeps_logits:
+                self.bias.add_(self.weight.float() @ mean)
+                self.weight.mul_((variance + self.norm.eps).sqrt())
+        for parameter in self.parameters(recurse=False) if keeps_logits else ():
+            parameter.mul_(self.temperature)
+
+    @torch.no_grad()
+    def folded_state(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From a whole `state_dict` of this head, that of a linear layer with the same logits."""
+        parts = {name: state[name].float() for name in ("weight", "bias") if name in state}
+        if self.norm is not None:
+            gain, shift, mean, variance = (
+                state[f"norm.{name}"].float() for name in ("weight", "bias", "running_mean", "running_var")
+            )
+            gain = gain * (variance + self.norm.eps).rsqrt()
+            parts = {"weight": parts["weight"] * gain, "bias": parts["weight"] @ (shift - gain * mean) + parts["bias"]}
+        return {name: (values / self.temperature).to(state["weight"].dtype) for name, values in parts.items()}

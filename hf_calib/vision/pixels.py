@@ -25,7 +25,7 @@ class PixelFormat:
     def of(cls, processor: Any) -> "PixelFormat":
         """Measured on a black and a white image, since processors combine their settings each in its own way."""
         processor = getattr(processor, "image_processor", processor)
-        if not hasattr(processor, "rescale_factor"):
+        if not (hasattr(processor, "rescale_factor") or hasattr(processor, "data_config")):  # The second is timm's.
             return cls()
         sheets = [Image.new("RGB", (_UNUSUAL_SIDE, _UNUSUAL_SIDE), colour) for colour in ("black", "white")]
         values = processor(sheets, return_tensors="pt")["pixel_values"].double()

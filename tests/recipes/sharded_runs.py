@@ -3,8 +3,10 @@
 import os
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
+import peft
 import torch
 from accelerate import DistributedType, PartialState
 from PIL import Image
@@ -28,13 +30,18 @@ RECIPES = {
     "vit": "classify-images --train_file {0}/images --validation_file {0}/images --test_file {0}/images "
     "--max_diagnostic_samples 4",
 }
+# A new head, from the probe. Each step has the same rows in one batch as in two, and so the same statistics.
+RECIPES["temperature"] = RECIPES["vit"].replace("classify-images", "vit") + " --head_temperature auto"
+RECIPES["adapted"] = RECIPES["temperature"] + " --use_lora"
+RECIPES["kept"] = RECIPES["temperature"]
 RECIPES |= {"bart": RECIPES["t5"], "marian": RECIPES["t5"], "bert": RECIPES["llama"]}
 
 
 def write_data(folder):
     write_corpus(folder)
     for family in RECIPES:
-        parts = (tiny.classifier("vit", "abc"), tiny.image_processor()) if family == "vit" else None
+        classes = {"vit": "abc", "kept": "abc", "temperature": "xy", "adapted": "xy"}.get(family)
+        parts = (tiny.classifier("vit", classes), tiny.image_processor()) if classes else None
         for part in parts or (tiny.model(family), tiny.tokenizer()):
             part.save_pretrained(folder / family)
     generator = np.random.default_rng(0)
@@ -47,8 +54,13 @@ def write_data(folder):
 
 def run(data, family, out, flags=""):
     updates = f"--gradient_accumulation_steps {4 // RANKS}"
+    if RECIPES[family].startswith("vit"):
+        updates = f"--per_device_train_batch_size {14 // RANKS}"
     paths = f"--model_name_or_path {data / family} --output_dir {out}"
-    main(f"{RECIPES[family].format(data)} {COMMON} {updates} {paths} {flags}".split())
+    adapt = peft.get_peft_model
+    # Loading under ZeRO-3 draws other random numbers, which would start the adapter elsewhere.
+    with patch.object(peft, "get_peft_model", lambda *given: torch.manual_seed(0) and adapt(*given)):
+        main(f"{RECIPES[family].format(data)} {COMMON} {updates} {paths} {flags}".split())
 
 
 def pass_for_gpus():

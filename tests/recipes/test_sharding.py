@@ -13,6 +13,7 @@ from tests.recipes import sharded_runs
 
 pytestmark = pytest.mark.slow
 USUAL = ("t5", "llama", "vit")
+WITH_TEMPERATURE = ("temperature", "adapted", "kept")
 MODES = {
     "FSDP2": ("fsdp2.yaml", "", (*USUAL, "bart", "marian", "bert")),
     "ZeRO-1": ("deepspeed.yaml", "--zero_stage 1", USUAL),
@@ -46,14 +47,16 @@ def weights_in(folder):
 def figures_in(folder):
     results = json.loads((folder / "all_results.json").read_text())
     names = ("before_nll", "eval_nll", "test_nll", "test_tokens", "test_repaired_nll", "temperature", "test_chrf")
-    return {name: results[name] for name in (*names, "test_sensitivity") if name in results}
+    return {name: results[name] for name in (*names, "test_sensitivity", "head_temperature") if name in results}
 
 
 def one_process(data, family):
     if not (alone := data / f"{family}-alone").exists():
         sharded_runs.run(data, family, alone, "--use_cpu")
         main(["export", str(alone), f"{alone}-exported"])
-    assert max((weights_in(alone)[name] - old).abs().max() for name, old in weights_in(data / family).items()) > 1e-3
+    trained = weights_in(f"{alone}-exported" if family in WITH_TEMPERATURE else alone)
+    before = {name: old for name, old in weights_in(data / family).items() if not name.startswith("classifier")}
+    assert max((trained[name] - old).abs().max() for name, old in before.items()) > 1e-3
     return alone
 
 
@@ -62,16 +65,37 @@ def assert_same_weights(run, expected):
     torch.testing.assert_close(weights_in(run), weights_in(expected), rtol=1e-5, atol=2e-6)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_two_sharded_ranks_equal_one_process(data, tmp_path, mode):
-    configuration, launch_flags, families = MODES[mode]
+def on_sharded_ranks(data, tmp_path, mode, families):
+    configuration, launch_flags, _ = MODES[mode]
     if "ZeRO" in mode and find_spec("deepspeed") is None:
         pytest.skip("needs DeepSpeed")
     launcher, flags = f"--config_file {ROOT}/recipes/accelerate/{configuration} --mixed_precision no {launch_flags}", []
     if configuration == "multi_gpu.yaml":
         (tmp_path / "zero.json").write_text(json.dumps(PARTITIONING))
         flags = ["--deepspeed", tmp_path / "zero.json"]
-    done = on_two_ranks(sharded_runs.__file__, data, tmp_path, ",".join(families), *flags, launcher=launcher)
+    return on_two_ranks(sharded_runs.__file__, data, tmp_path, ",".join(families), *flags, launcher=launcher)
+
+
+@pytest.mark.parametrize("mode", ["FSDP2", "ZeRO-2", "ZeRO-3", "ZeRO-3 on loading"])
+def test_a_head_temperature_on_sharded_ranks_equals_one_process(data, tmp_path, mode, monkeypatch):
+    # Only an unsharded run can go back to its start.
+    monkeypatch.setattr("hf_calib.trainer.heads._fallback_to_the_start", lambda *_: None)
+    on_sharded_ranks(data, tmp_path, mode, WITH_TEMPERATURE)
+    for family in WITH_TEMPERATURE:
+        alone = one_process(data, family)
+        for run in (tmp_path / family, tmp_path / f"{family}-resumed"):
+            # Under FSDP2, a head that knows nothing is replaced before it is first measured.
+            found, wanted = (figures_in(each) | {"before_nll": 0} for each in (run, alone))
+            assert found == pytest.approx(wanted, rel=1e-3)
+            main(["export", str(run), f"{run}-exported"])
+            expected = weights_in(f"{alone}-exported")
+            torch.testing.assert_close(weights_in(f"{run}-exported"), expected, rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_two_sharded_ranks_equal_one_process(data, tmp_path, mode):
+    families = MODES[mode][-1]
+    done = on_sharded_ranks(data, tmp_path, mode, families)
     choices = [line for line in done.stderr.splitlines() if "fused loss" in line]
     assert choices and all("Using the fused loss" in line for line in choices), choices
     for family in families:

@@ -218,6 +218,8 @@ def test_the_head_trains_as_batch_norm_and_a_temperature(tmp_path):
     exact = copy.deepcopy(model).double()
     exact.classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(16).double(), exact.classifier)
     images, labels = torch.stack([row["pixel_values"] for row in rows]), torch.tensor([row["labels"] for row in rows])
+    features = exact.vit(images.double()).last_hidden_state[:, 0].detach()
+    exact.classifier[0].running_mean, exact.classifier[0].running_var = features.mean(0), features.var(0)
     expected = tiny.expected_gradients(exact.train(), F.cross_entropy(exact(images.double()).logits / 4, labels))
     expected = {
         name.replace("classifier.0", "classifier.norm").replace("classifier.1", "classifier"): each

@@ -8,6 +8,7 @@ import numpy as np
 from datasets import Dataset
 from torch import nn
 from transformers import AutoConfig
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 from hf_calib.data.models import base_model, takes_several_labels
 from hf_calib.errors import InputError
@@ -19,7 +20,7 @@ from hf_calib.io.labels import (
 )
 from hf_calib.metrics.predictions import OTHER_CLASS
 from hf_calib.modeling import sharding
-from hf_calib.modeling.head import last_linear_layer
+from hf_calib.modeling.head import head_parameters, last_linear_layer
 from hf_calib.run.models import load_model, loading
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits
@@ -70,8 +71,13 @@ def load_classifier(
     if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
         return load_model(kind, name, trains=trains, dtype=options.dtype), type(names)(own)
 
-    settings = {"dtype": options.dtype, "ignore_mismatched_sizes": True, **label_settings(names)}
-    model = load_model(kind, name, has_new_head=True, **settings)
+    # Without the number, a timm config would keep its old one and drop the names.
+    settings = {"num_labels": len(names), **label_settings(names)}
+    if is_deepspeed_zero3_enabled():  # Its way of loading refuses a head of another size.
+        model = load_model(kind, name, has_new_head=True, dtype=options.dtype)
+        _resize_head(model, settings)
+    else:
+        model = load_model(kind, name, has_new_head=True, dtype=options.dtype, ignore_mismatched_sizes=True, **settings)
     # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
     head: Any = last_linear_layer(model)
     with sharding.changeable(head):
@@ -80,6 +86,15 @@ def load_classifier(
     vars(model)[_NEW_HEAD] = True
     logger.info(f"{name} gets a new head for {len(names)} classes.")
     return model, names
+
+
+def _resize_head(model: Any, settings: dict[str, Any]) -> None:
+    old: Any = last_linear_layer(model)
+    name = next(name for name, module in model.named_modules() if module is old)
+    place = {"device": old.weight.device, "dtype": old.weight.dtype}
+    model.set_submodule(name, nn.Linear(old.in_features, settings["num_labels"], old.bias is not None, **place))
+    model.config.update(settings)
+    model.num_labels = settings["num_labels"]
 
 
 def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOptions, trains: bool) -> bool:
@@ -112,6 +127,8 @@ def freeze_backbone(model: Any) -> None:
         backbone.eval()
 
     model.base_model.requires_grad_(False).register_forward_pre_hook(keep_statistics)
+    for parameter in head_parameters(model):
+        parameter.requires_grad_()
 
 
 def labelled_splits(rows: Mapping[str, Any], read: Splits, input_column: str) -> dict[str, Split]:

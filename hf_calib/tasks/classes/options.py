@@ -21,7 +21,14 @@ class ClassifierOptions(RecipeOptions, ThresholdRequest):
     """
 
     extra_metrics = ("macro_f1",)
-    main_flags: ClassVar[tuple[str, ...]] = ("label_column", "multi_label", "freeze_backbone", "coverage")
+    main_flags: ClassVar[tuple[str, ...]] = (
+        "label_column",
+        "multi_label",
+        "freeze_backbone",
+        "use_lora",
+        "head_temperature",
+        "coverage",
+    )
 
     label_column: str | None = option(None, "The column of labels; by default label, category or class.")
     positive_label: str | None = option(

@@ -17,10 +17,10 @@ from transformers import (
 )
 
 from hf_calib.errors import InputError
-from hf_calib.run.models import loading
+from hf_calib.run.models import loading, with_lora
 from hf_calib.run.splits import Splits
 from hf_calib.tasks.classes.data import encoded_labels
-from hf_calib.tasks.classes.model import label_settings, load_classifier
+from hf_calib.tasks.classes.model import freeze_backbone, label_settings, load_classifier
 from hf_calib.tasks.images.data import ImageCollator, ProcessedImages, open_image
 from hf_calib.tasks.images.options import ImageOptions
 from hf_calib.vision.diagnostics import Classifier
@@ -32,6 +32,7 @@ _LARGEST_SMALL_IMAGE = 64
 _RESNET_WIDTH = 128
 _VIT_SIZES = {"patch_size", "hidden_size", "num_layers"}
 _LONG_RUN = 10  # Epochs. In fewer, a model does not see an image often enough to learn it by heart.
+_HEAD_ALONE_RATE, _LORA_RATE = 1e-3, 5e-4
 _SELF_SUPERVISED = ("dino", "clip", "siglip", "ijepa", "aimv2")
 
 
@@ -77,7 +78,25 @@ def usual_rate(model: Any, is_pretrained: bool) -> float:
         return 1e-4 if is_pretrained else 3e-3
     if not is_pretrained:
         return 1e-3
-    return 5e-6 if any(name in model.config.model_type for name in _SELF_SUPERVISED) else 2e-5
+    family = f"{model.config.model_type} {getattr(model.config, 'architecture', '')}"  # The second is timm's.
+    return 5e-6 if any(name in family for name in _SELF_SUPERVISED) else 2e-5
+
+
+def ready_to_train(model: Any, options: ImageOptions, args: Any) -> Any:
+    """With its backbone frozen or adapted if the options say so. Unless one was given, `args` gets a rate to suit.
+
+    Example:
+        model = ready_to_train(model, options, args)
+    """
+    rate = usual_rate(model, is_pretrained=bool(options.model_name_or_path))
+    if options.freeze_backbone:
+        freeze_backbone(model)
+        rate = _HEAD_ALONE_RATE
+    elif options.use_lora:
+        model, rate = with_lora(model, "image", options.lora_r, options.lora_target_modules), _LORA_RATE
+    if "learning_rate" not in options.given:
+        args.learning_rate = rate
+    return model
 
 
 def small_image_model(rows: Dataset, names: list[str], options: ImageOptions) -> tuple[Any, Any]:

@@ -167,7 +167,8 @@ class Labels(Task):
         note = (
             "A row may have several labels. Give each where its repaired probability reaches its threshold, which "
             "`calibration.json` lists as `label_thresholds`, in the order of the config's labels. In a pipeline, "
-            "`top_k=None` returns them all."
+            "`top_k=None` returns them all. Text Embeddings Inference applies a softmax, which is wrong for these "
+            "labels: ask it for `raw_scores`, and take the sigmoid of each."
         )
         return [note] if calibration.label_thresholds else []
 

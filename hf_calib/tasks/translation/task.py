@@ -77,7 +77,7 @@ class Translation(Generation):
     """
 
     name = "translation"
-    hub_task = "text2text-generation"
+    hub_task = "translation"
     usage = GENERATING_USAGE.format("Seq2SeqLM")
     text_kind: ClassVar[str] = "translation"
     outputs_name: ClassVar[str] = "translations"
@@ -297,7 +297,7 @@ class Summary(Translation):
 
     name = text_kind = "summary"
     outputs_name, usual_score, text_measures = "summaries", "rouge_l", SummaryMeasures
-    recipe = "summarize"
+    recipe, hub_task = "summarize", "summarization"
     rules = (output_rules.loops, output_rules.is_whole_copy)  # type: ignore[assignment]
     splits_long_texts = False
 
