@@ -11,17 +11,20 @@ import contextlib
 import json
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 import hf_calib
+from hf_calib.calibration.request import Request
 from hf_calib.cli import main as hf_calib_command
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.reporting.names import in_words
 from hf_calib.reporting.results import Results
 from hf_calib.run.analysis import analyse
+from hf_calib.run.fitting import fit
 from hf_calib.tasks import task_of_results
 
 ARMS = {"0": "--label_smoothing_factor 0", "0.1": "--label_smoothing_factor 0.1", "steered": ""}
@@ -92,28 +95,31 @@ def smoothing(data: Path, name: str, start: str, flags: argparse.Namespace) -> N
         f"--train_file {data}/multi30k/train --validation_file {data}/multi30k/val --test_file {data}/multi30k/test2016"
     )
     limits = f"--max_eval_samples {flags.rows} --max_predict_samples {flags.rows} --num_beams 1 --eval_strategy no"
-    first = None
-    for arm, own in ARMS.items():
-        run = Path(f"{name}_{arm}")
+    runs = {arm: Path(f"{name}_{arm}") for arm in ARMS}
+    for arm, run in runs.items():
         if not (run / "report.html").exists():
-            command(f"translate {splits} {limits} {start} {own} --output_dir {run} --max_error 0.3")
-        results = Results.load(run)
-        analysis, bootstrap = analyse(task_of_results(results), results), Bootstrap(np.arange(flags.rows))
-        metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
-        metrics["accepted"] = Estimate.from_draws(bootstrap.mean(analysis.abstention.accepted))
-        first = first or metrics
-        changes = {name: difference(each, first[name], 1) for name, each in metrics.items()}
-        cells = (
-            f"{name} {metrics[name].value:.3f}, "
-            f"change {in_words(Estimate(each.difference, each.low, each.high), '+.3f')}"
-            for name, each in changes.items()
-        )
-        on_validation = results.calibration.curve
-        print(
-            f"ε {arm}: {'; '.join(cells)}; validation error "
-            f"{on_validation.errors[-1] / on_validation.accepted[-1]:.3f}",
-            flush=True,
-        )
+            command(f"translate {splits} {limits} {start} {ARMS[arm]} --output_dir {run}")
+    for split in ("validation", "test"):
+        figures = {arm: answer_figures(run, split) for arm, run in runs.items()}
+        for arm, metrics in figures.items():
+            changes = {metric: difference(each, figures["0"][metric], 1) for metric, each in metrics.items()}
+            cells = (
+                f"{metric} {each.a:.3f}, change {in_words(Estimate(each.difference, each.low, each.high), '+.3f')}"
+                for metric, each in changes.items()
+            )
+            print(f"{name}, ε {arm}, {split}: {'; '.join(cells)}", flush=True)
+
+
+def answer_figures(run: Path, split: str) -> dict[str, Estimate]:
+    """With `p_correct` fitted on the validation outputs, and a promise of 20%."""
+    results = Results.load(run)
+    task = task_of_results(results)
+    results = replace(results, calibration=results.calibration.without_promises())
+    results = replace(results, calibration=fit(task, results, Request(max_error=0.2)))
+    analysis = analyse(task, replace(results, predictions={split: results.predictions[split]}))
+    accepted = analysis.abstention.accepted
+    metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
+    return metrics | {"accepted": Estimate.from_draws(Bootstrap(np.arange(len(accepted))).mean(accepted))}
 
 
 def main() -> None:

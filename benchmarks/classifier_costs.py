@@ -1,4 +1,4 @@
-"""What MaCS, distillation, loading and CSG cost, on CIFAR-10.
+"""What a head temperature, MaCS, distillation, loading and CSG cost, on CIFAR-10.
 
 python benchmarks/classifier_costs.py TRAIN_PARQUET [--rounds 100]
 """
@@ -24,6 +24,8 @@ BATCH = 64
 def step_of(trainer: CalibTrainer, batch: dict[str, Any]) -> Callable[[], None]:
     """One update as the training loop makes it."""
     trainer.train()
+    trainer._install_head(trainer._source(trainer.train_dataset))  # Training has folded it, and dropped the optimiser.
+    trainer.create_optimizer()
     trainer._is_training = True  # Mixup and the perturbation run only in training.
 
     def step() -> None:
@@ -58,6 +60,7 @@ def main(path: Path, rounds: int) -> None:
     batch, distilling = load(), trainer(teacher, mixup_alpha=1.0)
     runs = {
         "plain": step_of(trainer(), batch),
+        "temperature": step_of(trainer(head_temperature="no_csg"), batch),
         "macs": step_of(trainer(macs=True), batch),
         "distill": step_of(distilling, batch),
     }
@@ -66,6 +69,7 @@ def main(path: Path, rounds: int) -> None:
         f"A plain step takes {seconds['plain']:.3f} s; "
         f"loading and augmenting {seconds['load'] / seconds['plain']:.1%} of that."
     )
+    print(f"A head temperature: {seconds['temperature'] / seconds['plain']:.3f}× a plain step.")
     print(f"MaCS: {seconds['macs'] / seconds['plain']:.2f}× a plain step.")
     print(
         f"Distillation with mixup: {seconds['distill'] / (seconds['plain'] + seconds['teacher']):.2f}× a "

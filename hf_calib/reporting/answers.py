@@ -11,7 +11,7 @@ from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.metrics.texts import words_in
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis, readable_bins
-from hf_calib.reporting.findings import Learning
+from hf_calib.reporting.findings import Learning, loses_to_baseline
 from hf_calib.reporting.names import SMALL_ERROR, figure, in_words
 from hf_calib.reporting.outcomes import AbstentionOutcome
 from hf_calib.reporting.page import Finding, Section, ShownText
@@ -22,33 +22,29 @@ _LARGE_ERROR, _FEWEST_ANSWERS, _SHOWN_TEXTS = 0.05, 100, 10
 _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 
 
-def status(analysis: Analysis, learning: Learning, command: str) -> Finding:
-    """Of what would be shipped. `command` is the next one, unless a promise is still to be asked for."""
+def status(analysis: Analysis, learning: Learning, step: Finding) -> Finding:
+    """Of what would be shipped. `step` says what to do next."""
     judged, outcome = analysis.judged.get("answers"), analysis.abstention
-    faults, limits = _faults(judged, outcome), _limits(analysis, judged)
-    own, baseline = (
-        analysis.repaired.metrics.get(learning.measure),
-        analysis.raw.metrics.get(f"baseline_{learning.measure}"),
-    )
+    faults, limits = _harm_by_training(analysis) + _faults(judged, outcome), _limits(analysis, judged)
     if not learning.has_learned:
         faults.insert(0, "It does not clearly beat guessing.")
-    elif own and baseline and baseline.value is not None and difference(own, baseline, 1).verdict == "B":
+    elif loses_to_baseline(learning, analysis):
+        own = analysis.repaired.metrics[learning.measure].value
+        baseline = analysis.raw.metrics[f"baseline_{learning.measure}"].value
         name = analysis.predictions.about["baseline"]
         faults.insert(
-            0,
-            f"Logistic regression on {name} does better: "
-            f"{baseline.value:{learning.form}} against {own.value:{learning.form}}.",
+            0, f"Logistic regression on {name} does better: {baseline:{learning.form}} against {own:{learning.form}}."
         )
-    faults += _harm_by_training(analysis)
     promised = []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
             f"{outcome.accepted.mean():.0%} of the answers need no review, "
             f"with at most {100 * outcome.promise.max_error:g}% of those wrong."
         ]
-    return Finding(
-        NOT_READY if faults else LIMITED if limits else READY, " ".join(faults or [*promised, *limits]), command
-    )
+    if faults:  # Shipping it is no next step.
+        command = step.command if step.command.startswith("hf-calib report") else ""
+        return Finding(NOT_READY, " ".join([*faults, *[step.answer] * (not step.command)]), command)
+    return Finding(LIMITED if limits else READY, " ".join([*promised, *limits]), step.command)
 
 
 def _harm_by_training(analysis: Analysis) -> list[str]:
@@ -161,6 +157,7 @@ def answers_section(judged: Mapping[str, JudgedAnswers], noun: str) -> Section:
         plots.reliability_diagram(
             {noun if level == "answers" else level: each.bins(readable_bins(len(each.p_correct), 10)).reliability()},
             first_colour=number,
+            said="p_correct",
         )
         for number, (level, each) in enumerate(judged.items())
     ]

@@ -75,9 +75,14 @@ def learning_in_words(learning: Learning, analysis: Analysis) -> str:
         verdict = f"Nothing was trained in this run. It {beats} guessing."
     elif learning.has_learned and _is_no_better_than_before(analysis):
         verdict = "No: it does no better than before training."
-    elif learning.has_learned and difference(own, baseline, 1).verdict == "B":
+    elif learning.has_learned and loses_to_baseline(learning, analysis):
         verdict = "Less than a cheap baseline did."
     return f"{verdict} {facts}"
+
+
+def loses_to_baseline(learning: Learning, analysis: Analysis) -> bool:
+    own = analysis.repaired.metrics.get(learning.measure, Estimate())
+    return difference(own, analysis.raw.metrics.get(f"baseline_{learning.measure}", Estimate()), 1).verdict == "B"
 
 
 def _is_no_better_than_before(analysis: Analysis) -> bool:
@@ -288,11 +293,15 @@ def _error_to_ask_for(analysis: Analysis) -> str:
     return next((error for error in ("0.05", "0.1") if analysis.calibration.levels.get(error) is not None), "")
 
 
-def next_step(analysis: Analysis, has_learned: bool, can_fold: bool, flags: Sequence[str]) -> Finding:
+def next_step(analysis: Analysis, learning: Learning, can_fold: bool, flags: Sequence[str]) -> Finding:
     folder, step = analysis.results.path, partial(Finding, "What next?")
     path = shlex.quote(str(folder))
-    if not has_learned:
+    if not learning.has_learned and analysis.results.record is not None and not analysis.results.was_trained:
+        return step("Train it on such data, or choose another model, before relying on its confidence.")
+    if not learning.has_learned:
         return step("Train for longer, on more data or at another learning rate, before relying on its confidence.")
+    if loses_to_baseline(learning, analysis):
+        return step("Train for longer, at another learning rate or from another model, before shipping it.")
     if analysis.results.record is not None:
         if error := _error_to_ask_for(analysis):
             return step(

@@ -35,9 +35,13 @@ def png(figure: Figure) -> bytes:
 
 
 def reliability_diagram(
-    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0
+    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0, said: str = ""
 ) -> bytes:
-    return png(reliability_figure(versions, of_positive_class, first_colour))
+    """`said` names the horizontal axis, where that is no confidence."""
+    figure = reliability_figure(versions, of_positive_class, first_colour)
+    for bars in figure.axes[len(versions) :] if said else ():
+        bars.set_xlabel(said)
+    return png(figure)
 
 
 def reliability_figure(

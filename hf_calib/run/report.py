@@ -23,7 +23,7 @@ def _has_own_answers(analysis: Analysis) -> bool:
 
 def status_of(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> Finding:
     learning = task.learning(analysis)
-    return status(analysis, learning, findings.next_step(analysis, learning.has_learned, task.can_fold, flags).command)
+    return status(analysis, learning, findings.next_step(analysis, learning, task.can_fold, flags))
 
 
 def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> list[Finding]:
@@ -41,7 +41,7 @@ def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> l
         Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
         *task.findings(analysis),
         *findings.decisions(analysis, learning.has_learned),
-        findings.next_step(analysis, learning.has_learned, task.can_fold, flags),
+        findings.next_step(analysis, learning, task.can_fold, flags),
     ]
     return [finding for finding in listed if finding.answer]
 

@@ -1,6 +1,7 @@
 """A model that writes text: its outputs, their grading, and their chance of being right."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -24,6 +25,7 @@ from hf_calib.metrics.signals import text_signals, word_signals, words_kept
 from hf_calib.metrics.texts import words_in
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.answers import texts_section
+from hf_calib.reporting.findings import Learning
 from hf_calib.reporting.page import Section
 from hf_calib.run.scorer import Scorer
 from hf_calib.run.task import ANSWERS, Answer, Input, Measurement, Split
@@ -275,6 +277,17 @@ class Generation(Tokens):
         if grader.name.startswith(COLUMN) or (grader.is_function and not grader.may_import):
             raise InputError(f"An answer is right if {grader}. To judge these, give --correct_column or --grader.")
         return [[bool(each)] for each in grader.verdicts([each["prediction"] for each in answers], [*map(str, truths)])]
+
+    def learning(self, analysis: Analysis) -> Learning:
+        """Right answers count, though the tokens differ from the reference's, as `One.` does from `one`."""
+        learning, judged = super().learning(analysis), analysis.judged.get(ANSWERS)
+        if learning.has_learned or judged is None or not (references := analysis.predictions.texts.get("reference")):
+            return learning
+        right, commonest = judged.metrics["accuracy"], max(Counter(references).values()) / len(references)
+        if (right.low or 0) <= commonest:
+            return learning
+        facts = f"{right.value:.1%} of its answers are right. Always giving the commonest would get {commonest:.1%}."
+        return learning._replace(has_learned=True, verdict="Yes.", facts=facts)
 
     def sections(self, analysis: Analysis) -> list[Section]:
         return [texts_section(analysis.predictions, analysis.judged), *super().sections(analysis)]
