@@ -160,7 +160,8 @@ def test_three_odd_rows_do_not_speak_for_a_calibrated_model(say, tmp_path):
 
 def test_a_model_that_did_not_learn_is_told_so_first(say, tmp_path):
     pd.DataFrame({"label": [0, 0, 0, 1] * 50, "probability": 0.25}).to_csv(tmp_path / "a.csv")
-    assert say("report", tmp_path / "a.csv").startswith("Not ready It does not clearly beat guessing.")
+    said = say("report", tmp_path / "a.csv")
+    assert said.startswith("Not ready It does not clearly beat guessing.") and "Train for longer" in said
 
 
 @pytest.mark.parametrize("confidence", [1.0, 0.9])

@@ -106,6 +106,20 @@ def test_the_weights_gradient_is_summed_in_float32_over_many_tiles(monkeypatch, 
     assert weight.grad.flatten().tolist() == [-150, 150] and launches[-300:] == [1] * 300
 
 
+@pytest.mark.parametrize(("rows", "total"), [(16, torch.bfloat16), (17, torch.float32)])
+def test_a_bfloat16_total_serves_up_to_four_tiles_and_a_frozen_head_has_none(monkeypatch, rows, total):
+    monkeypatch.setattr(head_module, "_SMALLEST_BUDGET_BYTES", 1)
+    (hidden, weight, *_), labels = problem(rows, 128, torch.bfloat16, width=4)
+    labels[2], head, prior = 1, LinearHead(weight), torch.full((128,), 1 / 128, device=DEVICE)
+    trained, frozen = (
+        KernelSweep(hidden, TiledHead(head, torch.bfloat16), 0.1, prior, [True, is_trained, False, False])
+        for is_trained in (True, False)
+    )
+    assert trained.gradients[1].dtype == total and frozen.gradients[1] is None
+    expected = dense_loss(exact_logits(hidden, weight), labels, 0.1)
+    assert_close_in_norm(mean_loss(hidden, head, labels, 0.1), expected, [hidden, weight], 2e-2)
+
+
 @pytest.mark.parametrize("shift", [-1e4, 1e4])
 def test_extreme_logits_and_classes_that_are_ruled_out(monkeypatch, launches, shift):
     monkeypatch.setattr(accelerated, "_LARGEST_BLOCK", 512)

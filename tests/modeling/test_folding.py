@@ -8,7 +8,7 @@ from hf_calib.calibration.repairs.platt import Platt
 from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.calibration.repairs.top_label import TopLabel
 from hf_calib.calibration.repairs.vector import Vector
-from hf_calib.modeling.folding import fold_best, fold_calibration
+from hf_calib.modeling.folding import fold_best, fold_calibration, limits_of_fold
 from tests import tiny
 
 VECTOR = Vector([0.5, 1.0, 1.5, 2.0], [0.3, -0.2, 0.0, 1.0])
@@ -37,6 +37,7 @@ def test_a_temperature_holds_under_stock_loading(tmp_path, family, tied):
     loaded = reloaded(model, tmp_path)
     torch.testing.assert_close(loaded(**text_inputs(model, 1)).logits.log_softmax(-1), expected, rtol=1e-4, atol=1e-5)
     assert loaded.num_parameters() == size
+    assert limits_of_fold(loaded) == ["soft_cap"] * (family == "gemma2")
     with pytest.raises(ValueError, match="never applied twice"):
         fold_best(loaded, [Temperature(1.7)], text_inputs(model, 0))
 
@@ -68,7 +69,7 @@ def test_a_head_is_untied_where_the_layer_before_it_cannot_take_the_scale(tmp_pa
     expected = model(**inputs).logits / 2
     fold_best(model, [Temperature(2)], inputs)
     torch.testing.assert_close(model(**inputs).logits, expected)
-    assert not model.config.tie_word_embeddings
+    assert not model.config.tie_word_embeddings and limits_of_fold(model) == ["untied"]
 
 
 def test_a_model_that_bends_its_logits_is_refused_and_left_as_it_was():

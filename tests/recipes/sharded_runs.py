@@ -34,6 +34,7 @@ RECIPES = {
 RECIPES["temperature"] = RECIPES["vit"].replace("classify-images", "vit") + " --head_temperature auto"
 RECIPES["adapted"] = RECIPES["temperature"] + " --use_lora"
 RECIPES["kept"] = RECIPES["temperature"]
+RECIPES["vit"] += " --corruptions_dir {0}/corrupted"
 RECIPES |= {"bart": RECIPES["t5"], "marian": RECIPES["t5"], "bert": RECIPES["llama"]}
 
 
@@ -49,6 +50,9 @@ def write_data(folder):
         (place := folder / "images" / "abc"[number % 3]).mkdir(parents=True, exist_ok=True)
         pixels = generator.integers(0, 200, (8, 8, 3)) + 50 * (np.arange(3) == number % 3)
         Image.fromarray(pixels.astype(np.uint8)).save(place / f"{number}.png")
+    (folder / "corrupted").mkdir()
+    np.save(folder / "corrupted" / "labels.npy", np.tile([0, 1, 2], 5))
+    np.save(folder / "corrupted" / "gaussian_noise.npy", generator.integers(0, 256, (15, 8, 8, 3), np.uint8))
     return folder
 
 

@@ -47,7 +47,8 @@ def weights_in(folder):
 def figures_in(folder):
     results = json.loads((folder / "all_results.json").read_text())
     names = ("before_nll", "eval_nll", "test_nll", "test_tokens", "test_repaired_nll", "temperature", "test_chrf")
-    return {name: results[name] for name in (*names, "test_sensitivity", "head_temperature") if name in results}
+    names += ("test_sensitivity", "corruption_nll", "head_temperature")
+    return {name: results[name] for name in names if name in results}
 
 
 def one_process(data, family):
@@ -100,6 +101,7 @@ def test_two_sharded_ranks_equal_one_process(data, tmp_path, mode):
     assert choices and all("Using the fused loss" in line for line in choices), choices
     for family in families:
         alone = one_process(data, family)
+        assert ("corruption_nll" in figures_in(alone)) == (family == "vit")
         for run in (tmp_path / family, tmp_path / f"{family}-resumed"):
             assert_same_weights(run, alone)
             assert figures_in(run) == pytest.approx(figures_in(alone), rel=1e-4)

@@ -4,6 +4,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from hf_calib.run.hub import licence_of
 from tests import tiny
 
 
@@ -39,3 +40,26 @@ def test_only_figures_of_the_saved_weights_are_listed(tmp_path):
     assert [(each.dataset_split, each.metric_value) for each in results if each.metric_type == "nll"] == [
         ("validation", pytest.approx(trainer.evaluate()["eval_nll"]))
     ]
+
+
+@pytest.mark.parametrize(
+    ("base_card", "given", "expected"),
+    [(b"---\nlicense: gemma\n---\n", None, "gemma"), (b"---\nlicense: gemma\n---\n", "mit", "mit"), (None, None, None)],
+)
+def test_the_licence_is_the_base_models_unless_one_is_given(tmp_path, hub, base_card, given, expected):
+    licence_of.cache_clear()
+    if base_card:
+        hub.files["README.md"] = base_card
+    model = tiny.model("gpt2")
+    model.config._name_or_path = "someone/base"
+    tiny.trainer(tmp_path, model).create_model_card(license=given)
+    facts = ModelCard.load(tmp_path / "README.md").data
+    assert (facts.license, facts.base_model, facts.pipeline_tag) == (expected, "someone/base", "text-generation")
+
+
+@pytest.mark.parametrize(("family", "has_a_cap"), [("gemma2", True), ("gpt2", False)])
+def test_a_fold_that_other_runtimes_may_not_read_is_named(tmp_path, family, has_a_cap):
+    trainer = tiny.trainer(tmp_path, tiny.model(family), None, tiny.rows(family))
+    trainer.calibrate(method="temperature", fold=True)
+    trainer.create_model_card()
+    assert ("soft cap on the logits" in (tmp_path / "README.md").read_text("utf-8")) == has_a_cap

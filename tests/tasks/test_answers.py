@@ -154,6 +154,16 @@ def test_a_grader_of_ones_own_is_never_imported_by_a_record(corpus, saved_model,
     assert long["prediction"] == " ".join([alone] * 200)
 
 
+@pytest.mark.parametrize("are_right", [True, False])
+def test_right_answers_count_as_learning_though_the_tokens_differ(corpus, saved_model, say, monkeypatch, are_right):
+    monkeypatch.chdir(corpus)
+    (corpus / f"always_{are_right}.py").write_text(f"def verdict(output, reference):\n    return {are_right}\n")
+    flags = f"--validation_file val --test_file test --source_prefix= --generation_max_length 3 --num_beams 1 {QUICK}"
+    said = say("calibrate", saved_model("t5"), *flags.split(), "--grader", f"always_{are_right}:verdict")
+    assert ("It beats guessing" in said) == are_right
+    assert ("Train it on such data" in said) != are_right
+
+
 def test_a_language_model_answers_in_labels_that_share_their_first_token(tickets, tmp_path, say, saved_model):
     labels, base = {"billing": "x", "login": "x y", "refund": "z"}, saved_model("gpt2")
     rows = pd.read_csv(tickets / "test.csv").replace({"label": labels})[:60]

@@ -2,7 +2,9 @@
 
 import os
 import sys
+import time
 from contextlib import ExitStack
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -13,7 +15,7 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCallback
 
 from hf_calib import CalibArguments, CalibTrainer
-from hf_calib.run.ranks import from_all
+from hf_calib.run.ranks import from_all, from_main
 from hf_calib.run.sharing import made_once
 from tests import tiny
 
@@ -215,6 +217,16 @@ def data_is_made_once(folder):
     return is_same and has_features and made == [0] * (RANK == 0) and is_mapped == (RANKS > 1)
 
 
+def long_wait(folder):
+    """The first rank works alone for longer than a collective of training may take."""
+    from_all(None)
+    limit = torch.distributed.distributed_c10d._set_pg_timeout if RANKS > 1 else lambda _: None
+    limit(timedelta(seconds=1))
+    found = from_main(lambda: time.sleep(2 * (RANKS > 1)) or RANK)
+    limit(timedelta(minutes=30))
+    return found == 0
+
+
 SCENARIOS = {
     "collectives": collectives_of_an_update,
     "one copy of the data": data_is_made_once,
@@ -241,6 +253,7 @@ SCENARIOS = {
     "bad label in training": partial(bad_label_on_one_rank, action="train"),
     "bad label in evaluation": partial(bad_label_on_one_rank, action="evaluate"),
     "resumed": resumed,
+    "long wait": long_wait,
 }
 
 if __name__ == "__main__":
