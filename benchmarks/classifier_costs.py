@@ -60,7 +60,7 @@ def main(path: Path, rounds: int) -> None:
     batch, distilling = load(), trainer(teacher, mixup_alpha=1.0)
     runs = {
         "plain": step_of(trainer(), batch),
-        "temperature": step_of(trainer(head_temperature="no_csg"), batch),
+        "temperature": step_of(trainer(head_temperature="auto"), batch),
         "macs": step_of(trainer(macs=True), batch),
         "distill": step_of(distilling, batch),
     }

@@ -44,7 +44,7 @@ class Options(ImageOptions):
 def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/vit",
-        "head_temperature": "no_csg",
+        "head_temperature": "auto",
         "per_device_train_batch_size": 64 if options.from_scratch else 16,
         "per_device_eval_batch_size": 256 if options.from_scratch else 16,
         "num_train_epochs": 30 if options.from_scratch else 2,

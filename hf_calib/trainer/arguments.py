@@ -72,7 +72,7 @@ class CalibArguments(Seq2SeqTrainingArguments):
     )
     head_temperature: _WordOrNumbers = option(
         None,
-        "Train a classifier on its logits divided by this: no_csg (the recommended formula), auto (that with CSG), "
+        "Train a classifier on its logits divided by this: auto (the formula with CSG), no_csg (that without), "
         "sqrt, a number or none.",
     )
     head_norm: str = option("batch", "What comes before the head when it has a temperature: batch, layer or none.")

@@ -93,7 +93,7 @@ def test_a_head_that_was_trained_keeps_its_logits_and_harm_to_it_is_reported(tra
 
 
 def test_the_plan_the_page_and_the_card_say_where_the_temperature_came_from(train, tmp_path, caplog):
-    results = train("--head_temperature auto --max_steps 2", "dinov2")
+    results = train("--max_steps 2", "dinov2")
     hf_calib.export(tmp_path / "run", tmp_path / "export")
     csg = json.loads((tmp_path / "run" / "calibration.json").read_text())["task"]["head"]["csg"]
     expected = 0.3191 * 32**0.5 + 20.74 + 3.746 * np.log(csg) - 7.380 * np.log(3)
