@@ -193,6 +193,9 @@ class TrainerParts(Upstream):
             self._head, self._head_sample = swap, None
         if checkpoint is not None:
             self._head.resume(checkpoint)
+            # The stock trainer has loaded the folded weights by now. It loads a sharded model's later, head and all.
+            if not sharding.is_split(self):
+                self._head.load(checkpoint)
 
     def _before_sharding(self) -> None:
         """An evaluation is about to shard the model, and no layer can be put in afterwards."""

@@ -142,7 +142,8 @@ def test_an_adapter_with_a_temperature_is_shipped_exactly(train, photos, tmp_pat
     assert any(not after[name].equal(values) for name, values in before.items())
 
 
-def test_an_adapter_with_a_temperature_resumes_exactly(train, tmp_path):
+def test_an_adapter_with_a_temperature_resumes_exactly(train, tmp_path, monkeypatch):
+    monkeypatch.setattr("hf_calib.trainer.heads._fallback_to_the_start", lambda *_: None)
     flags = "--use_lora --max_steps 4 --save_strategy steps --save_steps 2 --learning_rate 0.001"
     whole = train(flags)
     resumed = train(f"{flags} --resume_from_checkpoint {tmp_path}/run/checkpoint-2", name="resumed")

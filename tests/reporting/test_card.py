@@ -59,7 +59,8 @@ def test_the_licence_is_the_base_models_unless_one_is_given(tmp_path, hub, base_
 
 @pytest.mark.parametrize(("family", "has_a_cap"), [("gemma2", True), ("gpt2", False)])
 def test_a_fold_that_other_runtimes_may_not_read_is_named(tmp_path, family, has_a_cap):
-    trainer = tiny.trainer(tmp_path, tiny.model(family), None, tiny.rows(family))
+    trainer = tiny.trainer(tmp_path, tiny.model(family), *[tiny.rows(family)] * 2, max_steps=3, learning_rate=0.01)
+    trainer.train()
     trainer.calibrate(method="temperature", fold=True)
     trainer.create_model_card()
     assert ("soft cap on the logits" in (tmp_path / "README.md").read_text("utf-8")) == has_a_cap

@@ -215,6 +215,7 @@ def head_run(folder, family="vit", rows=9, **settings):
 
 def test_the_head_trains_as_batch_norm_and_a_temperature(tmp_path):
     model, rows = tiny.classifier("vit"), tiny.images()
+    model.classifier.weight.data *= 0.1  # A head that knows nothing, whose logits are not kept.
     exact = copy.deepcopy(model).double()
     exact.classifier = torch.nn.Sequential(torch.nn.BatchNorm1d(16).double(), exact.classifier)
     images, labels = torch.stack([row["pixel_values"] for row in rows]), torch.tensor([row["labels"] for row in rows])
@@ -279,7 +280,7 @@ def test_the_best_head_is_restored(tmp_path):
 def test_the_analytic_temperature_reads_the_heads_width(tmp_path, caplog, features):
     trainer = head_run(tmp_path, "dinov2", 40, head_temperature="auto", csg_features=features, max_steps=1)
     trainer.train()
-    csg = float(caplog.text.split("CSG of ")[1].split(",")[0])
+    csg = float(caplog.text.split("CSG of ")[1].split()[0])
     assert trainer.head_temperature == pytest.approx(analytic_temperature(32, num_classes=K, csg=csg), abs=0.01)
 
 
