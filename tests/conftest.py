@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import random
@@ -5,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from matplotlib.figure import Figure
+from PIL import Image
 
 # The suite runs one worker a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -12,6 +15,22 @@ torch.set_num_threads(1)
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Drawing takes half of a tiny run's time. So a figure is always built, but drawn only under the mark `draws`."""
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("draws"):
+            patch.setattr(Figure, "savefig", lambda _, file, **options: Image.new("L", (1, 1)).save(file, "png"))
+        return (yield)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def imports_are_left_out_of_collections():
+    """Every training collects garbage, and would walk through all that is imported each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -78,6 +78,7 @@ def tutorial_blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "tutorials.md").read_text("utf-8"), re.DOTALL)
 
 
+@pytest.mark.draws
 def test_the_tutorials_run_in_a_notebook(quick, monkeypatch):
     for name, words in quick.items():
         recipe = import_module(f"hf_calib.recipes.{name.replace('-', '_')}")

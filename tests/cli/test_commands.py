@@ -201,6 +201,7 @@ def test_help_and_report_leave_the_heavy_libraries_alone(tmp_path):
     assert "It is overconfident" in done.stdout
 
 
+@pytest.mark.draws
 @pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
 def test_the_page_in_a_browser(tmp_path):
     from playwright.sync_api import sync_playwright

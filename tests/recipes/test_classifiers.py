@@ -114,6 +114,7 @@ def test_a_head_on_kept_features_gives_the_probabilities_of_backbone_and_head(ph
     assert np.exp(np.stack(rows.logits)) == pytest.approx(logits.softmax(1).detach().numpy(), abs=1e-5)
 
 
+@pytest.mark.draws
 def test_distillation_robustness_and_the_teacher_alone(photos, capsys):
     teacher = run(photos, "classify-images", f"{data(photos)} --macs", "teacher")
     given = f"{data(photos)} --teacher_name_or_path {photos / 'teacher'}"

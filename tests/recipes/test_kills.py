@@ -56,8 +56,6 @@ def test_fifty_kills(tickets, tmp_path, seed, monkeypatch):
         predict,  # noqa: F401
     )
 
-    # Pictures take most of a tiny run's time, and have no part in this.
-    monkeypatch.setattr("hf_calib.reporting.plots.png", lambda figure: b"picture")
     files = f"--train_file {tickets}/train.csv --test_file {tickets}/test.csv --max_predict_samples 20"
     flags = f"{files} --model_name_or_path {tickets}/base --use_cpu --disable_tqdm --eval_strategy no --max_steps 12"
     flags += (

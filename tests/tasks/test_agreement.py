@@ -80,6 +80,7 @@ def assert_page_and_card_agree(folder):
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.draws
 def test_every_way_gives_the_same_decisions_and_figures(case, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
     command, new_file, request = CASES[case]
