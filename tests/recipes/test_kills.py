@@ -48,7 +48,7 @@ def contents(folder, *names):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(2))
-def test_fifty_kills(tickets, tmp_path, seed, monkeypatch):
+def test_fifty_kills(tickets, tmp_path, seed):
     from hf_calib.recipes import classify_text  # noqa: F401
 
     from hf_calib.cli import (
