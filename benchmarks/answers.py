@@ -13,10 +13,12 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import hf_calib
+from hf_calib.calibration.abstention import RiskCurve
 from hf_calib.calibration.request import Request
 from hf_calib.cli import main as hf_calib_command
 from hf_calib.metrics.comparison import difference
@@ -27,6 +29,7 @@ from hf_calib.run.analysis import analyse
 from hf_calib.run.fitting import fit
 from hf_calib.tasks import task_of_results
 
+MAX_ERROR = 0.2
 ARMS = {"0": "--label_smoothing_factor 0", "0.1": "--label_smoothing_factor 0.1", "steered": ""}
 
 
@@ -111,15 +114,31 @@ def smoothing(data: Path, name: str, start: str, flags: argparse.Namespace) -> N
 
 
 def answer_figures(run: Path, split: str) -> dict[str, Estimate]:
-    """With `p_correct` fitted on the validation outputs, and a promise of 20%."""
+    """With `p_correct` fitted on the validation outputs."""
     results = Results.load(run)
     task = task_of_results(results)
     results = replace(results, calibration=results.calibration.without_promises())
-    results = replace(results, calibration=fit(task, results, Request(max_error=0.2)))
-    analysis = analyse(task, replace(results, predictions={split: results.predictions[split]}))
-    accepted = analysis.abstention.accepted
+    results = replace(results, calibration=fit(task, results, Request(max_error=MAX_ERROR)))
+    validation, analysis = (
+        analyse(task, replace(results, predictions={name: results.predictions[name]})) for name in ("validation", split)
+    )
     metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
-    return metrics | {"accepted": Estimate.from_draws(Bootstrap(np.arange(len(accepted))).mean(accepted))}
+    return metrics | {"accepted": accepted_share(validation.abstention, analysis.abstention, int(split == "test"))}
+
+
+def accepted_share(validation: Any, measured: Any, seed: int) -> Estimate:
+    """The promise's own share, with the spread of draws that each set a threshold, since most noise is in that."""
+    draws, shares = (
+        (Bootstrap(np.arange(len(each.wrong)), start) for each, start in ((validation, 0), (measured, seed))),
+        [],
+    )
+    for fitting, measuring in zip(*(each.unit_repeats(1000) for each in draws), strict=True):
+        curve = RiskCurve.of(validation.confidence.repeat(fitting), validation.wrong.repeat(fitting))
+        place = curve.loosest(MAX_ERROR, 0.05)
+        shares.append(
+            0 if place is None else np.average(measured.confidence >= curve.thresholds[place], weights=measuring)
+        )
+    return Estimate.from_draws(np.array(shares) - shares[0] + measured.accepted.mean())
 
 
 def main() -> None:
