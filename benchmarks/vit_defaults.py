@@ -5,6 +5,7 @@ python benchmarks/vit_defaults.py DATA [cifar10 cifar100 digits] [--rows 400 100
 
 import argparse
 import contextlib
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -29,9 +30,10 @@ def main() -> None:
             files = [f"--{split}_file={flags.data / name / split}.parquet" for split in SPLITS if name != "digits"]
             with contextlib.redirect_stdout(sys.stderr):
                 hf_calib_command(["vit", *files, *limits, f"--output_dir={name}"])
-            report = hf_calib.report(hf_calib.export(name, f"{name}-export").path).as_json()
-            figures = [report["metrics"][metric]["value"] for metric in ("accuracy", "baseline_accuracy", "ece")]
-            cells = (f"{value:.3f}" for value in (*figures, report["ece_of_a_perfect_model"]))
+            exported = json.loads((hf_calib.export(name, f"{name}-export").path / "all_results.json").read_text())
+            figures = [exported[f"test_{metric}"] for metric in ("accuracy", "baseline_accuracy", "ece")]
+            noise = hf_calib.report(name).as_json()["repair"]["ece_of_a_perfect_model"]
+            cells = (f"{value:.3f}" for value in (*figures, noise))
             print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 

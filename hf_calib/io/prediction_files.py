@@ -64,7 +64,12 @@ def _are_probs(values: np.ndarray) -> bool:
 
 def read_predictions_or_outputs(path: Path, form: PredictionFormat) -> Predictions:
     if path.is_dir():
-        path = run_file(path, "test", "validation") or path / "test_predictions.parquet"
+        if (kept := run_file(path, "test", "validation")) is None:
+            raise InputError(
+                f"{path} has no test_predictions.parquet. Give a run's folder, or a file of predictions. An export "
+                "keeps none of your rows: open its report.html, or run hf-calib check on it with a file."
+            )
+        path = kept
     require_file(path)
     if not path.stat().st_size:
         raise InputError(f"{path} is empty.")

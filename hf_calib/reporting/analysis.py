@@ -103,6 +103,7 @@ class Analysis:
         content |= {name: _plain(view.metrics) for name, view in self.views.items() if name != "repaired"}
         if (repair := self.calibration.repair) is not None:
             more = {"folded": self.calibration.folded, "held_out": self.calibration.held_out}
+            more["ece_of_a_perfect_model"] = self.repaired.ece_of_a_perfect_model
             content["repair"] = repair.as_json() | {"metrics": _plain(self.repaired.metrics)} | more
         content |= answers_json(self.judged, self.levels, self.calibration)
         return content | self.guarantees | self._details() | {"notes": self.notes}

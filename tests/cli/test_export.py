@@ -135,6 +135,12 @@ def test_a_run_of_the_first_release_exports_and_stays_as_it_was(tmp_path, say):
     assert before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
 
 
+def test_a_report_on_an_export_says_where_its_figures_are(tmp_path, say):
+    say("export", RELEASED / "translation", tmp_path / "export")
+    with pytest.raises(SystemExit, match="An export keeps none of your rows: open its report"):
+        say("report", tmp_path / "export")
+
+
 def test_nothing_is_written_over(tmp_path, say):
     run = shutil.copytree(RELEASED / "classifier", tmp_path / "run")
     (tmp_path / "mine").mkdir()
