@@ -71,13 +71,14 @@ def load_classifier(
     if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
         return load_model(kind, name, trains=trains, dtype=options.dtype), type(names)(own)
 
-    # Without the number, a timm config would keep its old one and drop the names.
+    # Without the number, a timm config would keep its old one.
     settings = {"num_labels": len(names), **label_settings(names)}
     if is_deepspeed_zero3_enabled():  # Its way of loading refuses a head of another size.
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype)
         _resize_head(model, settings)
     else:
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype, ignore_mismatched_sizes=True, **settings)
+    vars(model.config).pop("label_names", None)  # A timm config would save these old ones in place of the new.
     # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
     head: Any = last_linear_layer(model)
     with sharding.changeable(head):
