@@ -172,6 +172,8 @@ def _adapted(folder: Path, record: Record, dtype: Any) -> Any:
             stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
         model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
+    if head:  # A timm config would save the base model's names in place of the adapter's.
+        vars(model.config).pop("label_names", None)
     if "generation" in record.task:
         model.generation_config = GenerationConfig.from_dict(record.task["generation"])
         base_model(model).generation_config = model.generation_config
