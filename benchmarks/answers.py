@@ -128,11 +128,10 @@ def answer_figures(run: Path, split: str) -> dict[str, Estimate]:
 
 def accepted_share(validation: Any, measured: Any, seed: int) -> Estimate:
     """The promise's own share, with the spread of draws that each set a threshold, since most noise is in that."""
-    draws, shares = (
-        (Bootstrap(np.arange(len(each.wrong)), start) for each, start in ((validation, 0), (measured, seed))),
-        [],
-    )
-    for fitting, measuring in zip(*(each.unit_repeats(1000) for each in draws), strict=True):
+    fitting_draws = Bootstrap(np.arange(len(validation.wrong))).unit_repeats(1000)
+    measuring_draws = Bootstrap(np.arange(len(measured.wrong)), seed).unit_repeats(1000)
+    shares = []
+    for fitting, measuring in zip(fitting_draws, measuring_draws, strict=True):
         curve = RiskCurve.of(validation.confidence.repeat(fitting), validation.wrong.repeat(fitting))
         place = curve.loosest(MAX_ERROR, 0.05)
         shares.append(
