@@ -1,10 +1,10 @@
 """Working as one of several processes. With one process, everything here is a plain call."""
 
+import atexit
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -15,23 +15,33 @@ from hf_calib.errors import InputError, StorageError, TrainingError
 
 T = TypeVar("T")
 _LONGEST_WAIT = timedelta(hours=24)
+_patient_groups: dict[Any, Any] = {}  # By the world that each belongs to.
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-@cache
-def _patient_group(world: Any) -> Any:
+def _patient_group() -> Any:
     """The others wait in here while the first rank fits a baseline or writes a report. Training keeps its own limit."""
-    return dist.new_group(timeout=_LONGEST_WAIT)
+    if dist.group.WORLD not in _patient_groups:
+        _patient_groups[dist.group.WORLD] = dist.new_group(timeout=_LONGEST_WAIT)
+    return _patient_groups[dist.group.WORLD]
+
+
+@atexit.register
+def _close_patient_groups() -> None:
+    """A Gloo thread that frees its last tensors while Python shuts down aborts the process, so end them first."""
+    if is_distributed() and dist.group.WORLD in _patient_groups and dist.get_backend() == "gloo":
+        dist.destroy_process_group(_patient_groups[dist.group.WORLD])
+    _patient_groups.clear()  # Only dropping the last reference joins them.
 
 
 def from_all(value: T) -> list[T]:
     if not is_distributed():
         return [value]
     values: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value, _patient_group(dist.group.WORLD))
+    dist.all_gather_object(values, value, _patient_group())
     return values
 
 

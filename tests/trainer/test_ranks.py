@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -7,7 +8,7 @@ import torch
 from hf_calib.modeling.sharding import check_arrangement, why_unfused
 from tests import tiny
 from tests.launching import ROOT, on_two_ranks
-from tests.trainer import rank_scenarios
+from tests.trainer import late_threads, rank_scenarios
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,13 @@ def test_two_ranks_equal_one_process(two_ranks, tmp_path, name):
         assert expected["fused"] == (name != "unfused")
     for rank in range(2):
         torch.testing.assert_close(torch.load(two_ranks / f"{name}.{rank}.pt"), expected, rtol=1e-5, atol=2e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
+def test_ranks_exit_cleanly_on_a_busy_machine():
+    done = on_two_ranks(late_threads.__file__, check=False)
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 @pytest.mark.parametrize(
