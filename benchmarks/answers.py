@@ -29,7 +29,7 @@ from hf_calib.run.analysis import analyse
 from hf_calib.run.fitting import fit
 from hf_calib.tasks import task_of_results
 
-MAX_ERROR = 0.2
+MAX_ERROR, SPLITS = 0.2, ("validation", "test")
 ARMS = {"0": "--label_smoothing_factor 0", "0.1": "--label_smoothing_factor 0.1", "steered": ""}
 
 
@@ -102,8 +102,9 @@ def smoothing(data: Path, name: str, start: str, flags: argparse.Namespace) -> N
     for arm, run in runs.items():
         if not (run / "report.html").exists():
             command(f"translate {splits} {limits} {start} {ARMS[arm]} --output_dir {run}")
-    for split in ("validation", "test"):
-        figures = {arm: answer_figures(run, split) for arm, run in runs.items()}
+    of_arms = {arm: answer_figures(run) for arm, run in runs.items()}
+    for split in SPLITS:
+        figures = {arm: each[split] for arm, each in of_arms.items()}
         for arm, metrics in figures.items():
             changes = {metric: difference(each, figures["0"][metric], 1) for metric, each in metrics.items()}
             cells = (
@@ -113,17 +114,20 @@ def smoothing(data: Path, name: str, start: str, flags: argparse.Namespace) -> N
             print(f"{name}, ε {arm}, {split}: {'; '.join(cells)}", flush=True)
 
 
-def answer_figures(run: Path, split: str) -> dict[str, Estimate]:
-    """With `p_correct` fitted on the validation outputs."""
+def answer_figures(run: Path) -> dict[str, dict[str, Estimate]]:
+    """Of each split, with `p_correct` fitted on the validation outputs."""
     results = Results.load(run)
     task = task_of_results(results)
     results = replace(results, calibration=results.calibration.without_promises())
     results = replace(results, calibration=fit(task, results, Request(max_error=MAX_ERROR)))
-    validation, analysis = (
-        analyse(task, replace(results, predictions={name: results.predictions[name]})) for name in ("validation", split)
-    )
-    metrics = {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
-    return metrics | {"accepted": accepted_share(validation.abstention, analysis.abstention, int(split == "test"))}
+    analyses = {
+        split: analyse(task, replace(results, predictions={split: results.predictions[split]})) for split in SPLITS
+    }
+    return {
+        split: {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}
+        | {"accepted": accepted_share(analyses["validation"].abstention, analysis.abstention, seed)}
+        for seed, (split, analysis) in enumerate(analyses.items())
+    }
 
 
 def accepted_share(validation: Any, measured: Any, seed: int) -> Estimate:
