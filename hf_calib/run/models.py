@@ -1,7 +1,7 @@
 """Load a recipe's model, or build a small one."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -57,6 +57,8 @@ def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
     """
     try:
         yield
+    except InputError:
+        raise
     except SafetensorError as error:
         raise InputError(f"A .safetensors file of {name} is cut off or damaged ({error}). Copy it again.") from None
     except ImportError as error:
@@ -93,6 +95,17 @@ def load_model(kind: str, name: str, has_new_head: bool = False, trains: bool = 
             "they start at random. Check that the model was made for this task."
         )
     return model
+
+
+def class_settings(names: Sequence[str]) -> dict[str, Any]:
+    """For a config. Without the number, a timm config would keep its old one."""
+    numbers = {name: number for number, name in enumerate(names)}
+    return {"num_labels": len(names), "id2label": dict(enumerate(names)), "label2id": numbers}
+
+
+def forget_old_classes(model: Any) -> None:
+    """A timm config keeps a second list of its old classes, and would save that in place of the new."""
+    vars(model.config).pop("label_names", None)
 
 
 def load_pretrained(name: str, kind: str, dtype: str, trains: bool = True) -> tuple[Any, Any]:

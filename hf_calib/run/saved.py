@@ -28,7 +28,7 @@ from hf_calib.modeling.folding import with_fold_of
 from hf_calib.modeling.memory import in_halves_if_need_be
 from hf_calib.reporting.results import Results
 from hf_calib.run.inference import local_folder
-from hf_calib.run.models import missing_package
+from hf_calib.run.models import class_settings, forget_old_classes, missing_package
 from hf_calib.run.scorer import RowLogits, ScoredRows
 
 _SMALL_ROWS, _LARGE_ROWS, _TOKENS, _TOKENS_TO_GENERATE_FROM, _ON_AN_ACCELERATOR = 64, 16, 1024, 8192, 8
@@ -163,17 +163,15 @@ def _adapted(folder: Path, record: Record, dtype: Any) -> Any:
             "adapter_config.json."
         )
     if names := record.task.get("classes"):
-        numbers = {name: label for label, name in enumerate(names)}
-        head = {"id2label": dict(enumerate(names)), "label2id": numbers, "ignore_mismatched_sizes": True}
-        head |= {"num_labels": len(names)} | record.task.get("config", {})
+        head = class_settings(names) | {"ignore_mismatched_sizes": True} | record.task.get("config", {})
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
     with ExitStack() as stack:
         if head:  # Transformers would report the base model's head as missing, though the adapter brings one.
             stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
         model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
-    if head:  # A timm config would save the base model's names in place of the adapter's.
-        vars(model.config).pop("label_names", None)
+    if head:
+        forget_old_classes(model)
     if "generation" in record.task:
         model.generation_config = GenerationConfig.from_dict(record.task["generation"])
         base_model(model).generation_config = model.generation_config

@@ -21,7 +21,7 @@ from hf_calib.io.labels import (
 from hf_calib.metrics.predictions import OTHER_CLASS
 from hf_calib.modeling import sharding
 from hf_calib.modeling.head import head_parameters, last_linear_layer
-from hf_calib.run.models import load_model, loading
+from hf_calib.run.models import class_settings, forget_old_classes, load_model, loading
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits
 from hf_calib.run.task import Split
@@ -36,11 +36,8 @@ def label_settings(names: list[str]) -> dict[str, Any]:
     Example:
         config = ViTConfig(**label_settings(["cat", "dog"]))
     """
-    return {
-        "id2label": dict(enumerate(names)),
-        "label2id": {name: number for number, name in enumerate(names)},
-        "problem_type": "multi_label_classification" if isinstance(names, LabelNames) else None,
-    }
+    problem_type = "multi_label_classification" if isinstance(names, LabelNames) else None
+    return class_settings(names) | {"problem_type": problem_type}
 
 
 _NEW_HEAD = "hf_calib_new_head"
@@ -71,14 +68,13 @@ def load_classifier(
     if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
         return load_model(kind, name, trains=trains, dtype=options.dtype), type(names)(own)
 
-    # Without the number, a timm config would keep its old one.
-    settings = {"num_labels": len(names), **label_settings(names)}
+    settings = label_settings(names)
     if is_deepspeed_zero3_enabled():  # Its way of loading refuses a head of another size.
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype)
         _resize_head(model, settings)
     else:
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype, ignore_mismatched_sizes=True, **settings)
-    vars(model.config).pop("label_names", None)  # A timm config would save these old ones in place of the new.
+    forget_old_classes(model)
     # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
     head: Any = last_linear_layer(model)
     with sharding.changeable(head):
@@ -104,15 +100,18 @@ def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOpti
         meanings = ", ".join(f"{label} is {own[place]!r}" for label, place in list(places.items())[:4])
         logger.info(f"The labels are read as the numbers of the model's classes: {meanings}.")
     # Rows of a class that the model lacks can be measured, as wrong. With two classes, "not the other" would be right.
-    can_lack = not trains and len(own) > 2 and len(places) > len(names) / 2 and not isinstance(names, LabelNames)
+    is_same_task = len(places) > min(len(names), len(own)) / 2  # New traffic may bring any number of rare classes.
+    can_lack = not trains and len(own) > 2 and is_same_task and not isinstance(names, LabelNames)
     keeps = (
         len({*own}) == len(own) and (len(places) == len(names) or can_lack) and (len(names) == len(own) or not trains)
     )
     if keeps and getattr(options, "positive_label", None) and places[names[-1]] != len(own) - 1:
         raise InputError(f"{name} has {own[-1]!r} as its positive class. Leave --positive_label out.")
     if not keeps and not trains:
+        lacking = [each for each in names if each not in places]
         raise InputError(
-            f"{name} has no head for {[each for each in names if each not in places][:8]}, so it must be trained first."
+            f"{name} has no head for {lacking[:8]}, so it must be trained first. "
+            "Rows that belong to none of its classes can be given as --out_of_scope_file."
         )
     return keeps
 
