@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None) -> None:
     collator = steps.CalibCollator(tokenizer, mlm_probability=options.mlm_probability if kind == "masked" else None)
     trainer = steps.CalibTrainer(model, args, collator, rows.get("train"), rows.get("validation"), tokenizer)
     task = steps.task_for(model, input_columns=corpus.input_columns, max_length=block_size, chat=is_chat)
-    run.train_and_measure(trainer, task, steps.corpus_splits(rows, tables, tokenizer))
+    run.train_and_measure(trainer, task, steps.corpus_splits(rows, tables, tokenizer, block_size))
     example = "What is the capital of France?" if is_chat else "The weather"
     run.finish(dataset=None if options.has_data else steps.SAMPLE_NAME, example_input=example)
 

@@ -1,5 +1,6 @@
 """`hf-calib export` as a function."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -8,9 +9,11 @@ from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
 from hf_calib.reporting.analysis import Analysis
+from hf_calib.reporting.answers import NOT_READY, faults_of
 from hf_calib.run.export import check_destination, export_run
 from hf_calib.run.hub import Uploads
 from hf_calib.run.saved import open_run
+from hf_calib.run.task import Task
 
 
 class Export(NamedTuple):
@@ -43,10 +46,12 @@ def export(
     uploads, repository = Uploads(), None
     if push_to_hub:
         repository = uploads.create_repository(hub_model_id or folder.absolute().name, None, hub_private_repo)
-    exported, analysis = export_run(task, saved, results, folder, repository)
+    exported, analysis, _ = export_run(task, saved, results, folder, repository)
 
     now, promise = exported.calibration, exported.calibration.abstention
     lines = [_outcome(folder, results.calibration, now), *_figures(analysis), *task.remarks(saved, now), *now.notes]
+    if analysis is not None and (faults := _faults(task, analysis)):
+        lines.insert(0, " ".join([f"{NOT_READY}.", *faults]))
     if promise is not None and promise.threshold is None:
         lines.insert(
             0, f"No error of {promise.max_error:g} can be promised, so this export accepts nothing. {promise.remedy()}"
@@ -56,6 +61,13 @@ def export(
     if repository is not None:
         lines.append(f"Pushed to {uploads.push_run(repository, folder, 'Calibrated weights').repo_url}")
     return Export(folder, lines)
+
+
+def _faults(task: Task, analysis: Analysis) -> list[str]:
+    """But for a promise that could not be made, which gets a line of its own."""
+    if analysis.abstention is not None and analysis.abstention.promise.threshold is None:
+        analysis = replace(analysis, abstention=None)
+    return faults_of(analysis, task.learning(analysis))
 
 
 def _outcome(destination: Path, before: Calibration, now: Calibration) -> str:

@@ -22,6 +22,7 @@ from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.out_of_scope import out_of_scope_scorer
 from hf_calib.run.saved import SavedModel, open_run
 from hf_calib.run.task import Task
+from hf_calib.run.truths import Truths, truths_in
 from hf_calib.tasks import task_of_model
 
 logger = logging.getLogger(__name__)
@@ -103,13 +104,10 @@ class Predictor:
         inputs = self._inputs(rows)
         if labels is not None and len(labels) != inputs.size:
             raise InputError(f"There are {inputs.size:,} rows and {len(labels):,} labels. Give one for each.")
-        truths = (
-            checking.truths_in(self.task, inputs, None)
-            if labels is None
-            else (None if each != each else each for each in labels)
-        )
+        answering = self.answering(inputs)
+        truths = truths_in(answering) if labels is None else Truths([None if each != each else each for each in labels])
         with self._turn:
-            return checking.check(self.answering(inputs), truths)
+            return checking.check(answering, truths)
 
 
 def loaded_run(

@@ -15,7 +15,8 @@ from hf_calib.io.outputs import check_page
 from hf_calib.io.prediction_files import is_outputs, read_predictions, read_predictions_or_outputs, run_file
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting import plots, tables
-from hf_calib.reporting.analysis import Analysis, readable_bins
+from hf_calib.reporting.analysis import Analysis
+from hf_calib.reporting.answers import answers_figure
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.run.analysis import analyse
 from hf_calib.run.fitting import fit
@@ -49,10 +50,7 @@ class Report:
         """The reliability diagram of the answers, as a Matplotlib figure."""
         analysis = self._analysis
         if analysis.predictions.is_grouped and ANSWERS in analysis.judged:
-            judged = analysis.judged[ANSWERS]
-            return plots.reliability_figure(
-                {self._task.noun: judged.bins(readable_bins(len(judged.p_correct), 10)).reliability()}
-            )
+            return answers_figure(analysis.judged[ANSWERS], self._task.noun)
         versions = {title: each.reliability for title, each in tables.versions(analysis).items()}
         return plots.reliability_figure(versions, analysis.raw.measures.judges_positives)
 

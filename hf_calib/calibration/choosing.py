@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.interpolate import BarycentricInterpolator
 
+from hf_calib.calibration.folds import FOLDS, Relations, Rows
 from hf_calib.calibration.repairs.base import REPAIRS, Repair
 from hf_calib.calibration.repairs.temperature import MATCHED, Temperature
 from hf_calib.calibration.repairs.top_label import TopLabel
@@ -23,14 +24,12 @@ from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import top_label_bins
 from hf_calib.metrics.predictions import Predictions
 
-_FOLDS, _FEWEST_EXAMPLES = 5, 20
+_FEWEST_EXAMPLES = 20
 # The probabilities that a choice, and then the last fit, look at. More would cost time and change nothing.
 _CHOICE_VALUES, _FIT_VALUES, _ALWAYS_ROWS = 300_000, 2_000_000, 5000
 # A lower calibration error is worth this many nats, which is 1% of perplexity.
 _AFFORDABLE_NLL = 0.01
 _UNSEEN_MISTAKES = 3  # Where up to this many are to be expected, it is no surprise to see none.
-
-Rows = np.ndarray
 
 
 class Candidate(NamedTuple):
@@ -140,7 +139,9 @@ class TokenEvidence:
         )
 
 
-def choose(evidence: Evidence, method: str = "auto", temperature: float | None = None) -> Choice:
+def choose(
+    evidence: Evidence, method: str = "auto", temperature: float | None = None, relations: Relations | None = None
+) -> Choice:
     """`method` is "auto" or a repair's name. `temperature` is that of the lowest NLL on all rows, if known."""
     candidates, predictions = evidence.candidates(), evidence.predictions
 
@@ -158,8 +159,12 @@ def choose(evidence: Evidence, method: str = "auto", temperature: float | None =
         return Choice(fitted(method), [fitted("temperature")])
 
     rows = _sample(predictions, _CHOICE_VALUES)
-    rivals = [name for name, each in candidates.items() if each.kind.competes(predictions, len(rows))]
-    scores = _held_out_scores(evidence, rivals, rows) if len(rivals) > 1 and _allows_a_choice(predictions) else {}
+    relations = relations or Relations(np.arange(predictions.num_examples))
+    different = len(np.unique(relations.inputs[rows]))
+    rivals = [name for name, each in candidates.items() if each.kind.competes(predictions, different)]
+    folds = relations.folds(rows)
+    has_choice = len(rivals) > 1 and _allows_a_choice(predictions, folds)
+    scores = _held_out_scores(evidence, rivals, folds, relations) if has_choice else {}
     best = partial(_best, scores, may_trade_nll=not predictions.is_grouped)
     winner = fitted(best(scores) if method == "auto" else method)
     fallbacks = [best(names) for names in _foldable_instead(winner, {name: candidates[name].kind for name in scores})]
@@ -200,13 +205,8 @@ def refitter(repair: Repair, predictions: Predictions) -> Callable[[Predictions]
     return partial(on_sample, fits[0] if len(fits) == 1 else min(fits, key=distance))
 
 
-def folds_of(rows: Rows) -> list[tuple[Rows, Rows]]:
-    fold_of = np.random.default_rng(0).permutation(len(rows)) % _FOLDS
-    return [(rows[fold_of != fold], rows[fold_of == fold]) for fold in range(min(_FOLDS, len(rows)))]
-
-
-def _allows_a_choice(predictions: Predictions) -> bool:
-    if predictions.num_examples < _FOLDS or len(predictions.labels) < _FEWEST_EXAMPLES:
+def _allows_a_choice(predictions: Predictions, folds: list[tuple[Rows, Rows]]) -> bool:
+    if sum(len(others) > 0 for others, _ in folds) < FOLDS or len(predictions.labels) < _FEWEST_EXAMPLES:
         return False
     # Otherwise any sharpening would win, though the model may well be right to doubt this little.
     return not predictions.correct.all() or (1 - predictions.confidence).sum() >= _UNSEEN_MISTAKES
@@ -219,10 +219,12 @@ def _sample(predictions: Predictions, most_values: int) -> Rows:
     return np.sort(np.random.default_rng(0).permutation(examples)[:most])
 
 
-def _held_out_scores(evidence: Evidence, names: list[str], rows: Rows) -> dict[str, dict[str, np.ndarray]]:
+def _held_out_scores(
+    evidence: Evidence, names: list[str], folds: list[tuple[Rows, Rows]], relations: Relations
+) -> dict[str, dict[str, np.ndarray]]:
     """For each candidate and measure: its value, and then its paired bootstrap draws."""
-    folds, all_units = folds_of(rows), evidence.predictions.units
-    units = np.concatenate([all_units[np.isin(all_units, held)] for _, held in folds])
+    examples = evidence.predictions.units
+    units = relations.units[np.concatenate([examples[np.isin(examples, held)] for _, held in folds])]
     bootstrap, scores = Bootstrap(np.unique(units, return_inverse=True)[1]), {}
     for name in names:
         fit = evidence.candidates()[name].fit

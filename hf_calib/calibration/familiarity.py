@@ -1,12 +1,12 @@
 """How far an input lies from the training data, by the Mahalanobis distance of the model's own features."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from hf_calib.calibration.choosing import folds_of
+from hf_calib.calibration.folds import Relations, first_equals
 
 FEWEST_FAMILIAR_ROWS = 50
 _FAMILIAR_SHARE = 0.99
@@ -27,14 +27,17 @@ class Familiarity:
         """And the validation rows' distances. Without `train`, each is measured from the other validation rows."""
         fitted = cls._around(validation if train is None else train, classes)
         if train is not None:
-            distances = fitted.distances(validation)
-        else:
-            distances = np.zeros(len(validation))
-            for others, held in folds_of(np.arange(len(validation))):
+            return fitted.with_limit(validation)
+        distances, copies = np.zeros(len(validation)), Relations(first_equals(row.tobytes() for row in validation))
+        for others, held in copies.folds(np.arange(len(validation))):
+            if len(others) > 1:
                 distances[held] = cls._around(validation[others], None).distances(validation[held])
-        # Above a tie too, however a later batch rounds.
-        limit = 1.001 * float(np.quantile(distances, _FAMILIAR_SHARE, method="higher")) + 1e-3
-        return cls(fitted.means, fitted.covariance, limit), distances
+        return replace(fitted, limit=_limit(distances)), distances
+
+    def with_limit(self, validation: np.ndarray) -> tuple["Familiarity", np.ndarray]:
+        """From rows that it was not fitted on, and their distances."""
+        distances = self.distances(validation)
+        return replace(self, limit=_limit(distances)), distances
 
     @classmethod
     def _around(cls, features: np.ndarray, classes: np.ndarray | None) -> "Familiarity":
@@ -60,6 +63,11 @@ class Familiarity:
         points = np.einsum("ij,jk->ik", _unit(features).astype(np.float32), whitening).astype(np.float64)
         squares = (points**2).sum(1)[:, None] - 2 * np.einsum("ij,kj->ik", points, means) + (means**2).sum(1)
         return np.sqrt(np.maximum(0, squares.min(1)))
+
+
+def _limit(distances: np.ndarray) -> float:
+    """Above a tie too, however a later batch rounds."""
+    return 1.001 * float(np.quantile(distances, _FAMILIAR_SHARE, method="higher")) + 1e-3
 
 
 def _unit(features: np.ndarray) -> np.ndarray:

@@ -111,6 +111,12 @@ class Calibration:
         """Without all that rests on the answers as they were."""
         return replace(self, abstention=None, sets=None, correctness={}, curve=None, levels={})
 
+    def without_decisions(self) -> "Calibration":
+        """Without the thresholds that its rule chose, so that the rule chooses again. A given one stays."""
+        if self.threshold_rule is None:
+            return self
+        return replace(self, threshold=None, label_thresholds=None, unmet=None)
+
     def with_temperature(self, temperature: float | None) -> "Calibration":
         """With it as the repair. Whatever rested on an earlier repair goes."""
         if self.repair is not None:

@@ -38,7 +38,7 @@ class Request(Flags):
     group_column: str | None = option(None, "Rows that agree in this column, such as a customer's, stay in one split.")
     out_of_scope_file: str | None = option(None, "Rows that belong to no class, which the promise must withstand.")
     out_of_scope_share: float | None = option(
-        None, f"The most that their share may be; {_USUAL_OUT_OF_SCOPE} by default."
+        None, f"The most that their share may be; {_USUAL_OUT_OF_SCOPE} by default. 0 drops an earlier one."
     )
     coverage: float | None = option(None, "Give sets of classes that hold the true one for this share of rows.")
     set_score: str = option(
@@ -53,11 +53,14 @@ class Request(Flags):
             ("max_error", 0.02),
             ("coverage", 0.95),
             ("confidence_level", 0.95),
-            ("out_of_scope_share", 0.2),
         ):
             value = getattr(self, name)
             if value is not None and not 0 < value < 1:
                 raise InputError(f"--{name} is {value:g}, but must be a share between 0 and 1, such as {usual}.")
+        if not 0 <= (self.out_of_scope_share or 0) < 1:
+            raise InputError(
+                f"--out_of_scope_share is {self.out_of_scope_share:g}, but must be a share below 1, such as 0.2."
+            )
         if self.correct_column and (self.grader or self.min_quality is not None):
             raise InputError("--correct_column says what is right, so --grader and --min_quality cannot go with it.")
         if self.grader:

@@ -9,6 +9,7 @@ from pathlib import Path
 import datasets
 
 from hf_calib.calibration.record import Record
+from hf_calib.cli.printing import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.columns import PAIR_NAMES, candidates
@@ -46,9 +47,9 @@ def audit(flags: Namespace) -> None:
     if flags.html:
         write_text(flags.html, render("Audit", lines, [suspects_section(wrong.suspects or [], wrong.pictures)]))
     if flags.json:
-        print(json.dumps(asdict(leakage) | {"suspect_labels": wrong.suspects}, indent=2))
+        show(json.dumps(asdict(leakage) | {"suspect_labels": wrong.suspects}, indent=2))
     else:
-        print("\n\n".join([bullets(lines), *map(text_table, _tables(leakage, wrong))]))
+        show("\n\n".join([bullets(lines), *map(text_table, _tables(leakage, wrong))]))
 
 
 def _columns_to_judge(flags: Namespace, header: Iterable[str]) -> tuple[list[str], str | None]:

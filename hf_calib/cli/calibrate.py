@@ -14,6 +14,7 @@ from hf_calib.io.tables import is_table, open_table
 from hf_calib.run.fitting import with_earlier_guarantees
 from hf_calib.run.inference import local_folder
 from hf_calib.run.model_info import ModelInfo
+from hf_calib.run.task import Task
 from hf_calib.tasks import task_of_model
 from hf_calib.tasks.prompted.task import PromptedClasses
 from hf_calib.trainer.flags import as_flags
@@ -38,9 +39,9 @@ def calibrate(flags: Namespace) -> None:
             f"The config of {flags.model} does not say what it does. Name a task with --task, or train it first."
         )
 
-    stored = (task.recipe_flags() | {"group_column": task.group_column} if recipe == task.recipe else {}) | _promises(
-        record
-    )
+    stored = _promises(record)
+    if recipe == task.recipe:
+        stored |= task.recipe_flags() | _data_flags(task, flags, given)
     own = {
         "model_name_or_path": flags.model,
         "do_train": False,
@@ -69,14 +70,45 @@ def _promises(record: Record | None) -> dict[str, Any]:
     return flags
 
 
+def _header_of(flags: Namespace, given: set[str]) -> list[str]:
+    """Empty where the validation data is no table."""
+    path = Path(flags.validation_file or "")
+    if not path.is_file() or not is_table(path) or given & {"encoding", "column_names"}:
+        return []
+    return open_table(path, lambda names: sum(map(bool, names)) > 1, FileFormat()).header
+
+
+def _data_flags(task: Task, flags: Namespace, given: set[str]) -> dict[str, Any]:
+    """As in training. A table that lacks a column may have the usual one, but a class could then mean anything."""
+    if not task.data_flags and not task.group_column:
+        return {}
+    header = _header_of(flags, given)
+
+    def is_lacking(columns: str | list[str]) -> bool:
+        names = [columns] if isinstance(columns, str) else columns
+        # A number is a place in a file without a header, and a dot leads into a nested cell.
+        return bool(header) and not all(
+            name.isdecimal() or candidates(header, [name, name.partition(".")[0]]) for name in names
+        )
+
+    if task.group_column and "group_column" not in given and is_lacking(task.group_column):
+        raise InputError(
+            f"The model's rows were grouped by {task.group_column!r}, and the validation data has no such column. "
+            "Add it, or if these rows are independent, give --group_column none."
+        )
+    kept = {
+        flag: value
+        for flag, value in (task.data_flags or {}).items()
+        if flag == "label_column" or not (flag.endswith(("_column", "_columns")) and is_lacking(value))
+    }
+    if given & (either := {"label_column", "indicator_columns"}):
+        kept = {flag: value for flag, value in kept.items() if flag not in either}
+    return kept | {"group_column": task.group_column}
+
+
 def _by_the_data(recipe: str, flags: Namespace, given: set[str]) -> str:
     """One kind of model translates or summarises, and another completes prompts or chooses answers."""
-    path = Path(flags.validation_file or "")
-    header = (
-        open_table(path, lambda names: sum(map(bool, names)) > 1, FileFormat()).header
-        if path.is_file() and is_table(path) and "encoding" not in given
-        else []
-    )
+    header = _header_of(flags, given)
     if recipe == "translate" and ("summary_column" in given or candidates(header, _SUMMARY_NAMES)):
         return "summarize"
     has_choices = candidates(header, ["choices", "options", "endings", "A"]) or given & {"choices_column", "method"}

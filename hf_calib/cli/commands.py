@@ -108,7 +108,12 @@ def _add_check(check: Parser) -> None:
     check.add_argument("run", metavar="MODEL", help=_RUN)
     check.add_argument("file", type=Path, metavar="FILE", help="new rows, as for predict, with or without labels")
     check.add_argument(*_INPUT_FLAGS, dest="input_columns", nargs="+", metavar="NAME", help="by default as in training")
-    check.add_argument("--label_column", "--target_column", metavar="NAME", help="the column of right answers")
+    check.add_argument("--label_column", "--target_column", metavar="NAME", help="the column of right answers, or none")
+    check.add_argument(
+        "--answer_format",
+        choices=["key", "letter", "from_0", "from_1", "text"],
+        help="for multiple choice, as in the recipe",
+    )
     check.add_argument("--correct_column", metavar="NAME", help="or that of verdicts on its answers: 1 or 0")
     check.add_argument("--grader", help="for generated text: another than the model was calibrated with")
     check.add_argument("--min_quality", type=float, help="the least score of that grader that is right")

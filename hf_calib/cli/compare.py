@@ -13,6 +13,7 @@ from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request
 from hf_calib.cli import gates
 from hf_calib.cli.predictions import check_measuring_flags
+from hf_calib.cli.printing import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.formats import PredictionFormat
@@ -46,10 +47,10 @@ def compare(flags: Namespace) -> None:
         title = f"A: {flags.a.absolute().name}, against B: {flags.b.absolute().name}"
         write_text(flags.html, comparison_page(title, result, measures, verdicts(result)))
     if flags.json:
-        print(json.dumps(asdict(result) | ({"gates": checked} if checked else {}), indent=2, allow_nan=False))
+        show(json.dumps(asdict(result) | ({"gates": checked} if checked else {}), indent=2, allow_nan=False))
     else:
         table = tables.text_table(tables.comparison_table(result))
-        print(f"A: {flags.a}\nB: {flags.b}\n\n{table}\n\n{tables.bullets(verdicts(result))}")
+        show(f"A: {flags.a}\nB: {flags.b}\n\n{table}\n\n{tables.bullets(verdicts(result))}")
     gates.close(checked)
 
 

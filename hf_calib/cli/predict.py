@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from hf_calib.api.predictor import Predictor
 from hf_calib.calibration.request import Request
+from hf_calib.cli.printing import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import written_whole
 from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff
@@ -54,4 +55,4 @@ def predict(flags: Namespace) -> None:
         )
         write_rows(flags.output, schema, batches)
     written = f"Wrote {inputs.size:,} rows to {flags.output}, from the column {inputs.column!r}."
-    print(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))
+    show(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))

@@ -2,7 +2,6 @@
 
 import json
 from argparse import Namespace
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +10,7 @@ from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request, ThresholdRequest
 from hf_calib.cli import gates
 from hf_calib.cli.predictions import check_measuring_flags
+from hf_calib.cli.printing import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.formats import PredictionFormat
@@ -21,7 +21,7 @@ from hf_calib.reporting.results import Results
 from hf_calib.reporting.suspects import write_suspects
 from hf_calib.run.analysis import analyse
 from hf_calib.run.finish import finish
-from hf_calib.run.fitting import fit
+from hf_calib.run.fitting import fit, sets_conditions
 from hf_calib.run.out_of_scope import out_of_scope_scorer
 from hf_calib.run.report import report_page, report_text
 from hf_calib.run.task import Task
@@ -48,8 +48,7 @@ def report(flags: Namespace) -> None:
         content, text = _of_predictions(results, flags, request, repeated, required)
     checked = [gate.check(content) for gate in required]
     content |= {"gates": checked} if checked else {}
-    with suppress(BrokenPipeError):  # As under `| head`.
-        print(json.dumps(content, indent=2, allow_nan=False) if flags.json else text)
+    show(json.dumps(content, indent=2, allow_nan=False) if flags.json else text)
     gates.close(checked)
 
 
@@ -58,6 +57,7 @@ def _of_predictions(
 ) -> tuple[dict[str, Any], str]:
     task = task_of_results(results)
     task.check(request, results.shown)
+    task.group_column = request.group_column or task.group_column
     if flags.threshold is not None and not results.shown.is_binary:
         raise InputError("A threshold needs the probabilities of exactly two classes.")
     results = replace(
@@ -124,13 +124,17 @@ def _why_not_stored(results: Results, flags: Namespace, passes_gates: bool) -> s
 
 def _store(task: Task, results: Results, flags: Namespace) -> str:
     own = Results.load(results.path).predictions if flags.validation else results.predictions
-    finish(task, replace(results, predictions=own))
+    record = results.record
+    assert record is not None
+    if task.group_column and not flags.validation:  # Whatever sets the promise again must know the groups.
+        record = replace(record, task=record.task | {"group_column": task.group_column})
+    finish(task, replace(results, predictions=own, record=record))
     return f"This is now stored in {results.path}, for export and predict. Its results, page and card say the same."
 
 
 def _is_decision(request: ThresholdRequest) -> bool:
     promises_threshold = request.threshold_rule is not None and request.threshold_rule.guaranteed_at
-    return bool(request.wants_guarantee or promises_threshold or request.out_of_scope_file or request.repair != "auto")
+    return bool(request.wants_guarantee or promises_threshold or sets_conditions(request) or request.repair != "auto")
 
 
 def _of_outputs(results: Results, flags: Namespace, request: Request) -> tuple[dict[str, Any], str]:

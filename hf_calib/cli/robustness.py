@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 from hf_calib.calibration.record import Record
+from hf_calib.cli.printing import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.outputs import check_page
@@ -44,6 +45,6 @@ def robustness(flags: Namespace) -> None:
             flags.html,
             render(f"Robustness of {Path(flags.model).absolute().name}", [finding], robustness_sections(result)),
         )
-    print(
+    show(
         json.dumps(result, indent=2) if flags.json else f"{text_table(robustness_table(result))}\n{result['strengths']}"
     )

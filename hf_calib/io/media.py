@@ -41,7 +41,11 @@ def media_inputs(path: Path, role: str, suffixes: Sequence[str]) -> Inputs | Non
     names = media_files(path, suffixes) if path.is_dir() else [Path(path.name)]
     if not names or not path.exists():
         raise InputError(f"{path} holds no {role} files. They end in {', '.join(suffixes)}.")
+
+    def folder_names(column: str | None) -> list[str | None]:
+        if column:
+            raise InputError(f"{path} has no columns: an image's label is the name of its folder.")
+        return [name.parts[0] if len(name.parts) > 1 else None for name in names]
+
     inputs = one_column(path, role, lambda: (name.as_posix() for name in names))
-    return replace(
-        inputs, truths=lambda: (name.parts[0] if role == "image" and len(name.parts) > 1 else None for name in names)
-    )
+    return replace(inputs, truths=folder_names) if role == "image" else inputs

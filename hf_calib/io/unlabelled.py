@@ -45,7 +45,8 @@ class Inputs:
     column: str
     folder: Path
     joined: tuple[str, ...] = ()
-    truths: Callable[[], Iterable[Any]] | None = None  # Right answers that the file has outside its columns.
+    # Right answers that a file which is no table has. It is told any column that the user named.
+    truths: Callable[[str | None], Iterable[Any]] | None = None
 
     def cell_of(self, cells: dict[str, Any]) -> Any:
         """The row's input, with the text of any `joined` columns after it."""

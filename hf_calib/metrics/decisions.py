@@ -82,7 +82,7 @@ def risk_coverage_area(bootstrap: Bootstrap, confidence: np.ndarray, correct: np
 
     def area(right: np.ndarray, wrong: np.ndarray) -> np.ndarray:
         rows = right + wrong
-        return (rows * wrong.cumsum(-1) / np.maximum(1, rows.cumsum(-1))).sum(-1) / rows.sum(-1)
+        return ratio((rows * wrong.cumsum(-1) / np.maximum(1, rows.cumsum(-1))).sum(-1), rows.sum(-1))
 
     exact = area(*counts_by_score(confidence, correct)[1:])
     edges = np.unique(np.quantile(-confidence, np.linspace(0, 1, _COARSE_LEVELS)))

@@ -3,13 +3,27 @@
 import hashlib
 import re
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 _MOST_ROWS, _LEAST_ROWS, _FOLDS = 50_000, 20, 5
 # A column is suspect if it alone removes this share of the errors that guessing makes.
 SUSPECT_SKILL = 0.9
+
+
+class Repeats(NamedTuple):
+    """Validation rows, by number.
+
+    Attributes:
+        in_training: Those whose input is also trained on.
+        keys: Of those that have copies.
+        steered: Those that steered an earlier run; None where no stored row says which did.
+    """
+
+    in_training: list[int]
+    keys: dict[int, str]
+    steered: list[int] | None = None
 
 
 def row_key(*cells: Any) -> bytes:

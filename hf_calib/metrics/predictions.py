@@ -13,9 +13,9 @@ from hf_calib.metrics.sentences import Sentences
 # A probability of 0 for the true label has an infinite NLL. It is raised to this, as in scikit-learn.
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
-# Among the texts: a row's label, where the model has no such class; why its answer is never accepted; and how training
-# or an earlier row has used it, which keeps it from supporting a promise.
-OTHER_CLASS, REASON, USED = "other_class", "reason", "used"
+# Among the texts: a row's label, where the model has no such class; why its answer is never accepted; how training has
+# used it, which keeps it from supporting a promise; and a hash that it shares with its copies, such as equal images.
+OTHER_CLASS, REASON, USED, INPUT_KEY = "other_class", "reason", "used", "input_key"
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from hf_calib.metrics.answers import ANSWER_TITLES, JudgedAnswers
 from hf_calib.metrics.comparison import difference
@@ -24,27 +25,30 @@ _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 
 def status(analysis: Analysis, learning: Learning, step: Finding) -> Finding:
     """Of what would be shipped. `step` says what to do next."""
-    judged, outcome = analysis.judged.get("answers"), analysis.abstention
-    faults, limits = _harm_by_training(analysis) + _faults(judged, outcome), _limits(analysis, judged)
-    if not learning.has_learned:
-        faults.insert(0, "It does not clearly beat guessing.")
-    elif loses_to_baseline(learning, analysis):
-        own = analysis.repaired.metrics[learning.measure].value
-        baseline = analysis.raw.metrics[f"baseline_{learning.measure}"].value
-        name = analysis.predictions.about["baseline"]
-        faults.insert(
-            0, f"Logistic regression on {name} does better: {baseline:{learning.form}} against {own:{learning.form}}."
-        )
-    promised = []
+    if faults := faults_of(analysis, learning):
+        advice = [] if step.command else [step.answer]
+        return Finding(NOT_READY, " ".join([*faults, *advice]), step.command)
+    outcome, promised = analysis.abstention, []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
             f"{outcome.accepted.mean():.0%} of the answers need no review, "
             f"with at most {100 * outcome.promise.max_error:g}% of those wrong."
         ]
-    if faults:  # Shipping it is no next step.
-        command = step.command if step.command.startswith("hf-calib report") else ""
-        return Finding(NOT_READY, " ".join([*faults, *[step.answer] * (not step.command)]), command)
+    limits = _limits(analysis, analysis.judged.get("answers"))
     return Finding(LIMITED if limits else READY, " ".join([*promised, *limits]), step.command)
+
+
+def faults_of(analysis: Analysis, learning: Learning) -> list[str]:
+    """Why it should not be shipped."""
+    faults = _harm_by_training(analysis) + _faults_of_answers(analysis.judged.get("answers"), analysis.abstention)
+    if not learning.has_learned:
+        return ["It does not clearly beat guessing.", *faults]
+    if loses_to_baseline(learning, analysis):
+        own = analysis.repaired.metrics[learning.measure].value
+        baseline = analysis.raw.metrics[f"baseline_{learning.measure}"].value
+        name, form = analysis.predictions.about["baseline"], learning.form
+        return [f"Logistic regression on {name} does better: {baseline:{form}} against {own:{form}}.", *faults]
+    return faults
 
 
 def _harm_by_training(analysis: Analysis) -> list[str]:
@@ -64,7 +68,7 @@ def _harm_by_training(analysis: Analysis) -> list[str]:
     return []
 
 
-def _faults(judged: JudgedAnswers | None, outcome: AbstentionOutcome | None) -> list[str]:
+def _faults_of_answers(judged: JudgedAnswers | None, outcome: AbstentionOutcome | None) -> list[str]:
     faults = []
     if judged is not None and judged.metrics["accuracy"].value == 0:
         faults.append(f"None of its {len(judged.p_correct):,} answers is right.")
@@ -152,13 +156,14 @@ def answers_table(judged: Mapping[str, JudgedAnswers], noun: str) -> Table:
     return [["", *titles], *rows]
 
 
+def answers_figure(judged: JudgedAnswers, title: str, colour: int = 0) -> Figure:
+    bins = judged.bins(readable_bins(len(judged.p_correct), 10)).reliability()
+    return plots.reliability_figure({title: bins}, first_colour=colour, xlabel="p_correct")
+
+
 def answers_section(judged: Mapping[str, JudgedAnswers], noun: str) -> Section:
     diagrams = [
-        plots.reliability_diagram(
-            {noun if level == "answers" else level: each.bins(readable_bins(len(each.p_correct), 10)).reliability()},
-            first_colour=number,
-            said="p_correct",
-        )
+        plots.png(answers_figure(each, noun if level == "answers" else level, number))
         for number, (level, each) in enumerate(judged.items())
     ]
     explanation = "p_correct against the share that was right. On the dashed diagonal, it can be taken at its word."

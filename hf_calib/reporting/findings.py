@@ -68,6 +68,10 @@ def learning_in_words(learning: Learning, analysis: Analysis) -> str:
     results, shipped = analysis.results, analysis.repaired.metrics
     verdict, facts = learning.verdict, learning.facts
     own, baseline = shipped[learning.measure], analysis.raw.metrics.get(f"baseline_{learning.measure}", Estimate())
+    unrepaired = analysis.raw.metrics[learning.measure]
+    if in_words(Estimate(own.value), learning.form) != in_words(Estimate(unrepaired.value), learning.form):
+        name = learning.measure.replace("_f1", " F1").replace("_", " ")
+        facts += f" The repair changes some answers, and takes its {name} to {in_words(own, learning.form)}."
     if baseline.value is not None:
         facts += f" {beside_baseline(analysis.predictions.about['baseline'], own, baseline, learning.form)}"
     if results.record is not None and not results.was_trained:
@@ -289,13 +293,23 @@ def _error_to_ask_for(analysis: Analysis) -> str:
     if record is None or record.task.get("exported") or (promise is not None and promise.threshold is not None):
         return ""
     if promise is not None:
-        return f"{promise.lowest_error:g}" if promise.lowest_error else ""
+        # Answers that may mostly be wrong still need a person.
+        return f"{promise.lowest_error:g}" if promise.lowest_error and promise.lowest_error < 0.5 else ""
     return next((error for error in ("0.05", "0.1") if analysis.calibration.levels.get(error) is not None), "")
 
 
-def next_step(analysis: Analysis, learning: Learning, can_fold: bool, flags: Sequence[str]) -> Finding:
+def _without(flag: str, flags: Sequence[str]) -> list[str]:
+    """Nor its value."""
+    return [word for place, word in enumerate(flags) if flag not in flags[max(0, place - 1) : place + 1]]
+
+
+def next_step(
+    analysis: Analysis, learning: Learning, has_faults: bool, can_fold: bool, flags: Sequence[str]
+) -> Finding:
     folder, step = analysis.results.path, partial(Finding, "What next?")
     path = shlex.quote(str(folder))
+    if not learning.has_learned and analysis.predictions.num_examples < _FEWEST_UNITS:
+        return step("Measure it on more rows: these are too few to show what it has learned.")
     if not learning.has_learned and analysis.results.record is not None and not analysis.results.was_trained:
         return step("Train it on such data, or choose another model, before relying on its confidence.")
     if not learning.has_learned:
@@ -304,8 +318,11 @@ def next_step(analysis: Analysis, learning: Learning, can_fold: bool, flags: Seq
         return step("Train for longer, at another learning rate or from another model, before shipping it.")
     if analysis.results.record is not None:
         if error := _error_to_ask_for(analysis):
+            asked = shlex.join([*_without("--max_error", flags), "--max_error", error])
+            return step("Promise an error rate for the answers that it accepts:", f"hf-calib report {path} {asked}")
+        if has_faults:
             return step(
-                "Promise an error rate for the answers that it accepts:", f"hf-calib report {path} --max_error {error}"
+                "Do not ship it as it is: train it further, or calibrate it on more rows like those it will meet."
             )
         if can_fold and analysis.calibration.remaining_repair.method != "none":
             exported = shlex.quote(f"{folder if folder.name not in ('', '..') else folder.resolve()}-export")

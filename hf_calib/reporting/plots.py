@@ -35,17 +35,16 @@ def png(figure: Figure) -> bytes:
 
 
 def reliability_diagram(
-    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0, said: str = ""
+    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0
 ) -> bytes:
-    """`said` names the horizontal axis, where that is no confidence."""
-    figure = reliability_figure(versions, of_positive_class, first_colour)
-    for bars in figure.axes[len(versions) :] if said else ():
-        bars.set_xlabel(said)
-    return png(figure)
+    return png(reliability_figure(versions, of_positive_class, first_colour))
 
 
 def reliability_figure(
-    versions: Mapping[str, Reliability], of_positive_class: bool = False, first_colour: int = 0
+    versions: Mapping[str, Reliability],
+    of_positive_class: bool = False,
+    first_colour: int = 0,
+    xlabel: str = "confidence",
 ) -> Figure:
     size = (3.3 * len(versions) + 0.5, 4.4)
     figure, axes = panels(2, len(versions), size, sharex=True, sharey="row", squeeze=False, height_ratios=(3, 1))
@@ -65,7 +64,7 @@ def reliability_figure(
         width = 1 / len(bins.counts)
         bottom.bar(np.arange(len(bins.counts)) * width + width / 2, bins.counts, 0.9 * width, color=colour, log=True)
         bottom.set(
-            xlabel="probability given to the positive class" if of_positive_class else "confidence",
+            xlabel="probability given to the positive class" if of_positive_class else xlabel,
             ylim=(0.5, 2 * max(each.counts.max() for each in versions.values())),
         )
     axes[0, 0].set_ylabel("share that is positive" if of_positive_class else "share that is right")

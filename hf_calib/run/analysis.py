@@ -21,7 +21,9 @@ from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
 from hf_calib.reporting.analysis import Analysis, Figures
 from hf_calib.reporting.outcomes import AbstentionOutcome, SetsOutcome, measure_slices, slice_rows, worst_first
 from hf_calib.reporting.results import PREFIXES, Results
+from hf_calib.run.independence import left_out_in_words
 from hf_calib.run.promises import score_name, scores_of
+from hf_calib.run.reasons import refusals_in_words
 from hf_calib.run.task import ANSWERS, Task
 from hf_calib.run.views import repaired
 
@@ -143,6 +145,10 @@ def _caveats(results: Results) -> list[str]:
             f"{impossible:,} true labels got a probability of 0, which makes the NLL infinite. As in scikit-learn, "
             f"{SMALLEST_PROBABILITY:.1e} stands in for it."
         )
+    if refusals := refusals_in_words(test, above_share=0.1):
+        notes.append(refusals)
+    if left_out := left_out_in_words(results, above_share=0.1):
+        notes.append(left_out)
     if len(np.unique(test.labels)) == 1:
         notes.append("Every label is of one class, which leaves some metrics undefined.")
     return notes

@@ -4,7 +4,7 @@ import json
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
@@ -20,11 +20,11 @@ from hf_calib.calibration.correctness import Correctness
 from hf_calib.calibration.drift import FEWEST_TO_JUDGE, Drift
 from hf_calib.calibration.record import Calibration
 from hf_calib.errors import InputError
-from hf_calib.io.columns import cell_named
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.answers import log_odds
 from hf_calib.metrics.leakage import row_key
+from hf_calib.metrics.predictions import INPUT_KEY
 from hf_calib.modeling.states import SeenStates, input_in
 from hf_calib.run.reasons import UNFAMILIAR
 from hf_calib.run.saved import SavedModel
@@ -42,6 +42,7 @@ _NEW_COLUMNS = {
 }
 
 Cells = dict[str, Any]
+IS_REPEAT = "is_repeat"
 
 
 class _Outcome(NamedTuple):
@@ -50,6 +51,15 @@ class _Outcome(NamedTuple):
     given: Input | None = None
     output: Any = None
     reason: str = ""
+    key: str = ""
+
+
+def _key_of(given: Input) -> str:
+    """Equal for equal inputs: by all that the task read of the row, or else by the pixels or the sound."""
+    if given.value is not None:
+        return row_key(given.value).hex()
+    values = input_in(given.row) if isinstance(given.row, Mapping) else None
+    return "" if values is None else row_key(np.asarray(values).tobytes()).hex()
 
 
 def answer_columns(task: Task, saved: SavedModel, calibration: Calibration) -> dict[str, pa.DataType]:
@@ -81,8 +91,9 @@ class Answering:
         self.notes = list(calibration.notes)
         self.threshold = calibration.abstention.threshold if calibration.abstention else None
         self.moved: list[str] = []
-        self.drift = Drift(calibration.curve) if calibration.curve else None
-        self._seen: set[bytes] = set()
+        share = calibration.abstention.out_of_scope_share if calibration.abstention else None
+        self.drift = Drift(calibration.curve, share) if calibration.curve else None
+        self._seen: set[str] = set()
 
     def decided(self, adapts_priors: bool = False, tightens: bool = True) -> Iterator[list[tuple[Cells, Answer]]]:
         """Each row's cells beside its answer, in order, some rows at a time."""
@@ -94,7 +105,7 @@ class Answering:
 
     def undecided(self) -> Iterator[list[tuple[Cells, Answer]]]:
         for chunk in self._outcomes():
-            yield [(cells, self._watched(cells, self._answer(outcome))) for cells, outcome in chunk]
+            yield [(cells, self._watched(self._answer(outcome))) for cells, outcome in chunk]
 
     def _chunks(self) -> Iterator[list[tuple[Cells, str]]]:
         rows, size = self.inputs.rows(), self.saved.most_rows * (_BATCHES_AT_ONCE if self.task.role == "text" else 1)
@@ -143,7 +154,7 @@ class Answering:
         return [
             _Outcome(reason="the model gave NaN")
             if isinstance(output, np.ndarray) and not np.isfinite(output).all()
-            else _Outcome(given, output, reason)
+            else _Outcome(given, output, reason, _key_of(given))
             for given, output, reason in zip(batch, outputs, reasons, strict=True)
         ]
 
@@ -151,28 +162,23 @@ class Answering:
         if outcome.given is None:
             return {"reason": outcome.reason}
         answer = self.task.answer(self.saved, outcome.given, outcome.output, self.calibration)
-        own = answer.get("reason")
+        own, answer[INPUT_KEY] = answer.get("reason"), outcome.key
         answer["reason"] = (own or outcome.reason if outcome.reason == UNFAMILIAR else outcome.reason or own) or None
         if "p_correct" not in answer and self.task.keeps_logits:
             correctness = self.calibration.correctness.get(ANSWERS, Correctness())
             answer["p_correct"] = float(correctness.chance({"confidence": log_odds(answer["confidence"])}))
         return answer
 
-    def _watched(self, cells: Cells, answer: Answer) -> Answer:
-        if self.drift is not None and self.inputs.size > 1 and self.is_new(cells):
+    def _watched(self, answer: Answer) -> Answer:
+        """It notes whether this pass has met the input before."""
+        key = answer.get(INPUT_KEY)
+        answer[IS_REPEAT] = key in self._seen
+        if key and len(self._seen) < _MOST_REMEMBERED:
+            self._seen.add(key)
+        if self.drift is not None and self.inputs.size > 1 and not answer[IS_REPEAT]:
             for score in scores_in(self.task, answer, self.calibration.score_name):
                 self.drift.add(score)
         return answer
-
-    def is_new(self, cells: Cells) -> bool:
-        """False for a text that this pass has met before."""
-        if not isinstance(cell := self.inputs.cell_of(cells), str):
-            return True
-        key = row_key(cell, cell_named(cells, self.task.pair_column) if self.task.pair_column else "")
-        is_new = key not in self._seen
-        if len(self._seen) < _MOST_REMEMBERED:
-            self._seen.add(key)
-        return is_new
 
     def accepted(self, answer: Answer) -> Answer:
         """With `accepted`, and the reason where it is not."""
@@ -223,7 +229,9 @@ class Answering:
         with tempfile.TemporaryFile() as probabilities, tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
             for chunk in self._outcomes():
                 probabilities.writelines(each.output.tobytes() for _, each in chunk if each.given is not None)
-                waiting.writelines(json.dumps([each.given is not None, each.reason]) + "\n" for _, each in chunk)
+                waiting.writelines(
+                    json.dumps([each.given is not None, each.reason, each.key]) + "\n" for _, each in chunk
+                )
 
             def batches() -> Iterator[np.ndarray]:
                 probabilities.seek(0)
@@ -236,15 +244,16 @@ class Answering:
                 pair for probs in batches() for pair in zip(probs, class_shift.reweighted(probs, old, new), strict=True)
             )
 
-            def answer_of(stored: tuple[bool, str]) -> Answer:
-                return self._reweighted(*next(pairs), stored[1]) if stored[0] else {"reason": stored[1]}
+            def answer_of(stored: tuple[bool, str, str]) -> Answer:
+                return self._reweighted(*next(pairs), *stored[1:]) if stored[0] else {"reason": stored[1]}
 
-            yield from self._beside_their_cells(waiting, answer_of)
+            for answered in self._beside_their_cells(waiting, answer_of):
+                yield [(cells, self._watched(answer)) for cells, answer in answered]
 
-    def _reweighted(self, before: np.ndarray, after: np.ndarray, reason: str) -> Answer:
+    def _reweighted(self, before: np.ndarray, after: np.ndarray, reason: str, key: str) -> Answer:
         """A recall, and a coverage for each class, hold however common the classes are. So those decisions stay."""
         rule, sets = self.calibration.threshold_rule, self.calibration.sets
-        earlier, answer = (self._answer(_Outcome(Input(None), probs, reason)) for probs in (before, after))
+        earlier, answer = (self._answer(_Outcome(Input(None), probs, reason, key)) for probs in (before, after))
         if rule is not None and rule.min_recall and earlier["prediction"] != answer["prediction"]:
             answer |= {
                 "prediction": earlier["prediction"],
@@ -326,5 +335,5 @@ def out_of_scope_scores(task: Task, folder: Path, path: Path, form: FileFormat, 
     task.prepare(saved, None)
     saved.collator = task.collator(saved)
     answering = Answering(task, saved, replace(calibration, curve=None), task.open_inputs(path, None, form))
-    answers = (answer for chunk in answering.undecided() for cells, answer in chunk if answering.is_new(cells))
+    answers = (answer for chunk in answering.undecided() for _, answer in chunk if not answer[IS_REPEAT])
     return np.array([score for answer in answers for score in scores_in(task, answer, calibration.score_name)])

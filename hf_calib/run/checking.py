@@ -2,156 +2,195 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import bdtrc
+from scipy.special import betainc
 
 from hf_calib.calibration.abstention import Abstention
 from hf_calib.calibration.drift import FEWEST_TO_JUDGE
-from hf_calib.errors import InputError
-from hf_calib.io.columns import candidates, names_for, settle
-from hf_calib.io.unlabelled import Inputs
-from hf_calib.metrics.graders import as_verdicts
-from hf_calib.metrics.intervals import Estimate, wilson_interval
+from hf_calib.metrics.intervals import Estimate, wilson_bounds
+from hf_calib.metrics.predictions import INPUT_KEY
 from hf_calib.reporting.names import in_words
-from hf_calib.run.answering import Answering, Cells, scores_in
-from hf_calib.run.task import Answer, Task
+from hf_calib.run.answering import IS_REPEAT, Answering, Cells, scores_in
+from hf_calib.run.task import Answer, is_blank
+from hf_calib.run.truths import Truths, understood
 
 HOLDS, BROKEN, DRIFTED, CANNOT_TELL = "holds", "broken", "drifted", "cannot tell"
-_FEWEST_ACCEPTED, _TO_LABEL, _BROKEN_LEVEL = 30, 20, 0.01
+_FEWEST_ACCEPTED, _TO_LABEL, _BROKEN_LEVEL = 30, 50, 0.01
 
 
 @dataclass
 class _Tally:
-    """`labelled` counts the answers that have a truth, and `accepted` and `errors` are among those."""
+    """`labelled` counts the answers that have a truth. The next three are of those, for each different input."""
 
     labelled: int = 0
-    accepted: int = 0
-    errors: int = 0
+    copies: Counter[Hashable] = field(default_factory=Counter)
+    accepted: Counter[Hashable] = field(default_factory=Counter)
+    errors: Counter[Hashable] = field(default_factory=Counter)
     reasons: Counter[str] = field(default_factory=Counter)
     predictions: Counter[str] = field(default_factory=Counter)
     worth_labelling: list[tuple[float, int, str]] = field(default_factory=list)
 
 
-def truths_in(task: Task, inputs: Inputs, column: str | None) -> Iterator[Any]:
-    """Each row's right answer, or None."""
-    header = [name for name in inputs.table.header if name != inputs.column]
-    matches = candidates(header, names_for(column, task.truth_columns()))
-    if column and not matches:
-        raise InputError(f"{inputs.table.path} has no column {column!r}. Found: {', '.join(header)}.")
-    if matches:
-        name = settle(inputs.table.path, "label", matches)
-        return (cells.get(name) for cells, _ in inputs.rows())
-    if inputs.truths is not None:
-        return iter(inputs.truths())
-    return (task.truth_in(inputs.cell_of(cells)) for cells, _ in inputs.rows())
+class _Error(NamedTuple):
+    """A `rate` of wrong answers, and how many independent answers it is `worth`."""
+
+    rate: float
+    worth: float
+
+    def estimate(self) -> Estimate:
+        low, high = wilson_bounds(self.rate, self.worth)
+        return Estimate(self.rate, float(low), float(high))
+
+    def is_clearly_above(self, promised: float) -> bool:
+        """The binomial test, for counts that need not be whole."""
+        wrong = self.rate * self.worth
+        return wrong > 0 and bool(betainc(wrong, self.worth - wrong + 1, promised) <= _BROKEN_LEVEL)
 
 
-def check(answering: Answering, truths: Iterable[Any] | None, are_verdicts: bool = False) -> dict[str, Any]:
-    """With `are_verdicts`, a truth says whether the prediction is right, and not what the right one is."""
-    tally, known, number = _Tally(), repeat(None) if truths is None else iter(truths), 0
-    firsts = Answering(answering.task, answering.saved, answering.calibration, answering.inputs)
+def check(answering: Answering, truths: Truths) -> dict[str, Any]:
+    known, tally, number = understood(answering, truths), _Tally(), 0
+    generator = np.random.default_rng(0)
     for chunk in answering.undecided():
         labelled = []
         for cells, answer in chunk:
-            truth, number = next(known), number + 1
-            if "prediction" not in answer or not firsts.is_new(cells):
+            truth, number = known[number], number + 1
+            if "prediction" not in answer:
                 continue
-            is_blank = truth is None or (
-                isinstance(truth, str) and not truth.strip() and not answering.task.several_labels
-            )
-            _count(tally, answering, answer, number, cells if is_blank else None)
-            labelled += [] if is_blank else [(answering.accepted(answer), truth)]
-        _judge(tally, answering, labelled, are_verdicts)
-    return _verdict(tally, answering)
+            if not answer[IS_REPEAT]:
+                _count(tally, answering, answer)
+                if truth is None:
+                    _offer(tally, answering, answer, (generator.random(), number), cells)
+            if truth is not None:
+                labelled.append((answer[INPUT_KEY] or number, answering.accepted(answer), truth))
+        _judge(tally, answering, labelled, truths.are_verdicts)
+    return _outcome(tally, answering, truths, sum(truth is not None for truth in known))
 
 
-def _count(tally: _Tally, answering: Answering, answer: Answer, number: int, unlabelled: Cells | None) -> None:
+def _count(tally: _Tally, answering: Answering, answer: Answer) -> None:
     tally.reasons.update([answer["reason"].partition("'")[0].strip()] if answer["reason"] else [])
     if answering.calibration.class_frequencies:
         tally.predictions[answer["prediction"]] += 1
+
+
+def _offer(tally: _Tally, answering: Answering, answer: Answer, lot: tuple[float, int], cells: Cells) -> None:
+    """Keep a random sample of the accepted rows. The least sure ones would make a sound promise look broken."""
     scores = scores_in(answering.task, answer, answering.calibration.score_name)
-    # The least sure of the accepted rows are where a broken promise shows first.
-    accepted = [score for score in scores if score >= (answering.threshold or 0)]
-    if unlabelled is not None and accepted:
-        cell = answering.inputs.cell_of(unlabelled)
+    if answering.threshold is not None and any(score >= answering.threshold for score in scores):
+        cell = answering.inputs.cell_of(cells)
         push = heapq.heappush if len(tally.worth_labelling) < _TO_LABEL else heapq.heappushpop
-        push(tally.worth_labelling, (-min(accepted), number, cell[:300] if isinstance(cell, str) else ""))
+        push(tally.worth_labelling, (*lot, cell[:300] if isinstance(cell, str) else ""))
 
 
-def _judge(tally: _Tally, answering: Answering, labelled: list[tuple[Answer, Any]], are_verdicts: bool) -> None:
+def _judge(
+    tally: _Tally, answering: Answering, labelled: Sequence[tuple[Hashable, Answer, Any]], are_verdicts: bool
+) -> None:
     if not labelled:
         return
-    answers, truths = zip(*labelled, strict=True)
+    task, (keys, answers, truths) = answering.task, zip(*labelled, strict=True)
     if are_verdicts:
-        verdicts = [
-            [each] * len(answering.task.parts(answer))
-            for each, answer in zip(as_verdicts(list(truths), "the verdict"), answers, strict=True)
-        ]
+        verdicts = [[truth] * len(task.parts(answer)) for answer, truth in zip(answers, truths, strict=True)]
     else:
-        verdicts = answering.task.verdicts(answers, truths, answering.calibration)
-    for answer, rights in zip(answers, verdicts, strict=True):
-        for part, is_right in zip(answering.task.parts(answer), rights, strict=True):
+        verdicts = task.verdicts(answers, truths, answering.calibration)
+    for key, answer, rights in zip(keys, answers, verdicts, strict=True):
+        tally.copies[key] += 1
+        for part, is_right in zip(task.parts(answer), rights, strict=True):
             tally.labelled += 1
-            tally.accepted += part.get("accepted", False)
-            tally.errors += bool(part.get("accepted") and not is_right)
+            if part.get("accepted"):
+                tally.accepted[key] += 1
+                tally.errors[key] += not is_right
 
 
-def _verdict(tally: _Tally, answering: Answering) -> dict[str, Any]:
-    promise, drift = answering.calibration.abstention, answering.drift
+def _errors(tally: _Tally) -> tuple[_Error, _Error]:
+    """Of the answers as they come, by Kish's effective size; and with each input once, as a promise is set."""
+    accepted = np.array(list(tally.accepted.values()), float)
+    wrong = np.array([tally.errors[key] for key in tally.accepted])
+    copies = np.array([tally.copies[key] for key in tally.accepted])
+    return _weighed(accepted, wrong), _weighed(accepted / copies, wrong / copies)
+
+
+def _weighed(accepted: np.ndarray, wrong: np.ndarray) -> _Error:
+    return _Error(float(wrong.sum() / accepted.sum()), float(accepted.sum() ** 2 / (accepted**2).sum()))
+
+
+def _outcome(tally: _Tally, answering: Answering, truths: Truths, labelled_rows: int) -> dict[str, Any]:
+    promise, drift, rows = answering.calibration.abstention, answering.drift, answering.inputs.size
     moved = drift.findings() if drift else []
-    error = (
-        Estimate(tally.errors / tally.accepted, *wilson_interval(tally.errors, tally.accepted))
-        if tally.accepted
-        else Estimate()
-    )
-    if promise is None or promise.threshold is None:
-        verdict, why = DRIFTED if moved else CANNOT_TELL, "This model makes no promise. Ask for one with --max_error."
+    if promise is None:
+        verdict = DRIFTED if moved else CANNOT_TELL
+        why = "This model makes no promise. For one, give --max_error to hf-calib calibrate."
+    elif promise.threshold is None:
+        verdict = DRIFTED if moved else CANNOT_TELL
+        why = f"No error of {promise.max_error:g} could be promised, so this model accepts nothing. {promise.remedy()}"
     elif tally.accepted:
-        verdict, why = _by_labels(tally, error, promise, bool(moved))
-    elif moved:
-        verdict, why = (
-            DRIFTED,
-            "These rows are unlike the validation rows, so the promise may not hold. Label some to know.",
-        )
-    elif drift is None or drift.answers < FEWEST_TO_JUDGE:
-        verdict, why = (
-            CANNOT_TELL,
-            f"Without labels, drift shows only among {FEWEST_TO_JUDGE} different rows or more, "
-            "for a model that this release calibrated.",
-        )
+        verdict, why = _by_labels(tally, promise, bool(moved))
     else:
-        verdict, why = HOLDS, "No drift shows. Only labels can show a change that leaves the model as sure as before."
+        verdict, why = _by_drift(answering, bool(moved))
     return {
         "verdict": verdict,
         "why": why,
-        "rows": answering.inputs.size,
+        "rows": rows,
         "max_error": promise and promise.max_error,
+        "label_column": truths.column,
         "labelled": tally.labelled,
-        "accepted": tally.accepted,
-        "error": error.as_json(),
+        "accepted": tally.accepted.total(),
+        "error": (_errors(tally)[0].estimate() if tally.accepted else Estimate()).as_json(),
         "moved": moved + (_what_else_moved(tally, answering) if moved or verdict == BROKEN else []),
+        "notes": _on_the_labels(tally, answering, truths, labelled_rows),
         "worth_labelling": [
-            {"row": row, "input": text} for _, row, text in sorted(tally.worth_labelling, reverse=True)
+            {"row": row, "input": text} for _, row, text in sorted(tally.worth_labelling, key=lambda each: each[1])
         ],
     }
 
 
-def _by_labels(tally: _Tally, error: Estimate, promise: Abstention, has_drifted: bool) -> tuple[str, str]:
+def _by_labels(tally: _Tally, promise: Abstention, has_drifted: bool) -> tuple[str, str]:
+    as_they_come, once_each = errors = _errors(tally)
     facts = (
-        f"{in_words(error, '.1%')} of the {tally.accepted:,} accepted answers with a label are wrong, "
-        f"where at most {100 * promise.max_error:g}% were promised."
+        f"{in_words(as_they_come.estimate(), '.1%')} of the {tally.accepted.total():,} accepted answers with a label "
+        f"are wrong, where at most {100 * promise.max_error:g}% were promised."
     )
-    if tally.errors and bdtrc(tally.errors - 1, tally.accepted, promise.max_error) <= _BROKEN_LEVEL:
+    if f"{as_they_come.rate:.1%}" != f"{once_each.rate:.1%}":
+        facts += f" Some inputs recur. With each counted once, it is {in_words(once_each.estimate(), '.1%')}."
+    if any(error.is_clearly_above(promise.max_error) for error in errors):
         return BROKEN, facts
-    is_within = tally.errors <= promise.max_error * tally.accepted and tally.accepted >= _FEWEST_ACCEPTED
-    if is_within and (not has_drifted or (error.high or 1) <= promise.max_error):
+    if once_each.rate <= promise.max_error < as_they_come.rate:
+        return DRIFTED if has_drifted else CANNOT_TELL, f"{facts} Review the inputs that recur most."
+    is_within = once_each.rate <= promise.max_error and len(tally.accepted) >= _FEWEST_ACCEPTED
+    if is_within and (not has_drifted or (once_each.estimate().high or 1) <= promise.max_error):
         return HOLDS, facts
     return DRIFTED if has_drifted else CANNOT_TELL, f"{facts} That is too close to tell: label more rows."
+
+
+def _by_drift(answering: Answering, has_drifted: bool) -> tuple[str, str]:
+    if has_drifted:
+        return DRIFTED, "These rows are unlike the validation rows, so the promise may not hold."
+    if answering.drift is None or answering.drift.answers < FEWEST_TO_JUDGE:
+        return CANNOT_TELL, (
+            f"Without labels, drift shows only among {FEWEST_TO_JUDGE} different rows or more, "
+            "for a model that this release calibrated."
+        )
+    return HOLDS, "No drift shows. Only labels can show a change that leaves the model as sure as before."
+
+
+def _on_the_labels(tally: _Tally, answering: Answering, truths: Truths, labelled_rows: int) -> list[str]:
+    if not labelled_rows:
+        if truths.column:
+            return [f"The column {truths.column!r} holds no labels."]
+        return ["No labels were read. If the rows have some, name their column with --label_column."]
+    notes = [f"The labels are from the column {truths.column!r}."] if truths.column else []
+    if answering.threshold is not None and not tally.accepted:
+        notes.append("No labelled answer is accepted, so the labels say nothing of the promise.")
+    elif labelled_rows < answering.inputs.size:
+        notes.append(
+            f"{labelled_rows:,} of the {answering.inputs.size:,} rows have a label. The verdict needs those to be a "
+            "random sample, and not the ones that looked wrong."
+        )
+    if answering.task.several_labels and (blank := sum(cell is not None and is_blank(cell) for cell in truths.cells)):
+        notes.append(f"{blank:,} blank cells count as rows with none of the labels. Leave out any unlabelled rows.")
+    return notes
 
 
 def _what_else_moved(tally: _Tally, answering: Answering) -> list[str]:

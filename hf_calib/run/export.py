@@ -18,9 +18,8 @@ from hf_calib.errors import InputError
 from hf_calib.io.folder import LIST_NAME, USUAL_NAMES, RunFolder
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.modeling import folding
-from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.results import Results
-from hf_calib.run.finish import Extras, finish
+from hf_calib.run.finish import Extras, Finished, finish
 from hf_calib.run.fitting import fit, with_earlier_guarantees
 from hf_calib.run.saved import SavedModel, load_saved_weights
 from hf_calib.run.task import Task
@@ -45,7 +44,7 @@ def check_destination(destination: Path, run: Path, may_replace: bool) -> None:
 
 def export_run(
     task: Task, saved: SavedModel, run: Results, destination: Path, repository: str | None = None
-) -> tuple[Results, Analysis | None]:
+) -> Finished:
     """Fold the repair of `run`, check the weights, and finish them in `destination` with their own figures."""
     task = replace(task, desmooth=False) if hasattr(task, "desmooth") else task  # type: ignore[call-arg]
     inputs = _sample_batch(task, saved, run.predictions.get("validation"))
@@ -103,14 +102,16 @@ def _promises_set_again(
         if "validation" not in known:
             raise InputError("Their answers to the validation data are unknown.")
         calibration = fit(task, replace(run, predictions=known, calibration=calibration), request)
-        note = "The promises were set again, for these weights."
-    except InputError as error:
-        calibration = replace(calibration, correctness=before.correctness)
-        note = (
-            "The run's promises do not hold for these weights, and are left out. "
-            f"{error} Run hf-calib calibrate on the export."
-        )
-    return replace(calibration, notes=(*calibration.notes, *[note] * request.wants_guarantee))
+        note = "The promises were set again, for these weights." if request.wants_guarantee else ""
+    except InputError:
+        has_share = bool(before.abstention and before.abstention.out_of_scope_share)
+        remedy = f"hf-calib calibrate EXPORT --validation_file FILE{' --out_of_scope_file FILE' * has_share}"
+        why = f"The run's promise was for answers that these weights do not give. Set it again with: {remedy}"
+        # It stays as asked, so that `predict` accepts nothing and says why, and `calibrate` knows what to promise.
+        promise = before.abstention and replace(before.abstention, threshold=None, withdrawn=why)
+        calibration = replace(calibration, correctness=before.correctness, abstention=promise)
+        note = f"The run's sets do not hold for these weights. Set them again with: {remedy}" if before.sets else ""
+    return replace(calibration, notes=(*calibration.notes, *filter(None, [note])))
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from hf_calib.io.atomic import json_text
 from hf_calib.io.folder import CARD_NAME, REPORT_NAME, RESULTS_NAME, SECOND_CARD_NAME, SUSPECTS_NAME, RunFolder
@@ -36,9 +37,15 @@ class Extras:
     repository: str | None = None
 
 
-def finish(
-    task: Task, results: Results, extras: Extras | None = None, folder: RunFolder | None = None
-) -> tuple[Results, Analysis | None]:
+class Finished(NamedTuple):
+    """Without a measured split there is no `analysis`, and no `diagram` for the card."""
+
+    results: Results
+    analysis: Analysis | None
+    diagram: bytes | None
+
+
+def finish(task: Task, results: Results, extras: Extras | None = None, folder: RunFolder | None = None) -> Finished:
     """Write the record, the results, the page and the card, all or none, into `folder` or else `results.path`."""
     assert results.record is not None
     extras, folder = extras or Extras(), folder or RunFolder(results.path)
@@ -65,7 +72,7 @@ def finish(
         for name in (RESULTS_NAME, REPORT_NAME, SUSPECTS_NAME):
             if folder.is_foreign(name):
                 (staging / name).unlink(missing_ok=True)
-    return results, analysis
+    return Finished(results, analysis, diagram)
 
 
 def _write_page(staging: Path, task: Task, analysis: Analysis, extras: Extras) -> None:

@@ -11,7 +11,8 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.graders import Grader
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.results import Results
-from hf_calib.run.promises import OutOfScope, independent_rows, of_known_classes, with_promises
+from hf_calib.run.independence import for_a_repair, independent_rows, relations_of
+from hf_calib.run.promises import OutOfScope, with_promises
 from hf_calib.run.task import Task
 
 
@@ -41,16 +42,44 @@ def fit(
     graded = {split: task.graded(rows, grader) for split, rows in results.predictions.items() if split != "test"}
     results = replace(results, predictions=graded)
 
-    calibration = stored if _keeps_repair(stored, method, validation) else fit_repair(task, validation, method, stored)
+    calibration = stored
+    if not _keeps_repair(stored, method, validation):
+        calibration = fit_repair(task, validation, method, stored, request.group_column or task.group_column)
+    if out_of_scope is not None and results.record is not None and method == "auto":
+        calibration = _as_an_export_would_be(task, calibration)
     free = independent_rows(results)
     calibration = task.fit_decisions(calibration, request, validation, validation.select(free) if len(free) else None)
     if _answers_differ(before, calibration, grader):
         calibration, request = calibration.without_promises(), with_earlier_guarantees(request, before)
-    elif out_of_scope is not None:
+    elif sets_conditions(request):
         request = with_earlier_guarantees(request, before)
-    if calibration.correctness and not request.wants_guarantee and out_of_scope is None:
+    if calibration.correctness and not (request.wants_guarantee or sets_conditions(request) or out_of_scope):
         return calibration
+    request = _with_earlier_share(request, before)
     return with_promises(task, results, replace(calibration, grader=grader), request, out_of_scope)
+
+
+def _with_earlier_share(request: Request, earlier: Calibration) -> Request:
+    """Of rows of no class. It may have been given before any promise was asked for."""
+    asked = earlier.abstention or earlier.curve
+    if request.out_of_scope_share is not None or asked is None:
+        return request
+    return replace(request, out_of_scope_share=asked.out_of_scope_share)
+
+
+def _as_an_export_would_be(task: Task, calibration: Calibration) -> Calibration:
+    """A run keeps no row of no class, so `export` could not set such a promise again under another repair."""
+    if not (task.can_fold and task.keeps_logits) or calibration.was_asked_for:
+        return calibration
+    if (to_fold := task.repairs_to_fold(calibration)[0]) == calibration.remaining_repair:
+        return calibration
+    return replace(calibration, repair=to_fold, fallbacks=[], label_thresholds=None, fitted_on=None)
+
+
+def sets_conditions(request: Request) -> bool:
+    """Whether it says something that bears on a stored promise too."""
+    given = (request.out_of_scope_file, request.out_of_scope_share, request.group_column)
+    return any(each is not None for each in given) or request.confidence_level != Request.confidence_level
 
 
 def _answers_differ(before: Calibration, now: Calibration, grader: Grader | None) -> bool:
@@ -67,19 +96,20 @@ def _keeps_repair(stored: Calibration, method: str, validation: Predictions) -> 
     return stored.folded or (is_same and stored.repair is not None) or (needs_the_model and method == "auto")
 
 
-def fit_repair(task: Task, predictions: Predictions, method: str, earlier: Calibration) -> Calibration:
+def fit_repair(
+    task: Task, predictions: Predictions, method: str, earlier: Calibration, group_column: str | None = None
+) -> Calibration:
     """`earlier` with another repair, and the temperature of the lowest NLL."""
-    rows, temperature = of_known_classes(predictions), earlier.temperature
+    rows, temperature = for_a_repair(predictions), earlier.temperature
     if rows.probs is not None:
         temperature = fit_temperature(rows.log_probs(), rows.labels)
-    choice = choose(StoredEvidence(rows, task.several_labels), task.repair_method(method), temperature)
+    evidence, relations = StoredEvidence(rows, task.several_labels), relations_of(rows, group_column)
+    choice = choose(evidence, task.repair_method(method), temperature, relations)
     if method == "auto" and task.is_harmed_by(choice.repair, rows):
         choice = replace(choice, repair=Repair(), fallbacks=[])
     calibration = earlier.with_choice(choice, temperature)
     return (
-        calibration
-        if rows.probs is None
-        else replace(calibration, fitted_on=fingerprint(choice.repair.repaired(predictions)))
+        calibration if rows.probs is None else replace(calibration, fitted_on=fingerprint(choice.repair.repaired(rows)))
     )
 
 
@@ -100,11 +130,12 @@ def with_earlier_guarantees(request: Request, earlier: Calibration) -> Request:
     """The request, asking also for the guarantees that `earlier` holds and it does not mention."""
     abstention, sets = earlier.abstention, earlier.sets
     if abstention is not None and request.max_error is None:
+        share, level = request.out_of_scope_share, request.confidence_level
         request = replace(
             request,
             max_error=abstention.max_error,
-            out_of_scope_share=request.out_of_scope_share or abstention.out_of_scope_share,
-            confidence_level=abstention.confidence_level,
+            out_of_scope_share=abstention.out_of_scope_share if share is None else share,
+            confidence_level=abstention.confidence_level if level == Request.confidence_level else level,
         )
     if sets is not None and request.coverage is None:
         by_class = isinstance(sets.threshold, list)

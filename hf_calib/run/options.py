@@ -8,6 +8,8 @@ from hf_calib.errors import InputError
 from hf_calib.io.flags import option
 from hf_calib.io.formats import FileFormat
 
+_OF_THE_DATA = ("_column", "_columns", "label_separator", "tag_names", "answer_format", "max_target_length")
+
 
 @dataclass
 class RecipeOptions(Request, FileFormat):
@@ -60,6 +62,8 @@ class RecipeOptions(Request, FileFormat):
     def __post_init__(self) -> None:
         Request.__post_init__(self)
         FileFormat.__post_init__(self)
+        if self.group_column == "none":  # For `calibrate`, in place of a stored one.
+            self.group_column = None
         for setting in fields(self):
             value = getattr(self, setting.name)
             if type(value) is int and value < 1:
@@ -72,6 +76,13 @@ class RecipeOptions(Request, FileFormat):
 
     def has_validation(self, args: Any) -> bool:
         return bool(args.do_eval and (args.do_train or self.validation_file or self.dataset_name or not self.has_data))
+
+    @property
+    def data_flags(self) -> dict[str, Any]:
+        """Those that said how to read the rows. A run keeps them, so that `check` and `calibrate` read alike."""
+        names = (each.name for each in fields(self) if each.name.endswith(_OF_THE_DATA))
+        own = (name for name in names if name not in ("group_column", "correct_column"))
+        return {name: getattr(self, name) for name in own if getattr(self, name)}
 
     @property
     def has_data(self) -> bool:

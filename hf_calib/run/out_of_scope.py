@@ -11,15 +11,30 @@ from hf_calib.errors import InputError
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.prediction_files import read_unlabelled_outputs
 from hf_calib.reporting.results import Results
-from hf_calib.run.promises import OutOfScope
+from hf_calib.run.promises import NEEDS_OUT_OF_SCOPE_FILE, OutOfScope
 from hf_calib.run.task import Task
+
+_OUTPUT_SUFFIXES = (".npz", ".npy")
+
+
+def _form_of(request: Request) -> FileFormat:
+    return FileFormat(getattr(request, "encoding", "utf-8"))
+
+
+def check_out_of_scope(task: Task, request: Request) -> None:
+    """Before training, so that a missing or unreadable file does not cost the run its report."""
+    if request.out_of_scope_file is None:
+        if request.out_of_scope_share:
+            raise InputError(NEEDS_OUT_OF_SCOPE_FILE)
+    elif (path := Path(request.out_of_scope_file)).suffix.lower() not in _OUTPUT_SUFFIXES:
+        task.open_inputs(path, None, _form_of(request))
 
 
 def out_of_scope_scorer(task: Task, results: Results, request: Request) -> OutOfScope | None:
     if request.out_of_scope_file is None:
         return None
     path = Path(request.out_of_scope_file)
-    if path.suffix.lower() in (".npz", ".npy"):
+    if path.suffix.lower() in _OUTPUT_SUFFIXES:
         return partial(_of_outputs, task, results, path)
     if results.record is None:
         raise InputError(
@@ -27,7 +42,7 @@ def out_of_scope_scorer(task: Task, results: Results, request: Request) -> OutOf
         )
     from hf_calib.run.answering import out_of_scope_scores
 
-    return partial(out_of_scope_scores, task, results.path, path, FileFormat(getattr(request, "encoding", "utf-8")))
+    return partial(out_of_scope_scores, task, results.path, path, _form_of(request))
 
 
 def _of_outputs(task: Task, results: Results, path: Path, calibration: Calibration) -> np.ndarray:

@@ -7,51 +7,31 @@ from typing import Any
 import numpy as np
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
-from hf_calib.calibration.choosing import folds_of, refitter
+from hf_calib.calibration.choosing import refitter
 from hf_calib.calibration.correctness import Correctness
+from hf_calib.calibration.folds import Relations
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.errors import InputError
-from hf_calib.io.columns import candidates
-from hf_calib.io.labels import class_key
 from hf_calib.metrics.answers import Answers
-from hf_calib.metrics.leakage import row_key
-from hf_calib.metrics.predictions import OTHER_CLASS, USED, Predictions
+from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.results import Results
+from hf_calib.run.independence import FEWEST_TO_FIT, for_a_repair, independent_rows, left_out_in_words, relations_of
+from hf_calib.run.reasons import refusals_in_words
 from hf_calib.run.task import ANSWERS, Task
-from hf_calib.run.views import halves, repaired
+from hf_calib.run.views import repaired
 
 LEVELS = (0.01, 0.02, 0.05, 0.1)
-_FEWEST_TO_FIT = 10
 MEASURE_AGAIN = "Measure the model again with: hf-calib calibrate RUN --validation_file FILE --output_dir NEW"
+NEEDS_OUT_OF_SCOPE_FILE = (
+    "The promise is to withstand rows that belong to no class. Give some as --out_of_scope_file, or do without that "
+    "with --out_of_scope_share 0."
+)
 
 # From a calibration to the scores of the rows that belong to no class.
 OutOfScope = Callable[[Calibration], np.ndarray]
-
-
-def independent_rows(results: Results, split: str = "validation") -> np.ndarray:
-    """The rows that training never saw, with each input once."""
-    rows, record = results.predictions[split], results.record
-    is_free = np.array([not use for use in rows.texts.get(USED, [""] * rows.num_examples)])
-    was_steered = record is not None and record.objective.get("smoothing_schedule") == "auto"
-    if was_steered and USED not in rows.texts and split == "validation":  # Then any of this half may have steered.
-        is_free[halves(rows.num_examples)[0]] = False
-    if (inputs := rows.texts.get("input") or rows.texts.get("source")) is not None and any(inputs):
-        firsts = np.unique([row_key(text).hex() for text in inputs], return_index=True)[1]
-        is_free &= np.isin(np.arange(len(inputs)), firsts)
-    return np.flatnonzero(is_free)
-
-
-def _groups(rows: Predictions, column: str | None) -> np.ndarray:
-    if column is None:
-        return np.arange(rows.num_examples)
-    if not (matches := candidates(rows.columns, [column])):
-        raise InputError(
-            f"--group_column: the validation data has no column {column!r}. Found: {', '.join(rows.columns)}."
-        )
-    keys = [class_key(cell) or f" {row}" for row, cell in enumerate(rows.columns[matches[0]])]
-    return np.unique(keys, return_inverse=True)[1]
+_Fold = tuple[np.ndarray, Predictions, Calibration]
 
 
 def models_compared(results: Results) -> int:
@@ -65,7 +45,7 @@ def with_correctness(task: Task, calibration: Calibration, rows: Predictions, le
     fitted = {}
     for level in levels:
         answers = task.judged_answers(rows, calibration, level)
-        if answers is not None and len(answers.right) >= _FEWEST_TO_FIT:
+        if answers is not None and len(answers.right) >= FEWEST_TO_FIT:
             fitted[level] = Correctness.fit(answers, task.keeps_logits, may_bend=level == ANSWERS)
     return replace(calibration, correctness=fitted)
 
@@ -87,41 +67,46 @@ def scores_of(answers: Answers, calibration: Calibration, on: str | None = None)
 
 
 def _as_if_unseen(
-    task: Task, calibration: Calibration, validation: Predictions, free: np.ndarray, groups: np.ndarray
-) -> Iterator[tuple[np.ndarray, Predictions, Calibration]]:
+    task: Task, calibration: Calibration, validation: Predictions, free: np.ndarray, relations: Relations
+) -> Iterator[_Fold]:
     """Cross-fitting. For each fold of the `free` rows: their numbers, themselves, and all as fitted without them."""
-    repair, rule = calibration.repair or calibration.remaining_repair, calibration.threshold_rule
+    repair, chooses = (
+        calibration.repair or calibration.remaining_repair,
+        _chose_decisions(task, calibration, validation),
+    )
     # Without all the probabilities, a repair can only be a rising map, which changes no ranking and no error.
-    refits = validation.probs is not None and calibration.was_fitted_on(repaired(validation, calibration))
+    refits = validation.probs is not None and any(
+        # `trainer.calibrate` is given bare rows, and fits on them all.
+        calibration.was_fitted_on(repaired(rows, calibration))
+        for rows in (for_a_repair(validation), validation)
+    )
     if refits and calibration.folded:
         validation = repair.undone(validation)
-    refit = refitter(repair, validation) if refits else None
-    for others, held in folds_of(np.unique(groups)):
-        is_held = np.isin(groups, held)
-        fitting, rows = validation.select(np.flatnonzero(~is_held)), free[is_held[free]]
+    refit = refitter(repair, for_a_repair(validation)) if refits else None
+    for others, held in relations.folds(np.arange(validation.num_examples)):
+        fitting, rows = validation.select(others), free[np.isin(free, held)]
         if not len(others) or not len(rows):
             continue
         fitted = (
-            calibration
-            if refit is None
-            else replace(calibration, repair=refit(of_known_classes(fitting)), folded=False)
+            calibration if refit is None else replace(calibration, repair=refit(for_a_repair(fitting)), folded=False)
         )
-        if rule is not None and not rule.guaranteed_at:
-            fitted = task.fit_decisions(
-                replace(fitted, threshold=None, label_thresholds=None), Request(), fitting, None
-            )
+        if chooses:
+            fitted = task.fit_decisions(fitted.without_decisions(), Request(), fitting, None)
         elif calibration.folded and refit is not None and calibration.threshold is not None:
             fitted = replace(fitted, threshold=repair.undone_threshold(calibration.threshold))
-        if len(calibration.correctness.get(ANSWERS, Correctness()).weights) > 1 and len(own := free[~is_held[free]]):
-            fitted = with_correctness(task, fitted, validation.select(own), (ANSWERS,))
+        if len(calibration.correctness.get(ANSWERS, Correctness()).weights) > 1 and np.isin(free, others).any():
+            fitted = with_correctness(task, fitted, validation.select(free[np.isin(free, others)]), (ANSWERS,))
         yield rows, validation.select(rows), fitted
 
 
-def of_known_classes(rows: Predictions) -> Predictions:
-    """Without those whose class the model lacks. Their stand-in labels would flatten every probability."""
-    if OTHER_CLASS not in rows.texts:
-        return rows
-    return rows.select(np.flatnonzero([not name for name in rows.texts[OTHER_CLASS]]))
+def _chose_decisions(task: Task, calibration: Calibration, validation: Predictions) -> bool:
+    """Whether these rows lead to the thresholds that are shipped. Any others must be judged as they are."""
+    rule, shipped = calibration.threshold_rule, task.decide(validation, calibration)
+    if rule is None or rule.guaranteed_at or shipped is None:
+        return False
+    again = task.decide(validation, task.fit_decisions(calibration.without_decisions(), Request(), validation, None))
+    # Folding rounds, and may tip the row that lies on a threshold.
+    return again is not None and int((again != shipped).sum()) <= len(shipped) // validation.num_examples
 
 
 def with_promises(
@@ -130,43 +115,56 @@ def with_promises(
     """With `p_correct`, the validation data's risk curve, and the promises that are asked for."""
     split = "reserved" if "reserved" in results.predictions else "validation"
     rows, free = results.predictions[split], independent_rows(results, split)
-    groups = _groups(rows, request.group_column or task.group_column)
+    relations = relations_of(rows, request.group_column or task.group_column)
     if not calibration.correctness:
         validation = results.predictions["validation"]
         own = free if split == "validation" else independent_rows(results)
-        usable = validation.select(own) if len(own) >= _FEWEST_TO_FIT else validation
+        usable = validation.select(own) if len(own) >= FEWEST_TO_FIT else validation
         calibration = with_correctness(task, calibration, usable, task.levels)
     if split == "reserved":
         parts = [(free, rows.select(free), calibration)] if len(free) else []
     else:
-        parts = list(_as_if_unseen(task, calibration, rows, free, groups))
+        parts = list(_as_if_unseen(task, calibration, rows, free, relations))
 
     if request.coverage is not None:
-        probs: list[Any] = [repaired(part, fitted).probs for _, part, fitted in parts] or [np.zeros((0, 1))]
-        labels = np.concatenate([part.labels for _, part, _ in parts] or [np.zeros(0, int)])
-        sets = Sets.fit(np.concatenate(probs), labels, request.coverage, request.set_score, request.sets_by_class)
-        calibration = replace(calibration, sets=sets)
+        calibration = replace(calibration, sets=_sets(parts, request.coverage, request))
     if (sample := task.judged_answers(rows.select(np.arange(min(2, rows.num_examples))), calibration)) is None:
         if request.max_error is not None:
             raise InputError(
                 f"These predictions hold no graded answers under this repair to promise anything of. {MEASURE_AGAIN}"
             )
         return calibration
-    curve = _risk_curve(task, parts, groups)
+    curve = _risk_curve(task, parts, np.arange(rows.num_examples) if relations.groups is None else relations.groups)
+    if len(free) and (shipped := task.judged_answers(rows.select(free), calibration)) is not None:
+        curve = curve.with_shipped(scores_of(shipped, calibration))
     if out_of_scope is not None:
         curve = curve.with_out_of_scope(out_of_scope(replace(calibration, abstention=None)))
-    elif (
-        calibration.curve is not None
-        and calibration.curve.out_of_scope
-        and calibration.curve.thresholds == curve.thresholds
-    ):
-        curve = calibration.curve
-    return _with_abstention(
-        results, calibration, request, curve, score_name(sample), 1 if split == "reserved" else models_compared(results)
-    )
+    elif (stored := calibration.curve) is not None and stored.thresholds == curve.thresholds:
+        curve = replace(curve, out_of_scope=stored.out_of_scope, out_of_scope_rows=stored.out_of_scope_rows)
+    models = 1 if split == "reserved" else models_compared(results)
+    calibration = _with_abstention(results, calibration, request, curve, score_name(sample), models)
+    return _blaming_the_data(calibration, results, rows)
 
 
-def _risk_curve(task: Task, parts: list[tuple[np.ndarray, Predictions, Calibration]], groups: np.ndarray) -> RiskCurve:
+def _blaming_the_data(calibration: Calibration, results: Results, rows: Predictions) -> Calibration:
+    """Where most rows are refused or do not count, the few that are left say nothing of the model."""
+    promise = calibration.abstention
+    if promise is None or promise.threshold is not None:
+        return calibration
+    if not promise.rows_needed and (refusals := refusals_in_words(rows, above_share=0.5)):
+        promise = replace(promise, withdrawn=f"In the validation data, {refusals}")
+    elif left_out := left_out_in_words(results, above_share=0.5):
+        promise = replace(promise, withdrawn=f"{left_out} {promise.remedy()}")
+    return replace(calibration, abstention=promise)
+
+
+def _sets(parts: list[_Fold], coverage: float, request: Request) -> Sets:
+    probs: list[Any] = [repaired(part, fitted).probs for _, part, fitted in parts] or [np.zeros((0, 1))]
+    labels = np.concatenate([part.labels for _, part, _ in parts] or [np.zeros(0, int)])
+    return Sets.fit(np.concatenate(probs), labels, coverage, request.set_score, request.sets_by_class)
+
+
+def _risk_curve(task: Task, parts: list[_Fold], groups: np.ndarray) -> RiskCurve:
     scores, wrong, owners = [np.zeros(0)], [np.zeros(0, bool)], [np.zeros(0, int)]
     for numbers, rows, fitted in parts:
         answers = task.judged_answers(rows, fitted)
@@ -180,14 +178,15 @@ def _risk_curve(task: Task, parts: list[tuple[np.ndarray, Predictions, Calibrati
 def _with_abstention(
     results: Results, calibration: Calibration, request: Request, curve: RiskCurve, on: str, models: int
 ) -> Calibration:
-    earlier = calibration.abstention and calibration.abstention.out_of_scope_share
-    share = (request.out_of_scope_share or earlier or request.share_out_of_scope) if curve.out_of_scope else None
+    if request.out_of_scope_share == 0:
+        curve = replace(curve, out_of_scope=None, out_of_scope_rows=0)
+    share = request.share_out_of_scope if curve.out_of_scope_rows else None
     if request.max_error is not None and request.out_of_scope_share and not share:
-        raise InputError("The promise is to withstand rows that belong to no class. Give them as --out_of_scope_file.")
+        raise InputError(NEEDS_OUT_OF_SCOPE_FILE)
     risk = (1 - request.confidence_level) / models
     places = {f"{error:g}": curve.loosest(error, risk, share) for error in LEVELS}
     levels = {error: None if place is None else curve.thresholds[place] for error, place in places.items()}
-    calibration = replace(calibration, curve=curve, levels=levels)
+    calibration = replace(calibration, curve=replace(curve, out_of_scope_share=share), levels=levels)
     if request.max_error is None:
         return calibration
     given = sum(

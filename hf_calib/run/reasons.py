@@ -1,5 +1,6 @@
 """Why an answer is never accepted, whatever its confidence. The same rules hold on validation data and on new data."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,3 +38,15 @@ def with_unfamiliar(predictions: Predictions, flagged: np.ndarray | None) -> Pre
     earlier = predictions.texts.get(REASON, [""] * len(flagged))
     reasons = [reason or UNFAMILIAR * bool(is_flagged) for reason, is_flagged in zip(earlier, flagged, strict=True)]
     return replace(predictions, texts=predictions.texts | {REASON: reasons})
+
+
+def refusals_in_words(predictions: Predictions, above_share: float) -> str:
+    """Empty unless more than that share of the rows have a reason."""
+    reasons = predictions.texts.get(REASON, ())
+    counts = Counter(filter(None, reasons))
+    if counts.total() <= above_share * len(reasons):
+        return ""
+    ((reason, count),) = counts.most_common(1)
+    which = "For each" if len(counts) == 1 else f"For {count:,} of them"
+    remedy = " Raise the recipe's limit on the length." * (reason == WAS_CUT)
+    return f"{counts.total():,} of the {len(reasons):,} rows can never be accepted. {which}, {reason}.{remedy}"

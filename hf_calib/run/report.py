@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
+
 from hf_calib.io.checkpoints import all_checkpoints
 from hf_calib.io.folder import REPORT_NAME, RESULTS_NAME, RunFolder
 from hf_calib.metrics.table import metric_title
 from hf_calib.reporting import findings, page, tables
 from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, levels_table, status
-from hf_calib.reporting.findings import in_paragraphs
+from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, faults_of, levels_table, status
+from hf_calib.reporting.findings import Learning, in_paragraphs
 from hf_calib.reporting.page import Finding, Section
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.reporting.suspects import Pictures
@@ -17,13 +19,20 @@ from hf_calib.run.task import Task
 
 
 def _has_own_answers(analysis: Analysis) -> bool:
-    """Whether its answers are other than its targets, as a sentence is other than its tokens."""
-    return analysis.predictions.is_grouped and bool(analysis.judged)
+    """Whether its answers are other than its targets, as a sentence is, or have chances other than their confidence."""
+    return any(
+        analysis.predictions.is_grouped or not np.allclose(each.p_correct, each.answers.confidence, atol=1e-3)
+        for each in analysis.judged.values()
+    )
+
+
+def _next_step(task: Task, analysis: Analysis, learning: Learning, flags: Sequence[str]) -> Finding:
+    return findings.next_step(analysis, learning, bool(faults_of(analysis, learning)), task.can_fold, flags)
 
 
 def status_of(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> Finding:
     learning = task.learning(analysis)
-    return status(analysis, learning, findings.next_step(analysis, learning, task.can_fold, flags))
+    return status(analysis, learning, _next_step(task, analysis, learning, flags))
 
 
 def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> list[Finding]:
@@ -41,7 +50,7 @@ def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> l
         Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
         *task.findings(analysis),
         *findings.decisions(analysis, learning.has_learned),
-        findings.next_step(analysis, learning, task.can_fold, flags),
+        _next_step(task, analysis, learning, flags),
     ]
     return [finding for finding in listed if finding.answer]
 

@@ -1,6 +1,7 @@
 """A recipe's training, validation and test data."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -23,7 +24,7 @@ from hf_calib.io.files import (
     without_blank_rows,
 )
 from hf_calib.io.labels import class_key
-from hf_calib.metrics.leakage import repeated_rows, row_key
+from hf_calib.metrics.leakage import Repeats, repeated_rows, row_key
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.sharing import made_once
 from hf_calib.run.views import halves
@@ -210,12 +211,10 @@ def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool, as_befo
     return {"train": rows.select(np.flatnonzero(~is_held)), "validation": rows.select(np.flatnonzero(is_held))}
 
 
-def warn_of_overlap(
-    splits: Splits, column: str, what: str, least_words: int = 0
-) -> tuple[dict[str, int], dict[int, str]]:
-    """Count the measured rows whose input is also trained on; and say of each such validation row where it recurs."""
+def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> tuple[dict[str, int], Repeats]:
+    """Count the measured rows whose input is also trained on; and find the validation rows that recur."""
     counts: dict[str, int] = {}
-    repeats: dict[int, str] = {}
+    repeats = Repeats([], {})
     for name in (name for name in ("validation", "test") if name in splits):
         keys = list(_input_keys(splits[name], column, least_words))
         repeated = (
@@ -225,9 +224,8 @@ def warn_of_overlap(
         )
         counts |= {f"{name}_rows_also_in_train": len(repeated)} if "train" in splits else {}
         if name == "validation":
-            firsts = {key: row for row, key in reversed(list(enumerate(keys)))}
-            repeats = {row: "an earlier row" for row, key in enumerate(keys) if key and firsts[key] < row}
-            repeats |= dict.fromkeys(repeated, "training")
+            copies = Counter(keys)
+            repeats = Repeats(repeated, {row: key.hex() for row, key in enumerate(keys) if key and copies[key] > 1})
         if repeated:
             effect = "They support no promise." if name == "validation" else "Such rows flatter the figures."
             logger.warning(

@@ -50,6 +50,7 @@ class Split:
         texts: `input` for a classifier; `source` and `reference` for translation; `text` for a language model.
         columns: The file's other columns, for `report --by`.
         lines: For aligned files, the line that each row came from.
+        uncut: By row, the whole input of those that were cut to make room for their answer.
 
     Example:
         Split(tokenised_rows, {"input": texts})
@@ -59,6 +60,7 @@ class Split:
     texts: Mapping[str, list[str]] = field(default_factory=dict)
     columns: Mapping[str, Sequence[str]] = field(default_factory=dict)
     lines: Sequence[int] | None = None
+    uncut: Mapping[int, Any] = field(default_factory=dict)
 
 
 class Measurement(NamedTuple):
@@ -102,6 +104,7 @@ class Task:
         joined_columns: Further columns, whose text follows the input's.
         pair_column: The second text of a pair.
         group_column: Rows that agree in it, such as one customer's, are not independent.
+        data_flags: The recipe's flags that said how to read the rows, such as `label_column`.
         max_length: The most tokens of an input.
         prefix: Text that is put before each input.
         head_has_bias: Without one, weights can hold no repair but a temperature.
@@ -123,6 +126,7 @@ class Task:
     noun: ClassVar[str] = "answers"  # What `p_correct` and a promise are of.
     levels: ClassVar[tuple[str, ...]] = (ANSWERS,)  # Those, and any parts or wholes that get a `p_correct` too.
     recipe: ClassVar[str] = ""  # The one that `hf-calib calibrate` runs.
+    truth_flags: ClassVar[tuple[str, ...]] = ("label_column",)  # Those of its flags that name the right answers.
     unit: ClassVar[str] = "examples"  # What its accuracy counts.
     headline: ClassVar[tuple[str, ...]] = ("accuracy", "confidence", "ece", "nll", "macro_f1")
     stored_metrics: ClassVar[tuple[str, ...]] = ()  # In `all_results.json`, beside those of every task.
@@ -143,6 +147,7 @@ model = $model_class.from_pretrained($location)"""
     joined_columns: list[str] | None = None
     pair_column: str | None = None
     group_column: str | None = None
+    data_flags: dict[str, Any] | None = None
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
@@ -429,9 +434,19 @@ model = $model_class.from_pretrained($location)"""
         """The names that the column of right answers may have."""
         return list(LABEL_NAMES)
 
-    def truth_in(self, cell: Any) -> Any:
-        """The right answer, where the input's own cell holds it."""
+    @property
+    def trained_truth_column(self) -> str | None:
+        """The one that the recipe was told."""
+        given = self.data_flags or {}
+        return next((given[flag] for flag in self.truth_flags if flag in given), None)
+
+    def truth_in(self, scorer: Scorer, cell: Any, others: Mapping[str, Any]) -> Any:
+        """A row's right answer, where that has no column of its own."""
         return None
+
+    def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
+        """A whole file's right answers as `verdicts` takes them, with None for a row that has none."""
+        return [None if is_blank(cell) else cell for cell in cells]
 
     def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
         """For `check`: whether each of each answer's `parts` is right."""
@@ -449,6 +464,10 @@ model = $model_class.from_pretrained($location)"""
 
 
 TASKS[Task.name] = Task
+
+
+def is_blank(cell: Any) -> bool:
+    return cell is None or (isinstance(cell, str) and not cell.strip())
 
 
 def text_in(cell: Any) -> str:

@@ -19,20 +19,22 @@ from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import STATE_NAME
 from hf_calib.io.folder import CARD_NAME, RESULTS_NAME, USUAL_NAMES, Role, RunFolder
 from hf_calib.io.run_predictions import write_run_predictions
+from hf_calib.metrics.leakage import Repeats
 from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.modeling.head import last_linear_layer
 from hf_calib.modeling.states import SeenStates
-from hf_calib.reporting.page import Section, diagram_of
+from hf_calib.reporting.page import Section
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.run import ranks
 from hf_calib.run.finish import Extras, finish
 from hf_calib.run.fitting import fit
-from hf_calib.run.out_of_scope import out_of_scope_scorer
+from hf_calib.run.out_of_scope import check_out_of_scope, out_of_scope_scorer
 from hf_calib.run.reasons import with_unfamiliar
 from hf_calib.run.report import run_summary
 from hf_calib.run.task import Baseline, Split, Task
-from hf_calib.trainer.screening import unfamiliar_rows, watches_inputs, with_uses
+from hf_calib.trainer.screening import unfamiliar_rows, watches_inputs
 from hf_calib.trainer.training_data import TrainerData
+from hf_calib.trainer.uses import dataset_for_a_repair, repeats_in, with_uses
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +57,7 @@ class Measuring:
         self.figures: dict[str, Any] = {}
         self.sections: list[Section] = []
         self.baseline: Baseline | None = None
-        self.repeats: dict[int, str] | None = None
+        self.repeats: Repeats | None = None
         self.states = SeenStates()
         self._splits: Mapping[str, Split] = {}
 
@@ -80,7 +82,8 @@ class Measuring:
         self._held_a_repair = trainer.record.calibration.folded
         task.group_column = self.request.group_column
         if "validation" in splits:
-            trainer.update_record(calibration=trainer.record.calibration.without_promises())
+            trainer.update_record(calibration=trainer.record.calibration.without_promises().without_decisions())
+            self.repeats = repeats_in(trainer, splits["validation"], self.repeats)
         with trainer.reusing_passes():
             if "validation" in splits and not self._held_a_repair:
                 self._choose_repair(folds)
@@ -92,7 +95,7 @@ class Measuring:
                     self.announce(f"Measuring on the {name} data")
                     metrics, measured[name] = task.measure(trainer, splits[name], PREFIXES[name])
                     self.figures |= metrics
-            unfamiliar = unfamiliar_rows(trainer, splits, self.states) if watches else {}
+            unfamiliar = unfamiliar_rows(trainer, task, splits, self.states) if watches else {}
             for name, predictions in measured.items():
                 if name == "test":
                     predictions = self._with_views(predictions, views)
@@ -104,7 +107,7 @@ class Measuring:
         if (faults := task.input_faults(trainer, split)) and len(faults) == predictions.num_examples and any(faults):
             predictions = replace(predictions, texts=predictions.texts | {REASON: faults})
         predictions = with_unfamiliar(predictions, unfamiliar)
-        if name == "validation":
+        if name == "validation" and self.repeats is not None:
             predictions = with_uses(trainer, predictions, split, self.repeats)
         grader = task.grader(self.request, trainer.record.calibration, predictions)
         if grader is not None:
@@ -114,7 +117,7 @@ class Measuring:
     def _choose_repair(self, folds: bool) -> None:
         self.announce("Choosing a repair on the validation data")
         if folds or not self._task.keeps_logits:
-            self._trainer.calibrate(self._splits["validation"].rows, self.request.repair)
+            self._trainer.calibrate(dataset_for_a_repair(self._splits["validation"], self.repeats), self.request.repair)
         else:  # `fit` chooses it from the logits that are about to be kept, which spares a pass.
             earlier = self._trainer.record.calibration
             self._trainer.update_record(
@@ -196,9 +199,9 @@ class Measuring:
             )
             split = self._splits.get(self.reported_split[0])
             extras = Extras(self.sections, getattr(split and split.rows, "opened", None))
-            results, analysis = finish(task, replace(results, calibration=self._fitted(results)), extras)
+            results, analysis, diagram = finish(task, replace(results, calibration=self._fitted(results)), extras)
             print(run_summary(task, results, analysis))
-            return results.record, dict(results.figures), diagram_of(analysis) if analysis else None
+            return results.record, dict(results.figures), diagram
 
         record, self.figures, diagram = ranks.from_main(finished)
         trainer.note_finished(record, self.figures, diagram)
@@ -215,9 +218,8 @@ class Measuring:
         try:
             return fit(self._task, results, request, out_of_scope=out_of_scope)
         except OutOfReach as error:  # The model is trained by now, and must not lose its report to this.
-            unmet = replace(
-                results.calibration, threshold=None, threshold_rule=request.threshold_rule, unmet=str(error)
-            )
+            rule = request.threshold_rule or results.calibration.threshold_rule
+            unmet = replace(results.calibration, threshold=None, threshold_rule=rule, unmet=str(error))
             return fit(
                 self._task, replace(results, calibration=unmet), Request.from_flags(request), out_of_scope=out_of_scope
             )
@@ -227,6 +229,7 @@ def save_report(trainer: CalibratingTrainer, task: Task, datasets: dict[str, Any
     """The same steps as a recipe's, for datasets that are tokenised already."""
     measuring = Measuring(trainer.args, request)
     task.check_early(request)
+    check_out_of_scope(task, request)
     measuring.files.refuse_foreign(
         name for name in (*USUAL_NAMES["result"], *USUAL_NAMES["description"]) if name != CARD_NAME
     )

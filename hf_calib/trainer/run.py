@@ -23,6 +23,7 @@ from hf_calib.run import ranks
 from hf_calib.run.inference import record_folder
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.options import RecipeOptions
+from hf_calib.run.out_of_scope import check_out_of_scope
 from hf_calib.run.splits import Splits, arrange, warn_of_overlap
 from hf_calib.run.task import Split, Task
 from hf_calib.tasks import task_of_model
@@ -36,6 +37,7 @@ from hf_calib.trainer.measuring import Measuring
 from hf_calib.trainer.progress import library_silenced, show_progress
 from hf_calib.trainer.trainer import CalibTrainer
 from hf_calib.trainer.upstream import use_one_gpu
+from hf_calib.trainer.uses import with_earlier_uses
 
 logger = logging.getLogger(__name__)
 
@@ -137,6 +139,8 @@ class Run(Measuring):
         """Measure before, train, save, and keep each split's predictions. `finish` does the rest."""
         task.check_early(self.options)
         task.check_splits(self.options, splits)
+        check_out_of_scope(task, self.options)
+        task.data_flags = self.options.data_flags or None
         if self.options.show_examples and trainer.train_dataset is not None:
             ranks.from_main(partial(print, shown_examples(trainer, self.options.show_examples or 0)))
         if self.options.fold_calibration:
@@ -150,7 +154,7 @@ class Run(Measuring):
                 if self.after_training is not None:
                     self.after_training()
             else:
-                self._take_earlier_record(trainer, task)
+                self._take_earlier_record(trainer, task, splits)
             self._save(trainer, task)
             self.measure(trainer, task, splits, self.options.fold_calibration)
 
@@ -187,22 +191,25 @@ class Run(Measuring):
             )
             raise
 
-    def _take_earlier_record(self, trainer: CalibTrainer, task: Task) -> None:
+    def _take_earlier_record(self, trainer: CalibTrainer, task: Task, splits: Mapping[str, Split]) -> None:
         folder = None
         with suppress(InputError):
             folder = self.options.model_name_or_path and record_folder(self.options.model_name_or_path)
-        earlier = Record.find(folder) or trainer.record
+        stored = Record.find(folder)
+        earlier = stored or trainer.record
         if not task.continues(task_of_model(ModelInfo.of(trainer.model), earlier.task)):
             # What was fitted to the model's tokens does not hold for its choices, nor the other way round.
             earlier = with_fold_of(
                 trainer.model, replace(earlier, calibration=Calibration(), task={}, familiarity=None)
             )
-        # What its own validation rows chose has no bearing on these.
+        # What its own validation rows chose has no bearing on others.
         of_old_rows = ("checkpoint_picked_on_validation", "models_compared")
-        earlier = replace(
-            earlier, task={name: value for name, value in earlier.task.items() if name not in of_old_rows}
-        )
-        trainer.update_record(**vars(earlier))
+        settings = {name: value for name, value in earlier.task.items() if name not in of_old_rows}
+        if stored is not None and "validation" in splits:
+            recall = partial(with_earlier_uses, Path(str(folder)), splits["validation"], self.repeats)
+            self.repeats, models = ranks.from_main(recall)
+            settings |= {"models_compared": models} if models > 1 else {}
+        trainer.update_record(**vars(replace(earlier, task=settings)))
         if self._source != self.folder.resolve():
             self._remove_earlier_run(with_checkpoints=not self._is_in_place)
 

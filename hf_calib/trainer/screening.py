@@ -1,9 +1,9 @@
-"""Mark a split's rows that may never be accepted, and those that may not support a promise."""
+"""Mark a split's rows that are far from the training data, and so are never accepted."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,13 +13,10 @@ from hf_calib.calibration.familiarity import FEWEST_FAMILIAR_ROWS, Familiarity
 from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
 from hf_calib.losses.checks import IGNORE_INDEX
-from hf_calib.metrics.leakage import repeated_rows
-from hf_calib.metrics.predictions import USED, Predictions
 from hf_calib.modeling.sharding import is_split
 from hf_calib.modeling.states import SeenStates, input_in, mean_states, reader_of
 from hf_calib.run import ranks
 from hf_calib.run.task import Split, Task
-from hf_calib.trainer.steering import steering_order
 from hf_calib.trainer.training_data import TrainerData
 
 if TYPE_CHECKING:
@@ -34,7 +31,7 @@ def watches_inputs(trainer: CalibratingTrainer, task: Task, splits: Mapping[str,
 
 
 def unfamiliar_rows(
-    trainer: CalibratingTrainer, splits: Mapping[str, Split], seen: SeenStates
+    trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split], seen: SeenStates
 ) -> dict[str, np.ndarray]:
     """Fit the record's `familiarity` anew if there are rows enough, and say which rows of each split it flags."""
     for of_rank in ranks.from_all(seen.known):
@@ -47,11 +44,15 @@ def unfamiliar_rows(
     )
     if (not fits and trainer.record.familiarity is None) or any(sources.source(name).is_stream for name in splits):
         return {}
-    states = {name: _states(trainer, sources.source(name), seen)[0] for name in splits}
+    states = {name: _input_states(trainer, task, sources.source(name), splits[name], seen) for name in splits}
     distances = {}
     if fits and states["validation"].shape[1] <= _WIDEST:
-        train = _training_states(trainer, sources, seen)
-        familiarity, distances["validation"] = Familiarity.fit(states["validation"], *train)
+        (train, classes), earlier = _training_states(trainer, sources, seen), trainer.record.familiarity
+        # Means for each class came from training rows, and say more than these rows could.
+        if train is None and earlier is not None and len(earlier.means) > 1 and not trainer.state.global_step:
+            familiarity, distances["validation"] = earlier.with_limit(states["validation"])
+        else:
+            familiarity, distances["validation"] = Familiarity.fit(states["validation"], train, classes)
         trainer.update_record(familiarity=familiarity)
     if (known := trainer.record.familiarity) is None:
         return {}
@@ -94,42 +95,22 @@ def _states(trainer: CalibratingTrainer, source: Source, seen: SeenStates) -> tu
     return np.stack(states), list(labels)
 
 
+def _input_states(
+    trainer: CalibratingTrainer, task: Task, source: Source, split: Split, seen: SeenStates
+) -> np.ndarray:
+    """As `predict` will find them, which cuts no input to make room for its answer."""
+    states = _states(trainer, source, seen)[0]
+    for number, cell in split.uncut.items():
+        tokens = task.read(trainer, cell, {}, Path()).row["input_ids"]
+        batch = trainer._on_device({"input_ids": torch.tensor([tokens])})
+        (state,) = seen.of(batch["input_ids"])
+        states[number] = mean_states(trainer.model, batch, None)[0] if state is None else state
+    return states
+
+
 def _prompts(batch: Mapping[str, Any]) -> torch.Tensor:
     """The tokens before a row's last answer."""
     is_target = batch["labels"] != IGNORE_INDEX
     starts = is_target & ~is_target.roll(1, 1)
     places = torch.arange(is_target.shape[1], device=is_target.device)
     return (places < (places * starts).amax(1, keepdim=True)) & (batch["attention_mask"] != 0)
-
-
-def with_uses(
-    trainer: CalibratingTrainer, predictions: Predictions, split: Split, repeats: Mapping[int, str] | None
-) -> Predictions:
-    """Say of each validation row whether training saw it. `repeats` is what a recipe found in its tables."""
-    count, uses = predictions.num_examples, [""] * predictions.num_examples
-    if not hasattr(split.rows, "__len__"):
-        return predictions
-    steered, of_rows = trainer.record.task.get("steered_rows", (0, 0))
-    steered = steered if of_rows == len(split.rows) else 0  # Any other validation data is fresh.
-    if steered and len(split.rows) != count and predictions.example is not None:
-        # A long sentence is several rows to the model.
-        ends = np.cumsum([sum(label != IGNORE_INDEX for label in row["labels"]) for row in split.rows])
-        owners = predictions.example[np.maximum(ends - 1, 0).clip(max=len(predictions.example) - 1)]
-    else:
-        owners = np.arange(len(split.rows)).clip(max=count - 1)
-    for row in owners[steering_order(len(split.rows))[:steered]]:
-        uses[row] = "steering"
-    if repeats is None and len(split.rows) == count:
-        repeats = dict.fromkeys(_also_in_training(trainer, split), "training")
-    for row, use in (repeats or {}).items():
-        if row < count:
-            uses[row] = use
-    return replace(predictions, texts=predictions.texts | {USED: uses})
-
-
-def _also_in_training(trainer: CalibratingTrainer, split: Split) -> list[int]:
-    train = trainer.train_dataset
-    if not hasattr(train, "__len__") or "input_ids" not in split.rows[0]:
-        return []
-    train_keys, keys = ((np.asarray(row["input_ids"]).tobytes() for row in rows) for rows in (train, split.rows))
-    return repeated_rows(train_keys, list(keys))

@@ -6,6 +6,7 @@ from scipy.stats import binom
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
 from hf_calib.calibration.drift import Drift
+from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
@@ -120,15 +121,99 @@ def test_a_row_is_scored_as_if_the_repair_had_not_seen_it():
     assert calibration.abstention.threshold is None
 
 
+@pytest.mark.parametrize("known_by", ["input", "input_key", "outputs", "group"])
+def test_nor_has_the_repair_seen_its_copies(known_by):
+    generator, classes, owners = np.random.default_rng(0), 40, np.tile(np.arange(200), 5)
+    logits, labels = 8 * generator.normal(size=(200, classes)), generator.integers(classes, size=200)
+    blur = (0.01 if known_by == "group" else 1e-6) * generator.normal(size=(1000, classes))
+    names, request = (
+        [*map(str, owners)],
+        Request("matrix", 0.9, group_column="customer" if known_by == "group" else None),
+    )
+    texts = {known_by: names} if known_by.startswith("input") else {}
+    noise = Predictions.from_logits(logits[owners] + blur, labels[owners], texts=texts, columns={"customer": names})
+    calibration = calibration_for(request, noise)
+    assert repaired(noise, calibration).correct.mean() > 0.5
+    assert calibration.curve.errors[-1] > 0.9 * calibration.curve.answers
+    assert min(scores["nll"] for scores in calibration.held_out.values()) > 0.98 * np.log(classes)
+
+
+def test_copies_that_disagree_count_alike_however_the_file_is_sorted():
+    """Each input is right in 4 of its 5 copies, and the right ones come first."""
+    rows = sample(0, 1000).select(np.repeat(np.arange(1000), 5))
+    labels = np.where(np.arange(5000) % 5 < 4, rows.predicted, (rows.predicted + 1) % 5)
+    named = Predictions.from_logits(rows.logits, labels, texts={"input": [str(row // 5) for row in range(5000)]})
+    curve = calibration_for(Request("none"), named).curve
+    assert (curve.answers, curve.errors[-1]) == (1000, pytest.approx(200, abs=40))
+
+
+def test_an_input_supports_no_promise_if_any_copy_of_it_steered():
+    texts = {
+        "input": [str(row // 2) for row in range(200)],
+        "used": ["steering" * (row % 4 == 0) for row in range(200)],
+    }
+    assert calibration_for(Request("none"), replace(sample(0, 200), texts=texts)).curve.answers == 50
+
+
+def test_a_threshold_from_other_rows_is_judged_as_it_is_shipped():
+    rows, stored = sample(0, 2000, classes=2), Calibration(threshold=0.95, threshold_rule=ThresholdRule())
+    calibration = calibration_for(Request("none", 0.1), rows, stored)
+    assert calibration.threshold == 0.95
+    assert calibration.curve.errors[-1] == ((rows.probs[:, 1] >= 0.95) != rows.labels).sum()
+
+
+def test_scores_that_lie_close_together_are_no_drift():
+    """The folds' temperatures differ by more than these rows do."""
+    generator = np.random.default_rng(0)
+
+    def rows(count):
+        logits = np.array([6.0, 0, 0]) + 1e-3 * generator.normal(size=(count, 3))
+        return Predictions.from_logits(logits, (generator.random(count) < 0.1).astype(int))
+
+    calibration = calibration_for(Request("temperature", 0.2), rows(500))
+    unchanged, less_sure = Drift(calibration.curve), Drift(calibration.curve)
+    for score in repaired(rows(1000), calibration).confidence:
+        unchanged.add(score)
+        less_sure.add(score - 0.05)
+    assert (len(unchanged.findings()), len(less_sure.findings())) == (0, 1)
+
+
+def test_the_lowest_error_may_be_below_one_percent():
+    refused = Abstention.fit(np.linspace(0.9, 1, 2000), np.zeros(2000, bool), 0.001, 0.95)
+    assert binom.cdf(0, 2000, refused.lowest_error) <= 0.05 < binom.cdf(0, 2000, refused.lowest_error - 0.001) * 4
+    assert f"is {100 * refused.lowest_error:g}%" in refused.remedy()
+
+
+def test_too_few_rows_of_no_class_are_named_as_what_is_short():
+    curve = RiskCurve.of(np.linspace(0.9, 1, 100_000), np.zeros(100_000, bool))
+
+    def promise(examples):
+        return Abstention.on_curve(curve.with_out_of_scope(np.zeros(examples)), 0.02, 0.95, out_of_scope_share=0.2)
+
+    refused = promise(10)
+    assert refused.threshold is refused.rows_needed is None
+    assert f"About {refused.out_of_scope_rows_needed} rows in --out_of_scope_file" in refused.remedy()
+    assert promise(refused.out_of_scope_rows_needed).threshold is not None
+    assert promise(int(0.8 * refused.out_of_scope_rows_needed)).threshold is None
+
+
 def test_all_rows_are_accepted_where_only_all_together_are_enough():
     assert Abstention.fit(np.linspace(0.9, 1, 400), np.zeros(400, bool), 0.02, 0.95).threshold == 0.9
+
+
+@pytest.mark.parametrize(("error", "least", "most"), [(0.22, 170, 200), (0.301, 0, 10)])
+def test_a_model_that_does_not_know_when_it_errs_is_judged_on_many_rows(error, least, most):
+    generator = np.random.default_rng(0)
+    draws = (Abstention.fit(generator.random(600), generator.random(600) < error, 0.3, 0.95) for _ in range(200))
+    assert least <= sum(promise.threshold is not None for promise in draws) <= most
 
 
 def test_the_fixed_sequence_is_a_plain_loop_over_binomial_tests():
     generator = np.random.default_rng(1)
     scores = np.sort(generator.uniform(0.75, 1, 1000))[::-1]
     wrong, level, expected = generator.random(1000) > scores, 0, None
-    grants = [10 * np.ceil(np.log(0.05 / 4) / np.log(0.92) * times / 10) for times in (1, 2, 4, 8)]
+    fewest = np.log(0.05 / 4) / np.log(0.92)
+    grants = [10 * np.ceil(fewest * (500 / fewest) ** (step / 3) / 10 - 1e-9) for step in range(4)]
     for count in range(10, 1001, 10):
         level += 0.05 / 4 * grants.count(count)
         passes = level and binom.cdf(wrong[:count].sum(), count, 0.08) <= level
@@ -198,3 +283,9 @@ def test_a_promise_withstands_its_share_of_foreign_rows_and_drift_tightens_a_pla
     errors = [mixed_wrong[mixed >= each].mean() for each in (plain.threshold, drifted.tightened(plain), wary.threshold)]
     assert errors[0] > 0.1 > 0.07 > errors[1] > 0
     assert errors[2] <= 0.05
+
+    for share, has_drifted in ((0.15, False), (0.5, True)):
+        allowing = Drift(curve.with_out_of_scope(foreign[:300]), 0.2)
+        for score in np.append(new[: round(2000 * (1 - share))], foreign[-round(2000 * share) :]):
+            allowing.add(score)
+        assert bool(allowing.findings()) == has_drifted

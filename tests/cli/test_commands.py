@@ -210,7 +210,8 @@ def test_the_page_in_a_browser(tmp_path):
     for seed, name in enumerate(("valid.csv", "test.csv")):
         frame = binary(seed)
         columns = {"label": names[frame.label], names[0]: 1 - frame.probability, names[1]: frame.probability}
-        pd.DataFrame(columns).assign(text="<img src=nowhere.png>").to_csv(tmp_path / name)
+        texts = [f"<img src=nowhere.png> {seed} {row}" for row in frame.index]
+        pd.DataFrame(columns).assign(text=texts).to_csv(tmp_path / name)
     main(
         [
             "report",
@@ -230,12 +231,30 @@ def test_the_page_in_a_browser(tmp_path):
         )
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "page.html").as_uri())
-        assert "overconfident" in page.locator("#findings li").nth(1).inner_text()
+        assert "overconfident" in page.locator("#findings li", has_text="Can its confidence be trusted?").inner_text()
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert page.locator("script, b").count() == 0
         assert all(text in page.inner_text("body") for text in [*names, "<img src=nowhere.png>"])
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "page.html").as_uri()]
+
+
+def test_repeated_inputs_are_named_as_the_cause(say, tmp_path):
+    binary(0).to_csv(tmp_path / "test.csv")
+    binary(1).assign(text=[f"text {row % 3}" for row in range(300)]).to_csv(tmp_path / "valid.csv")
+    words = ["report", tmp_path / "test.csv", "--validation", tmp_path / "valid.csv"]
+    cause = "Only new, different inputs count as evidence: 3 of 300 validation rows."
+    assert f"{cause} Repeats of another row's input: 297." in say(*words)
+    assert f"nothing is accepted. {cause}" in say(*words, "--max_error", 0.05)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="a closed pipe is another error there")
+def test_a_reader_that_leaves_early_causes_no_traceback(tmp_path):
+    binary().to_csv(path := tmp_path / "test.csv")
+    command = [sys.executable, "-m", "hf_calib.cli", "compare", path, path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
 
 
 def test_classes_are_matched_by_name_across_files(run, tmp_path):

@@ -205,3 +205,18 @@ def test_the_next_command_runs_as_it_is_printed(tmp_path, say):
     reading = ["--positive_label", "spam", "--label_column", "truth", "--probability_column", "a"]
     said = say("report", tmp_path / "a.csv", "--validation", tmp_path / "b.csv", "--max_error", 0.1, *reading)
     assert "abstention" in json.loads(say(*re.search("hf-calib (.*?--json)", said)[1].split()))
+
+
+@pytest.mark.parametrize(
+    ("classes", "repair", "changes"), [(3, "matrix", True), (3, "temperature", False), (2, "temperature", False)]
+)
+def test_the_summary_gives_the_accuracy_of_a_repair_that_changes_answers(run, say, tmp_path, classes, repair, changes):
+    for seed, name in enumerate(("valid", "test")):
+        logits, labels = simulated(np.random.default_rng(seed), 1000, classes, 1.0)
+        logits[:, 0] += 3
+        np.savez(tmp_path / name, logits=logits, labels=labels)
+    flags = ["report", str(tmp_path / "test.npz"), "--validation", str(tmp_path / "valid.npz"), "--repair", repair]
+    shipped = run(*flags)["repair"]["metrics"]["accuracy"]["value"]
+    said = re.findall(r"takes its accuracy to ([\d.]+%)", say(*flags))
+    assert said == ([f"{shipped:.1%}"] if changes else [])
+    assert not changes or shipped > sk.accuracy_score(labels, logits.argmax(1)) + 0.05

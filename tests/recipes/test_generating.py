@@ -14,9 +14,11 @@ import torch.nn.functional as F
 import transformers
 from rouge_score.rouge_scorer import RougeScorer
 
+import hf_calib
 from hf_calib.errors import InputError
 from hf_calib.io.formats import FileFormat
 from hf_calib.metrics.texts import SummaryMeasures, TranscriptMeasures
+from hf_calib.run.truths import truths_in
 from hf_calib.tasks.speech import data as audio
 from tests import tiny
 from tests.shortcuts import text_estimates
@@ -154,6 +156,11 @@ def test_transcripts_from_training_to_prediction(whisper, clips, say, flags, mon
         logits = model(**features, decoder_input_ids=torch.tensor([prompt + labels[:-1]])).logits[0, 3:]
         losses.append(F.cross_entropy(logits, torch.tensor(labels)).item())
     assert results["test_repaired_nll"] == pytest.approx(np.mean(losses), rel=1e-3, abs=1e-5)
+
+    predictor = hf_calib.load(out / "run")
+    answering = predictor.answering(predictor.open(clips, None, FileFormat()))
+    names = [cells["audio"] for cells, _ in answering.inputs.rows()]
+    assert truths_in(answering).cells == stored.set_index("source").reference[names].tolist()
 
     (clips / "broken.wav").write_text("no sound")
     say("predict", out / "run", clips, "--output", out / "new.csv")

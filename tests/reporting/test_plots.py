@@ -1,5 +1,8 @@
+from pathlib import Path
+
 import pytest
 
+import hf_calib
 from hf_calib.reporting import plots
 
 TRAINING = [{"step": 1, "loss": 3.0, "nll": 2.5}, {"step": 2, "loss": 2.0, "nll": 1.5}]
@@ -24,3 +27,9 @@ def test_training_curves_show_what_was_logged_and_no_empty_panel(monkeypatch, hi
     monkeypatch.setattr(plots, "png", lambda figure: figure)
     panels = [figure.axes[0] for figure in plots.training_curves(history)]
     assert [{line.get_label(): line.get_xydata().tolist() for line in axes.lines} for axes in panels] == expected
+
+
+@pytest.mark.parametrize(("run", "expected"), [("classes", "confidence"), ("tags", "p_correct")])
+def test_a_reports_figure_names_what_it_shows(run, expected):
+    figure = hf_calib.report(Path(__file__).parents[1] / "fixtures" / "release_3" / run).figure()
+    assert figure.axes[-1].get_xlabel() == expected

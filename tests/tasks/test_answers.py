@@ -158,7 +158,7 @@ def test_a_grader_of_ones_own_is_never_imported_by_a_record(corpus, saved_model,
 def test_right_answers_count_as_learning_though_the_tokens_differ(corpus, saved_model, say, monkeypatch, are_right):
     monkeypatch.chdir(corpus)
     (corpus / f"always_{are_right}.py").write_text(f"def verdict(output, reference):\n    return {are_right}\n")
-    flags = f"--validation_file val --test_file test --source_prefix= --generation_max_length 3 --num_beams 1 {QUICK}"
+    flags = f"--validation_file val --test_file train --source_prefix= --generation_max_length 3 --num_beams 1 {QUICK}"
     said = say("calibrate", saved_model("t5"), *flags.split(), "--grader", f"always_{are_right}:verdict")
     assert ("It beats guessing" in said) == are_right
     assert ("Train it on such data" in said) != are_right

@@ -43,6 +43,10 @@ class Chat(NamedTuple):
     def before_last_answer(self) -> "Chat":
         return self._replace(messages=self.messages[:-1]) if self.messages[-1]["role"] == "assistant" else self
 
+    def up_to_last_answer(self) -> "Chat":
+        last = max(place for place, message in enumerate(self.messages) if message["role"] == "assistant")
+        return self._replace(messages=self.messages[: last + 1])
+
     @classmethod
     def from_text(cls, text: str) -> "Chat":
         return cls(*json.loads(text))

@@ -40,20 +40,25 @@ print(tokenizer.decode(tokens[0, inputs["input_ids"].shape[1] :], skip_special_t
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"chat": True}
 
-    def truth_in(self, cell: Any) -> Any:
+    def truth_in(self, scorer: Scorer, cell: Any, others: Mapping[str, Any]) -> Any:
         from hf_calib.tasks.chat.conversations import chat_of
 
-        last = chat_of(cell, {}).messages[-1] if nested_cell(cell) else {}
+        try:
+            last = chat_of(cell, {}).messages[-1] if nested_cell(cell) else {}
+        except InputError:  # It gets no answer either, and `read` says why.
+            return None
         return last["content"] if last.get("role") == "assistant" else None
 
     def usual_columns(self) -> list[str]:
         return [*(self.input_columns or ("messages",)), "prompt", "question", *TEXT_NAMES]
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
-        from hf_calib.tasks.chat.conversations import chat_of
+        from hf_calib.tasks.chat.conversations import Chat, chat_of
         from hf_calib.tasks.chat.tokens import ChatTokenizer
 
-        chat = chat_of(cell if isinstance(cell, list | dict) else text_in(cell), others).before_last_answer()
+        if not isinstance(cell, Chat):
+            cell = chat_of(cell if isinstance(cell, list | dict) else text_in(cell), others)
+        chat = cell.before_last_answer()
         if not chat.messages:
             raise InputError("it has nothing to answer")
         tokens = ChatTokenizer(scorer.processing_class).tokens(chat, asks_for_answer=True)

@@ -1,6 +1,7 @@
 """Multiple choice: a language model's scores of the choices become a classifier's logits."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from string import ascii_uppercase
@@ -12,6 +13,8 @@ from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.errors import InputError
 from hf_calib.io.columns import TEXT_NAMES
+from hf_calib.io.labels import class_key
+from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.checks import checked_logits
 from hf_calib.metrics.classes import ClassMeasures
 from hf_calib.metrics.measures import Measures
@@ -39,6 +42,7 @@ class Choices(Classes):
     name = "choices"
     headline = ("accuracy", "confidence", "ece", "nll")
     recipe = hub_task = "multiple-choice"
+    truth_flags = ("answer_column",)
     usage = GENERATING_USAGE.format("CausalLM")
 
     choices: Any = None
@@ -145,20 +149,33 @@ class Choices(Classes):
         return {"method": self.choices["method"], "as_chat": self.choices.get("as_chat", False)}
 
     def truth_columns(self) -> list[str]:
-        return ["answer", "answerKey", "label"]
+        from hf_calib.tasks.choices.data import ANSWER_NAMES
 
-    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        return list(ANSWER_NAMES)
+
+    def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
+        """The letters of each row's right choice, and of any with the same text."""
         from hf_calib.tasks.choices.data import right_choices
 
-        questions = [answer["question"] for answer in answers]
-        labels: Any = right_choices(questions, [*map(str, truths)], "the file", None)
-        said = (ascii_uppercase.index(answer["prediction"]) for answer in answers)
-        return [
-            [each.choices[one] == each.choices[other]] for each, one, other in zip(questions, said, labels, strict=True)
-        ]
+        questions = {}
+        for number, (cell, (row, _)) in enumerate(zip(cells, inputs.rows(), strict=True)):
+            if class_key(cell) not in ("", "-1"):
+                with suppress(InputError):  # It gets no answer either, and `read` says why.
+                    questions[number] = self._question(inputs.cell_of(row), row)
+        answers, form = [str(cells[number]) for number in questions], (self.data_flags or {}).get("answer_format")
+        labels: Any = right_choices(list(questions.values()), answers, str(inputs.table.path), form)
+        letters = {
+            number: [
+                letter
+                for letter, text in zip(ascii_uppercase, each.choices, strict=False)
+                if text == each.choices[label]
+            ]
+            for (number, each), label in zip(questions.items(), labels, strict=True)
+        }
+        return [letters.get(number) for number in range(len(cells))]
 
-    def answer(self, scorer: Scorer, given: Input, output: Any, calibration: Calibration) -> Answer:
-        return super().answer(scorer, given, output, calibration) | {"question": given.value}
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        return [[answer["prediction"] in truth] for answer, truth in zip(answers, truths, strict=True)]
 
     def usual_columns(self) -> list[str]:
         return [*(self.input_columns or ()), *TEXT_NAMES]
@@ -166,12 +183,15 @@ class Choices(Classes):
     def prepare(self, scorer: Scorer, validation: Predictions | None) -> None:
         self._encoded = self._prompts(scorer).encoded
 
-    def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
+    def _question(self, cell: Any, others: Mapping[str, Any]) -> Any:
         from hf_calib.tasks.choices.data import CHOICES_NAMES, question_of
 
-        question = question_of(
+        return question_of(
             cell if isinstance(cell, dict) else text_in(cell), others, self.choices_columns or CHOICES_NAMES
         )
+
+    def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
+        question = self._question(cell, others)
         return Input({"input_ids": self._encoded(question)[0]}, question)
 
     def names(self, scorer: Scorer) -> Mapping[int, str]:

@@ -13,7 +13,8 @@ from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import OutOfReach, Sweep, ThresholdRule
 from hf_calib.errors import InputError
-from hf_calib.io.labels import class_key
+from hf_calib.io.labels import class_key, counted_classes
+from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.classes import BinaryMeasures, ClassMeasures
 from hf_calib.metrics.decisions import confusion_matrix, decide
 from hf_calib.metrics.measures import Measures
@@ -232,13 +233,18 @@ class Classes(Task):
             answer["set"] = [names[int(label)] for label in members[np.argsort(-output[members], kind="stable")]]
         return answer
 
-    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
-        said, true = ({*map(class_key, cells)} for cells in ((answer["prediction"] for answer in answers), truths))
-        if min(len(said), len(true)) > 1 and not said & true:
-            raise InputError(
-                f"No label is one of the model's classes, such as {min(said)!r}. Name them as in training."
-            )
-        return super().verdicts(answers, truths, calibration)
+    def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
+        """As the recipes read labels: they may count the classes, and −1 hides one."""
+        names = [name for _, name in sorted(self.names(scorer).items())]
+        keys = {*map(class_key, names)}
+        hidden = {"", "-1"} - keys
+        labels = [None if class_key(cell) in hidden else class_key(cell) for cell in cells]
+        given = {label for label in labels if label is not None}
+        if not given or given & keys:
+            return labels
+        if not (places := counted_classes(given, names)):
+            raise InputError(no_known_label(given, names))
+        return [None if label is None else names[places[label]] for label in labels]
 
     def possible(self, probs: np.ndarray) -> np.ndarray:
         return np.ones(len(probs), bool)
@@ -269,6 +275,13 @@ class TextClasses(Classes):
 
     def recipe_flags(self) -> dict[str, Any]:
         return text_flags(self)
+
+
+def no_known_label(given: set[str], names: Sequence[str]) -> str:
+    return (
+        f"The labels, such as {min(given)!r}, are none of the model's, such as {names[0]!r}. Name them as in "
+        "training, or give their column as --label_column."
+    )
 
 
 def text_flags(task: Task) -> dict[str, Any]:

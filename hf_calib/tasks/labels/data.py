@@ -12,7 +12,7 @@ from hf_calib.io.json_rows import nested_cell
 from hf_calib.io.labels import class_key, combination_among, spelling
 from hf_calib.io.run_predictions import OTHER_COLUMN
 
-_YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
+YES, _NO = ("1", "true", "yes", "y", "x"), ("0", "false", "no", "n", "")
 
 Splits = Mapping[str, Dataset]
 
@@ -45,7 +45,7 @@ def from_indicators(rows: Dataset, columns: list[str], where: str) -> Dataset:
     for column in columns:
         name = column.removeprefix(OTHER_COLUMN)
         for number, cell in enumerate(rows[column][:]):
-            if class_key(cell) in _YES:
+            if class_key(cell) in YES:
                 sets[number].append(name)
             elif class_key(cell) not in _NO:
                 raise InputError(f"The {where} data, row {number + 1:,}: {name} is {cell[:40]!r}, and must be 0 or 1.")
@@ -67,7 +67,16 @@ def lists_labels(cells: Sequence[str]) -> str | None:
 def with_label_sets(splits: Splits, separator: str | None) -> dict[str, Dataset]:
     """Each cell of `label` becomes a JSON list of names. A blank one is a row without labels."""
     cells = {name: [spelling(cell) for cell in rows["label"][:]] if len(rows) else [] for name, rows in splits.items()}
-    distinct = {cell: nested_cell(cell) for each in cells.values() for cell in each}
+    names = labels_by_cell([cell for each in cells.values() for cell in each], separator)
+    return {
+        name: _with_sets(rows, [names[cell] for cell in cells[name]]) if len(rows) else rows
+        for name, rows in splits.items()
+    }
+
+
+def labels_by_cell(cells: Sequence[str], separator: str | None) -> dict[str, list[str]]:
+    """How a cell lists its labels shows only in all of them together."""
+    distinct = {cell: nested_cell(cell) for cell in cells}
     separator = separator or _separator([cell for cell, listed in distinct.items() if not isinstance(listed, list)])
     vectors = [listed for listed in distinct.values() if isinstance(listed, list)]
     # A list with a 0 or a 1 for each label. A list of the labels' numbers would not repeat one.
@@ -80,13 +89,11 @@ def with_label_sets(splits: Splits, separator: str | None) -> dict[str, Dataset]
     def names_in(cell: str) -> list[str]:
         listed = distinct[cell]
         if isinstance(listed, list) and are_indicators:
-            return [str(place) for place, value in enumerate(listed) if class_key(value) in _YES]
+            return [str(place) for place, value in enumerate(listed) if class_key(value) in YES]
         names = map(spelling, listed if isinstance(listed, list) else cell.split(separator))
         return list(dict.fromkeys(filter(None, names)))
 
-    return {
-        name: _with_sets(rows, [*map(names_in, cells[name])]) if len(rows) else rows for name, rows in splits.items()
-    }
+    return {cell: names_in(cell) for cell in distinct}
 
 
 def _separator(cells: list[str]) -> str:

@@ -1,6 +1,6 @@
 """Any number of labels for each row. Each label is a question of yes or no, with a threshold of its own."""
 
-import re
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -15,8 +15,10 @@ from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.platt import FEWEST_OF_A_LABEL
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import ThresholdRule, label_thresholds
-from hf_calib.io.json_rows import nested_cell
-from hf_calib.io.labels import class_key
+from hf_calib.errors import InputError
+from hf_calib.io.columns import candidates, cell_named
+from hf_calib.io.labels import class_key, spelling
+from hf_calib.io.unlabelled import Inputs
 from hf_calib.metrics.answers import Answers, Signals, log_odds
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.intervals import Estimate
@@ -31,9 +33,9 @@ from hf_calib.reporting.suspects import LISTED
 from hf_calib.reporting.tables import Table, per_label_table
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.scorer import Described, Scorer, TrainingData
-from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task
+from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task, is_blank
 from hf_calib.run.views import repaired
-from hf_calib.tasks.classes.task import TextClasses, class_names_of, text_flags
+from hf_calib.tasks.classes.task import TextClasses, class_names_of, no_known_label, text_flags
 
 _MOST_LABELS_SHOWN = 30
 
@@ -114,12 +116,31 @@ class Labels(Task):
         is_right = (is_given == predictions.by_label(predictions.labels)).all(1)
         return Answers.of(np.where(is_given, probs, 1 - probs).min(1), is_right, _signals(probs, is_given))
 
-    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
-        def labels(cell: Any) -> set[str]:
-            listed = nested_cell(cell)
-            return {*map(class_key, re.split("[,;|]", str(cell or "")) if listed is None else listed)} - {""}
+    def truth_in(self, scorer: Scorer, cell: Any, others: Mapping[str, Any]) -> Any:
+        """From a column of 0 and 1 for each label."""
+        from hf_calib.tasks.labels.data import YES
 
-        return [[labels(answer["prediction"]) == labels(truth)] for answer, truth in zip(answers, truths, strict=True)]
+        marks = {name: class_key(cell_named(others, name)) for name in class_names_of(scorer).values()}
+        if not any(marks.values()) or not all(candidates(others, [name]) for name in marks):
+            return None
+        return [name for name, mark in marks.items() if mark in YES]
+
+    def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
+        """As in training, a blank cell is a row with none of the labels, unless the whole column is blank."""
+        from hf_calib.tasks.labels.data import labels_by_cell
+
+        if all(map(is_blank, cells)):
+            return [None] * len(cells)
+        texts = [json.dumps(cell, default=str) if isinstance(cell, list) else spelling(cell) for cell in cells]
+        listed = labels_by_cell(texts, (self.data_flags or {}).get("label_separator"))
+        sets, names = [{*map(class_key, listed[text])} for text in texts], list(class_names_of(scorer).values())
+        if (given := set().union(*sets)) and not given & {*map(class_key, names)}:
+            raise InputError(no_known_label(given, names))
+        return [None if cell is None else each for cell, each in zip(cells, sets, strict=True)]
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        pairs = zip(answers, truths, strict=True)
+        return [[{*map(class_key, answer["prediction"])} == truth] for answer, truth in pairs]
 
     def measures(self, predictions: Predictions) -> type[Measures]:
         return LabelMeasures

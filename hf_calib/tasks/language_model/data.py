@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from transformers import AutoConfig
 
@@ -18,7 +19,14 @@ from hf_calib.run.models import loading
 from hf_calib.run.options import RecipeOptions
 from hf_calib.run.splits import Splits, bundled_sample, read_splits, tokenised
 from hf_calib.run.task import Split
-from hf_calib.tasks.chat.conversations import MESSAGE_NAMES, as_chats, is_chat, with_turns_joined, without_bad_answers
+from hf_calib.tasks.chat.conversations import (
+    MESSAGE_NAMES,
+    Chat,
+    as_chats,
+    is_chat,
+    with_turns_joined,
+    without_bad_answers,
+)
 from hf_calib.tasks.chat.tokens import ChatTokenizer, tokenise_chats
 from hf_calib.tasks.language_model.task import with_answers
 
@@ -125,18 +133,34 @@ def tokenise_corpus(
     return tokenised(tables, tokenise)
 
 
-def corpus_splits(rows: Splits, tables: Splits, tokenizer: Any) -> dict[str, Split]:
+def corpus_splits(rows: Splits, tables: Splits, tokenizer: Any, block_size: int) -> dict[str, Split]:
     """The splits to measure. Running text is cut into blocks, which no longer line up with the file's other columns.
 
     Example:
-        run.train_and_measure(trainer, task, corpus_splits(rows, tables, tokenizer))
+        run.train_and_measure(trainer, task, corpus_splits(rows, tables, tokenizer, 512))
     """
     splits = {}
     for name in (name for name in tables if name != "train"):
         splits[name] = Split(rows[name], {"text": tokenizer.batch_decode(rows[name]["input_ids"][:])})
         if _form(tables[name]) != "text":
-            splits[name] = with_answers(replace(splits[name], columns=files.other_columns(tables[name])), tokenizer)
+            split = with_answers(replace(splits[name], columns=files.other_columns(tables[name])), tokenizer)
+            splits[name] = _with_whole_rows(split, tables[name], block_size) if "reference" in split.texts else split
     return splits
+
+
+def _with_whole_rows(split: Split, table: Dataset, block_size: int) -> Split:
+    """A row that fills its block may have been cut. It gets its whole prompt and answer back."""
+    lengths = np.array([len(tokens) for tokens in split.rows["input_ids"]])
+    sources, references, uncut = list(split.texts["source"]), list(split.texts["reference"]), {}
+    for number in np.flatnonzero(lengths >= block_size).tolist():
+        row = table[number]
+        if "chat" in row:
+            chat = Chat.from_text(row["chat"]).up_to_last_answer()
+            uncut[number], references[number] = chat, chat.messages[-1]["content"].strip()
+        else:
+            uncut[number], references[number] = row["prompt"], row["completion"].strip()
+        sources[number] = row["prompt"].strip()
+    return replace(split, texts={**split.texts, "source": sources, "reference": references}, uncut=uncut)
 
 
 def language_model_kind(name: str) -> str:

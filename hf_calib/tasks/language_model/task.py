@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -55,6 +56,7 @@ class LanguageModel(Generation):
     usage = GENERATING_USAGE.format("CausalLM")
     usual_new_tokens: ClassVar[int] = 64
     writes_words = False
+    truth_flags = ("completion_column", "output_column")
 
     @classmethod
     def runs(cls, model: ModelInfo, settings: Mapping[str, Any]) -> bool:
@@ -74,12 +76,14 @@ class LanguageModel(Generation):
         usual = int(2 * np.quantile([end - start for start, end in spans], 0.99))
         self.max_new_tokens = self.max_new_tokens or min(max(_FEWEST_NEW_TOKENS, usual), positions // 2)
         limit, inputs = self.length_limit(scorer, self.max_new_tokens), []
-        for row, (start, _), source in zip(split.rows, spans, split.texts["source"], strict=True):
+        for number, (row, (start, _)) in enumerate(zip(split.rows, spans, strict=True)):
+            if number in split.uncut:  # As `predict` reads it, which knows nothing of the answer's length.
+                inputs.append(self.read(scorer, split.uncut[number], {}, Path()))
+                continue
             prompt = np.asarray(row["input_ids"])[:start][
                 np.asarray(row.get("attention_mask", [1] * start))[:start] != 0
             ].tolist()
-            was_cut = len(prompt) > limit or len(row["input_ids"]) >= (self.max_length or 10**9)
-            inputs.append(Input({"input_ids": prompt[-limit:]}, source, was_cut))
+            inputs.append(Input({"input_ids": prompt[-limit:]}, split.texts["source"][number], len(prompt) > limit))
         return inputs
 
     def usual_grader(self, predictions: Predictions) -> Grader | None:

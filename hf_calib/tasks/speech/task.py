@@ -1,13 +1,14 @@
 """Write down what is said in a recording."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hf_calib.calibration.repairs.base import Repair
+from hf_calib.io.columns import names_for
 from hf_calib.io.formats import FileFormat
 from hf_calib.io.media import media_inputs, name_in
 from hf_calib.io.unlabelled import Inputs
@@ -40,6 +41,7 @@ class Transcript(Translation):
     recipe = "transcribe"
     rules = (output_rules.loops,)  # type: ignore[assignment]
     role = "audio"
+    truth_flags = ("text_column",)
     hub_task = "automatic-speech-recognition"
     usage = """import numpy as np
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor
@@ -76,13 +78,29 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
         return Generation.for_guarantees(self, model, predictions, repair)  # The recordings are not kept.
 
     def recipe_flags(self) -> dict[str, Any]:
-        return {"language": self.target_language or None}
+        return {"language": self.target_language or None} | self.decoding_flags()
 
     def usual_columns(self) -> list[str]:
         return self.input_columns or list(AUDIO_NAMES)
 
     def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
-        return media_inputs(path, self.role, AUDIO_SUFFIXES) or super().open_inputs(path, columns, form)
+        if (inputs := media_inputs(path, self.role, AUDIO_SUFFIXES)) is None:
+            return super().open_inputs(path, columns, form)
+
+        def transcripts(column: str | None) -> list[str | None]:
+            from hf_calib.tasks.speech.data import TRANSCRIPT_NAMES, read_recordings
+
+            if not path.is_dir() or not (any(path.glob("metadata.*")) or any(path.rglob("*.txt"))):
+                return [None] * inputs.size
+            layout = {
+                "audio": self.usual_columns(),
+                "text": names_for(column or self.trained_truth_column, TRANSCRIPT_NAMES),
+            }
+            rows = read_recordings(path, layout, form)
+            known = {Path(row["audio"]["path"]): row["target"] for row in rows}
+            return [known.get(path / inputs.cell_of(cells)) for cells, _ in inputs.rows()]
+
+        return replace(inputs, truths=transcripts)
 
     def read(self, scorer: Scorer, cell: Any, others: Mapping[str, Any], folder: Path) -> Input:
         from hf_calib.tasks.speech.data import open_sound, stored_sound

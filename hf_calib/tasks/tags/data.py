@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,25 +32,13 @@ _AS_BIO = {"B": "B", "S": "B", "U": "B", "I": "I", "E": "I", "L": "I", "M": "I"}
 
 def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dataset:
     """With lists of `tokens` and `tags`, and the sentence as `text`. Numbers become the `tag_names` that they count."""
-    are_numbers = all(class_key(tag).lstrip("-").isdecimal() for cell in rows["tags"] for tag in _items(cell))
+    are_numbers = _are_numbers(map(_items, rows["tags"]))
 
     def converted(row: dict[str, str], number: int) -> dict[str, Any]:
         tokens, tags = (_items(row[name]) for name in ("tokens", "tags"))
         if len(tokens) != len(tags):
             raise InputError(f"{where}, sentence {number + 1:,} has {len(tokens)} words and {len(tags)} tags. Mend it.")
-        tags = [class_key(tag) if isinstance(tag, int | float) else spelling(tag) for tag in tags]
-        if unfit := [tag for tag in tags if not tag or tag.startswith("[") or re.fullmatch(r"-\d+", tag)]:
-            raise InputError(
-                f"{where}, sentence {number + 1:,} has {unfit[0]!r} in place of a tag. Tag every word, or leave the "
-                "sentence or its split out."
-            )
-        if tags and are_numbers:
-            if tag_names is None or max(map(int, tags)) >= len(tag_names):
-                raise InputError(
-                    f"{where}, sentence {number + 1:,} has the number {max(map(int, tags))} as a tag. Say what each "
-                    "number stands for, in order: --tag_names O B-PER I-PER and so on."
-                )
-            tags = [tag_names[int(tag)] for tag in tags]
+        tags = _named(tags, f"{where}, sentence {number + 1:,}", are_numbers, tag_names)
         words = ["_".join(str(token).split()) or "_" for token in tokens]
         return {"tokens": words, "tags": tags, "text": " ".join(words)}
 
@@ -59,9 +47,46 @@ def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dat
     )
 
 
-def _items(cell: str) -> list[Any]:
+def _are_numbers(sentences: Iterable[list[Any]]) -> bool:
+    return all(class_key(tag).lstrip("-").isdecimal() for tags in sentences for tag in tags)
+
+
+def _named(items: list[Any], where: str, are_numbers: bool, tag_names: Sequence[str] | None) -> list[str]:
+    tags = [class_key(tag) if isinstance(tag, int | float) else spelling(tag) for tag in items]
+    if unfit := [tag for tag in tags if not tag or tag.startswith("[") or re.fullmatch(r"-\d+", tag)]:
+        raise InputError(
+            f"{where} has {unfit[0]!r} in place of a tag. Tag every word, or leave the sentence or its split out."
+        )
+    if not tags or not are_numbers:
+        return tags
+    if tag_names is None or max(map(int, tags)) >= len(tag_names):
+        raise InputError(
+            f"{where} has the number {max(map(int, tags))} as a tag. Say what each number stands for, in order: "
+            "--tag_names O B-PER I-PER and so on."
+        )
+    return [tag_names[int(tag)] for tag in tags]
+
+
+def tags_as_in_training(cells: Sequence[Any], where: str, tag_names: Sequence[str] | None) -> list[list[str]]:
+    """Each cell's tags, named and in one scheme."""
+    listed = [_items(cell) for cell in cells]
+    are_numbers = _are_numbers(listed)
+    sentences = [
+        _named(items, f"{where}, sentence {number:,}", are_numbers, tag_names) for number, items in enumerate(listed, 1)
+    ]
+    usual = _spellings_of_entities({tag for tags in sentences for tag in tags})
+    return [in_bio([usual[tag] for tag in tags]) for tags in sentences] if usual else sentences
+
+
+def _spellings_of_entities(tags: set[str]) -> dict[str, str] | None:
+    """None where the tags mark no entities, as parts of speech do not."""
+    usual = _usual_spellings(tags)
+    return usual if {"O", "o"} & {*usual.values()} or all(tag[1:2] == "-" for tag in usual.values()) else None
+
+
+def _items(cell: Any) -> list[Any]:
     listed = nested_cell(cell)
-    return listed if isinstance(listed, list) else cell.split()
+    return listed if isinstance(listed, list) else str(cell).split()
 
 
 def _usual_spellings(tags: set[str]) -> dict[str, str]:
@@ -202,8 +227,7 @@ def read_sentences(
     check_not_empty(tables, options)
     tables = {name: as_tagged(rows, f"The {name} data", tag_names) for name, rows in tables.items()}
     tags = {tag for rows in tables.values() for each in rows["tags"] for tag in each}
-    usual = _usual_spellings(tags)
-    if {"O", "o"} & {*usual.values()} or all(tag[1:2] == "-" for tag in usual.values()):
+    if (usual := _spellings_of_entities(tags)) is not None:
         tables = {
             name: rows.map(lambda row: {"tags": in_bio([usual[tag] for tag in row["tags"]])})
             for name, rows in tables.items()

@@ -17,6 +17,7 @@ from hf_calib.io.json_rows import nested_cell
 from hf_calib.io.opening import require_file, suffix_of, text_lines
 from hf_calib.io.run_predictions import OTHER_COLUMN
 
+CONLLU_TAG_FIELDS = ("upos", "xpos", "deprel")
 WORD = r"(?V1)https?://\S+|\p{Han}|['’]s\b|[@#]?[\w--\p{Han}]+(?:(?:[-.]|['’](?!s\b))[\w--\p{Han}]+)*|\X(?<!\s)"
 SPAN_NAMES = ("label", "labels", "entities", "spans")
 _SENTENCE_NAME = regex.compile(r"(sentence|sent)(_?(id|idx|no|number|#))?")
@@ -100,7 +101,7 @@ def conllu_sentences(path: Path, form: FileFormat) -> Iterator[list[Any]]:
 
 def read_conllu(path: Path, form: FileFormat, tags_column: str | None) -> Dataset:
     field = (tags_column or "upos").casefold()
-    if field not in ("upos", "xpos", "deprel"):
+    if field not in CONLLU_TAG_FIELDS:
         raise InputError(f"{path} is CoNLL-U, so --tags_column is upos, xpos or deprel.")
     sentences = conllu_sentences(path, form)
     return _as_rows(
@@ -126,17 +127,27 @@ def from_table(rows: Dataset, where: Any) -> Dataset:
     return _as_rows(([word[1] for word in own], [word[2] for word in own]) for own in sentences)
 
 
-def _from_spans(row: dict[str, Any], number: int, where: Any) -> dict[str, str]:
-    """Spans count letters, as `[start, end, type]` or as objects. A word that a span cuts becomes two."""
-    text, spans = row["text"] or "", []
+def are_spans(cells: Iterable[Any]) -> bool:
+    return any(isinstance(item, list | dict) for cell in cells for item in nested_cell(cell) or ())
+
+
+def character_spans(cell: Any, where: str) -> list[tuple[int, int, str]]:
+    """They count letters, and come as `[start, end, type]` or as objects."""
+    spans = []
     try:
-        for span in nested_cell(row["spans"] or "[]"):
+        for span in nested_cell(cell or "[]"):
             start, end, name = (
                 (span["start"], span["end"], span.get("label", span.get("type"))) if isinstance(span, dict) else span
             )
             spans.append((int(start), int(end), str(name)))
     except (KeyError, TypeError, ValueError):
-        raise InputError(f"{where}, row {number + 1:,}: write each span as [start, end, type].") from None
+        raise InputError(f"{where}: write each span as [start, end, type].") from None
+    return spans
+
+
+def _from_spans(row: dict[str, Any], number: int, where: Any) -> dict[str, str]:
+    """A word that a span cuts becomes two."""
+    text, spans = row["text"] or "", character_spans(row["spans"], f"{where}, row {number + 1:,}")
     tokens, tags, done = [], [], 0
     for start, end, name in [*sorted(spans), (len(text), len(text), "")]:
         if not done <= start <= end <= len(text):

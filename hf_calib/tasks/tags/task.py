@@ -35,7 +35,7 @@ from hf_calib.reporting.tables import Table, per_label_table, versions
 from hf_calib.run.model_info import ModelInfo
 from hf_calib.run.reasons import input_fault
 from hf_calib.run.scorer import Scorer, TrainingData
-from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task, text_in
+from hf_calib.run.task import ANSWERS, Answer, Baseline, Input, Measurement, Split, Task, is_blank, text_in
 from hf_calib.run.views import repaired
 from hf_calib.tasks.classes.task import PIPELINE_USAGE, class_names_of
 
@@ -72,6 +72,7 @@ class Tags(Task):
     unit, noun = "words", "entities"
     levels = (ANSWERS, "sentences")
     recipe = "tag-tokens"
+    truth_flags = ("tags_column",)
     headline = ("entity_f1", "entity_precision", "entity_confidence", "entity_ece", "accuracy", "nll", "ece")
     stored_metrics = (*headline[:4], "entity_recall", "baseline_accuracy", "baseline_entity_f1")
     study_metrics = ("entity_f1", "entity_ece", "accuracy", "nll")
@@ -177,21 +178,34 @@ class Tags(Task):
     def truth_columns(self) -> list[str]:
         return list(TAG_NAMES)
 
-    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
-        from hf_calib.tasks.tags.data import in_bio
+    def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
+        """Each row's entities, as `(start, end, type)`."""
+        from hf_calib.tasks.tags.data import tags_as_in_training, words_of
+        from hf_calib.tasks.tags.formats import are_spans, character_spans
 
-        verdicts = []
-        for answer, truth in zip(answers, truths, strict=True):
-            tags, places = [*map(str, nested_cell(truth) or str(truth).split())], answer["places"]
-            if len(tags) != len(places) or all(map(str.isdecimal, tags)):
-                raise InputError(
-                    f"The tags {str(truth)[:40]!r} do not fit their words. Give a list of words, "
-                    "and a named tag for each."
-                )
-            spans = spans_of(in_bio(tags) if any(tag == "O" or tag[1:2] == "-" for tag in tags) else tags)
-            true = {(places[span.first][0], places[span.last][1], span.type) for span in spans}
-            verdicts.append([(span["start"], span["end"], span["type"]) in true for span in answer["prediction"]])
-        return verdicts
+        where, given = str(inputs.table.path), ["" if is_blank(cell) else cell for cell in cells]
+        if are_spans(given):
+            return [
+                None if cell == "" else {*character_spans(cell, f"{where}, row {number:,}")}
+                for number, cell in enumerate(given, 1)
+            ]
+
+        def entities(number: int, tags: list[str], cell: Any) -> set[tuple[int, int, str]]:
+            if len(tags) != len(places := words_of(cell).places):
+                raise InputError(f"{where}, sentence {number:,} has {len(places)} words and {len(tags)} tags. Mend it.")
+            return {(places[span.first][0], places[span.last][1], span.type) for span in spans_of(tags)}
+
+        sentences = tags_as_in_training(given, where, (self.data_flags or {}).get("tag_names"))
+        return [
+            entities(number, tags, inputs.cell_of(row)) if tags else None
+            for number, (tags, (row, _)) in enumerate(zip(sentences, inputs.rows(), strict=True), 1)
+        ]
+
+    def verdicts(self, answers: Sequence[Answer], truths: Sequence[Any], calibration: Calibration) -> list[list[bool]]:
+        return [
+            [(span["start"], span["end"], span["type"]) in truth for span in answer["prediction"]]
+            for answer, truth in zip(answers, truths, strict=True)
+        ]
 
     def recipe_flags(self) -> dict[str, Any]:
         return {"max_seq_length": self.max_length}
@@ -237,22 +251,34 @@ class Tags(Task):
         return [*(self.input_columns or TOKEN_NAMES), *TEXT_NAMES]
 
     def open_inputs(self, path: Path, columns: Sequence[str] | None, form: FileFormat) -> Inputs:
-        from hf_calib.tasks.tags.formats import conll_sentences, conllu_sentences
+        from hf_calib.tasks.tags.formats import (
+            CONLLU_TAG_FIELDS,
+            conll_sentences,
+            conllu_sentences,
+            read_conll,
+            read_conllu,
+        )
 
-        def sentences() -> Iterator[list[list[str]]]:
-            """The words, and any tags."""
-            if suffix_of(path) == ".conllu":
-                return (
-                    [[word[name] for word in words] for name in ("form", "upos")]
-                    for words in conllu_sentences(path, form)
-                )
-            return (
-                [[fields[place] for _, fields in lines] for place in (0, -1)] for lines in conll_sentences(path, form)
-            )
+        is_universal = suffix_of(path) == ".conllu"
+
+        def words() -> Iterator[list[str]]:
+            if is_universal:
+                return ([word["form"] for word in sentence] for sentence in conllu_sentences(path, form))
+            return ([fields[0] for _, fields in lines] for lines in conll_sentences(path, form))
+
+        def tags(column: str | None) -> list[Any]:
+            if not is_universal and all(
+                len(fields) < 2 for lines in conll_sentences(path, form) for _, fields in lines
+            ):
+                return [None for _ in words()]
+            stored = self.trained_truth_column or ""
+            fits = stored.casefold() in CONLLU_TAG_FIELDS if is_universal else stored.isdecimal()
+            column = column or (stored if fits else None)
+            cells = (read_conllu if is_universal else read_conll)(path, form, column)["tags"][:]
+            return [None if is_universal and {*nested_cell(cell)} <= {"", "_"} else cell for cell in cells]
 
         if suffix_of(path) in CONLL_SUFFIXES:
-            inputs = one_column(path, "tokens", lambda: (words for words, _ in sentences()), pa.list_(pa.string()))
-            return replace(inputs, truths=lambda: (tags if tags != words else None for words, tags in sentences()))
+            return replace(one_column(path, "tokens", words, pa.list_(pa.string())), truths=tags)
         inputs = super().open_inputs(path, columns, form)
         cells = [cells.get(inputs.column) for cells, _ in islice(inputs.rows(), 50)]
         ends = [cell.split()[-1] for cell in cells if isinstance(cell, str) and len(cell.split()) > 1]
@@ -300,7 +326,6 @@ class Tags(Task):
             "prediction": listed,
             "confidence": float(output.max(1).min()),
             "p_correct": float(of_sentences.chance(_sentence_signals([output.max(1)]))[0]),
-            "places": sentence.places,
         }
 
     def answer_columns(self, scorer: Scorer) -> dict[str, pa.DataType]:

@@ -82,6 +82,7 @@ class Translation(Generation):
     text_kind: ClassVar[str] = "translation"
     outputs_name: ClassVar[str] = "translations"
     recipe = "translate"
+    truth_flags = ("target_column",)
     rules = (
         output_rules.loops,
         output_rules.is_untranslated,
@@ -215,7 +216,11 @@ class Translation(Generation):
 
     def recipe_flags(self) -> dict[str, Any]:
         languages = {"source_lang": self.source_language or None, "target_lang": self.target_language or None}
-        return languages | {"source_prefix": self.prefix, "max_source_length": self.max_length}
+        return languages | {"source_prefix": self.prefix, "max_source_length": self.max_length} | self.decoding_flags()
+
+    def decoding_flags(self) -> dict[str, Any]:
+        """A promise is for one way of writing."""
+        return {"num_beams": self.num_beams, "generation_max_length": self.generation_max_length}
 
     def output_files(self, name: str, split: Split, predictions: Predictions) -> dict[str, str]:
         """A line for each row or, for aligned files, each on the line of its source."""
@@ -300,10 +305,11 @@ class Summary(Translation):
     recipe, hub_task = "summarize", "summarization"
     rules = (output_rules.loops, output_rules.is_whole_copy)  # type: ignore[assignment]
     splits_long_texts = False
+    truth_flags = ("summary_column",)
 
     def recipe_flags(self) -> dict[str, Any]:
         return {
             "source_prefix": self.prefix,
             "max_source_length": self.max_length,
             "text_column": text_flags(self)["text_column"],
-        }
+        } | self.decoding_flags()
