@@ -25,6 +25,7 @@ from hf_calib.run.views import repaired
 from hf_calib.tasks.classes.task import Classes
 
 MAX_ERROR, ROWS = 0.05, 300
+KINDS = ("independent", "repeated", "grouped")
 
 
 def fitted(rows: Predictions, request: Request, foreign: Predictions | None = None) -> Calibration:
@@ -108,10 +109,11 @@ def main() -> None:
     logging.disable(logging.WARNING)
     for name in ("cifar10_vgg_probs", "20news_probs"):
         population = read_predictions(flags.folder / f"{name}.npz")
-        rows = [
-            errors_of(population, "temperature", kind, flags.draws) for kind in ("independent", "repeated", "grouped")
+        rows = [errors_of(population, "temperature", kind, flags.draws) for kind in KINDS]
+        # These can learn a row by heart, which its copies would hide.
+        rows += [
+            errors_of(population, repair, kind, flags.auto_draws) for repair in ("auto", "matrix") for kind in KINDS
         ]
-        rows += [errors_of(population, repair, "independent", flags.auto_draws) for repair in ("auto", "matrix")]
         print(text_table([[name, "rows", "draws", "broken", "accepted"], *rows]), end="\n\n", flush=True)
         sets = [sets_of(population, score, flags.auto_draws // 2) for score in ("lac", "aps", "raps")]
         print(text_table([["sets at 95%", "coverage", "size"], *sets]), end="\n\n", flush=True)
