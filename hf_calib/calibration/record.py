@@ -97,6 +97,11 @@ class Calibration:
         return self.remaining_repair.convert_threshold(self.threshold)
 
     @property
+    def out_of_scope_share(self) -> float | None:
+        """The share of rows of no class that its promise withstands."""
+        return self.abstention.out_of_scope_share if self.abstention else None
+
+    @property
     def score_name(self) -> str:
         """The column that a threshold is for."""
         if self.abstention is not None:

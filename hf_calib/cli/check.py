@@ -31,10 +31,10 @@ def check(flags: Namespace) -> None:
         predictor.calibration = replace(
             predictor.calibration, grader=Grader(flags.grader, flags.min_quality, may_import=True)
         )
-    answering, promise = predictor.answering(inputs, sys.stderr.isatty()), predictor.calibration.abstention
+    answering = predictor.answering(inputs, sys.stderr.isatty())
     truths = truths_in(answering, flags.correct_column or flags.label_column, bool(flags.correct_column))
     outcome = checking.check(answering, truths)
-    needs_examples = bool(promise and promise.out_of_scope_share)
+    needs_examples = bool(predictor.calibration.out_of_scope_share)
     show(json.dumps(outcome, indent=2) if flags.json else _in_words(outcome, flags, needs_examples))
     if outcome["verdict"] in (BROKEN, DRIFTED):
         sys.exit(FAILED_STATUS)

@@ -91,8 +91,7 @@ class Answering:
         self.notes = list(calibration.notes)
         self.threshold = calibration.abstention.threshold if calibration.abstention else None
         self.moved: list[str] = []
-        share = calibration.abstention.out_of_scope_share if calibration.abstention else None
-        self.drift = Drift(calibration.curve, share) if calibration.curve else None
+        self.drift = Drift(calibration.curve, calibration.out_of_scope_share) if calibration.curve else None
         self._seen: set[str] = set()
 
     def decided(self, adapts_priors: bool = False, tightens: bool = True) -> Iterator[list[tuple[Cells, Answer]]]:

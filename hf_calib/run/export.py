@@ -104,7 +104,7 @@ def _promises_set_again(
         calibration = fit(task, replace(run, predictions=known, calibration=calibration), request)
         note = "The promises were set again, for these weights." if request.wants_guarantee else ""
     except InputError:
-        has_share = bool(before.abstention and before.abstention.out_of_scope_share)
+        has_share = bool(before.out_of_scope_share)
         remedy = f"hf-calib calibrate EXPORT --validation_file FILE{' --out_of_scope_file FILE' * has_share}"
         why = f"The run's promise was for answers that these weights do not give. Set it again with: {remedy}"
         # It stays as asked, so that `predict` accepts nothing and says why, and `calibrate` knows what to promise.
