@@ -36,15 +36,20 @@ def as_tagged(rows: Dataset, where: str, tag_names: Sequence[str] | None) -> Dat
 
     def converted(row: dict[str, str], number: int) -> dict[str, Any]:
         tokens, tags = (_items(row[name]) for name in ("tokens", "tags"))
-        if len(tokens) != len(tags):
-            raise InputError(f"{where}, sentence {number + 1:,} has {len(tokens)} words and {len(tags)} tags. Mend it.")
-        tags = _named(tags, f"{where}, sentence {number + 1:,}", are_numbers, tag_names)
+        sentence = f"{where}, sentence {number + 1:,}"
+        check_a_tag_for_each_word(tokens, tags, sentence)
+        tags = _named(tags, sentence, are_numbers, tag_names)
         words = ["_".join(str(token).split()) or "_" for token in tokens]
         return {"tokens": words, "tags": tags, "text": " ".join(words)}
 
     return rows.map(converted, with_indices=True, remove_columns=["tokens", "tags"]).filter(
         lambda row: bool(row["text"])
     )
+
+
+def check_a_tag_for_each_word(words: Sequence[Any], tags: Sequence[Any], where: str) -> None:
+    if len(words) != len(tags):
+        raise InputError(f"{where} has {len(words)} words and {len(tags)} tags. Mend it.")
 
 
 def _are_numbers(sentences: Iterable[list[Any]]) -> bool:

@@ -180,7 +180,7 @@ class Tags(Task):
 
     def understood_truths(self, scorer: Scorer, cells: Sequence[Any], inputs: Inputs) -> list[Any]:
         """Each row's entities, as `(start, end, type)`."""
-        from hf_calib.tasks.tags.data import tags_as_in_training, words_of
+        from hf_calib.tasks.tags.data import check_a_tag_for_each_word, tags_as_in_training, words_of
         from hf_calib.tasks.tags.formats import are_spans, character_spans
 
         where, given = str(inputs.table.path), ["" if is_blank(cell) else cell for cell in cells]
@@ -191,8 +191,8 @@ class Tags(Task):
             ]
 
         def entities(number: int, tags: list[str], cell: Any) -> set[tuple[int, int, str]]:
-            if len(tags) != len(places := words_of(cell).places):
-                raise InputError(f"{where}, sentence {number:,} has {len(places)} words and {len(tags)} tags. Mend it.")
+            places = words_of(cell).places
+            check_a_tag_for_each_word(places, tags, f"{where}, sentence {number:,}")
             return {(places[span.first][0], places[span.last][1], span.type) for span in spans_of(tags)}
 
         sentences = tags_as_in_training(given, where, (self.data_flags or {}).get("tag_names"))
