@@ -23,9 +23,9 @@ _LARGE_ERROR, _FEWEST_ANSWERS, _SHOWN_TEXTS = 0.05, 100, 10
 _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 
 
-def status(analysis: Analysis, learning: Learning, step: Finding) -> Finding:
+def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
     """Of what would be shipped. `step` says what to do next."""
-    if faults := faults_of(analysis, learning):
+    if faults:
         advice = [] if step.command else [step.answer]
         return Finding(NOT_READY, " ".join([*faults, *advice]), step.command)
     outcome, promised = analysis.abstention, []

@@ -119,14 +119,15 @@ def _weighed(accepted: np.ndarray, wrong: np.ndarray) -> _Error:
 def _outcome(tally: _Tally, answering: Answering, truths: Truths, labelled_rows: int) -> dict[str, Any]:
     promise, drift, rows = answering.calibration.abstention, answering.drift, answering.inputs.size
     moved = drift.findings() if drift else []
+    errors = _errors(tally) if tally.accepted else None
     if promise is None:
         verdict = DRIFTED if moved else CANNOT_TELL
         why = "This model makes no promise. For one, give --max_error to hf-calib calibrate."
     elif promise.threshold is None:
         verdict = DRIFTED if moved else CANNOT_TELL
         why = f"No error of {promise.max_error:g} could be promised, so this model accepts nothing. {promise.remedy()}"
-    elif tally.accepted:
-        verdict, why = _by_labels(tally, promise, bool(moved))
+    elif errors:
+        verdict, why = _by_labels(tally, errors, promise, bool(moved))
     else:
         verdict, why = _by_drift(answering, bool(moved))
     return {
@@ -137,7 +138,7 @@ def _outcome(tally: _Tally, answering: Answering, truths: Truths, labelled_rows:
         "label_column": truths.column,
         "labelled": tally.labelled,
         "accepted": tally.accepted.total(),
-        "error": (_errors(tally)[0].estimate() if tally.accepted else Estimate()).as_json(),
+        "error": (errors[0].estimate() if errors else Estimate()).as_json(),
         "moved": moved + (_what_else_moved(tally, answering) if moved or verdict == BROKEN else []),
         "notes": _on_the_labels(tally, answering, truths, labelled_rows),
         "worth_labelling": [
@@ -146,8 +147,8 @@ def _outcome(tally: _Tally, answering: Answering, truths: Truths, labelled_rows:
     }
 
 
-def _by_labels(tally: _Tally, promise: Abstention, has_drifted: bool) -> tuple[str, str]:
-    as_they_come, once_each = errors = _errors(tally)
+def _by_labels(tally: _Tally, errors: tuple[_Error, _Error], promise: Abstention, has_drifted: bool) -> tuple[str, str]:
+    as_they_come, once_each = errors
     facts = (
         f"{in_words(as_they_come.estimate(), '.1%')} of the {tally.accepted.total():,} accepted answers with a label "
         f"are wrong, where at most {100 * promise.max_error:g}% were promised."

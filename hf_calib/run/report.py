@@ -11,7 +11,7 @@ from hf_calib.metrics.table import metric_title
 from hf_calib.reporting import findings, page, tables
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, faults_of, levels_table, status
-from hf_calib.reporting.findings import Learning, in_paragraphs
+from hf_calib.reporting.findings import in_paragraphs
 from hf_calib.reporting.page import Finding, Section
 from hf_calib.reporting.results import PREFIXES, Results
 from hf_calib.reporting.suspects import Pictures
@@ -26,13 +26,10 @@ def _has_own_answers(analysis: Analysis) -> bool:
     )
 
 
-def _next_step(task: Task, analysis: Analysis, learning: Learning, flags: Sequence[str]) -> Finding:
-    return findings.next_step(analysis, learning, bool(faults_of(analysis, learning)), task.can_fold, flags)
-
-
 def status_of(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> Finding:
     learning = task.learning(analysis)
-    return status(analysis, learning, _next_step(task, analysis, learning, flags))
+    faults = faults_of(analysis, learning)
+    return status(analysis, faults, findings.next_step(analysis, learning, bool(faults), task.can_fold, flags))
 
 
 def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> list[Finding]:
@@ -50,7 +47,7 @@ def all_findings(task: Task, analysis: Analysis, flags: Sequence[str] = ()) -> l
         Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
         *task.findings(analysis),
         *findings.decisions(analysis, learning.has_learned),
-        _next_step(task, analysis, learning, flags),
+        findings.next_step(analysis, learning, bool(faults_of(analysis, learning)), task.can_fold, flags),
     ]
     return [finding for finding in listed if finding.answer]
 
