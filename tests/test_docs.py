@@ -74,17 +74,21 @@ def quick(tmp_path, monkeypatch, tickets, saved_model):
     return {name: f"--model_name_or_path {model} --max_steps 2 --use_cpu".split() for name, model in models.items()}
 
 
-def tutorial_blocks(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "tutorials.md").read_text("utf-8"), re.DOTALL)
+def tutorials(language):
+    """The blocks of today's page, and those of the released one if they differ."""
+    pages = (ROOT / "docs" / "tutorials.md", ROOT / "tests" / "released" / "docs" / "release_4_tutorials.md")
+    blocks = (tuple(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)) for page in pages)
+    return list(dict.fromkeys(blocks))
 
 
 @pytest.mark.draws
-def test_the_tutorials_run_in_a_notebook(quick, monkeypatch):
+@pytest.mark.parametrize("blocks", tutorials("py"))
+def test_the_tutorials_run_in_a_notebook(quick, monkeypatch, blocks):
     for name, words in quick.items():
         recipe = import_module(f"hf_calib.recipes.{name.replace('-', '_')}")
         monkeypatch.setattr(recipe, "main", lambda given, main=recipe.main, words=words: main(given + words))
     names = {}
-    for block in tutorial_blocks("py"):
+    for block in blocks:
         exec(block, names)
     for table in (names["routed"], names["translated"]):
         assert {"prediction", "p_correct", "accepted"} <= {*table}
@@ -93,8 +97,9 @@ def test_the_tutorials_run_in_a_notebook(quick, monkeypatch):
     assert held.mean() == pytest.approx(0.9, abs=0.025)
 
 
-def test_the_tutorials_commands_run(quick, say):
-    for line in "".join(tutorial_blocks("sh")).replace("\\\n", "").splitlines():
+@pytest.mark.parametrize("blocks", tutorials("sh"))
+def test_the_tutorials_commands_run(quick, say, blocks):
+    for line in "".join(blocks).replace("\\\n", "").splitlines():
         _, command, *words = shlex.split(line)
         say(command, *words, *quick.get(command, ()))
     for name in ("translated.csv", "routed.csv"):

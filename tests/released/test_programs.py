@@ -90,7 +90,7 @@ def test_documented_examples_run(page, tmp_path, monkeypatch, hub):
         "valid": tiny.rows("t5"),
     }
     runpy.run_path(str(page), given)
-    assert ("calibration.json" in hub.files) == (page.stem == "readme")
+    assert ("calibration.json" in hub.files) == page.stem.endswith("readme")
 
 
 @pytest.mark.parametrize("owner", FLAGS)
