@@ -12,6 +12,9 @@ from PIL import Image
 # The suite runs one worker a core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# CUDA reads this when it is first used. The tests' pretend devices must not meet a real one.
+if not os.environ.get("HF_CALIB_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
 # Triton reads this when it is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -36,6 +39,15 @@ def imports_are_left_out_of_collections():
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def float32_products_are_exact():
+    """On a GPU, arguments that ask for `torch_compile` turn TF32 on for the rest of the process."""
+    if torch.cuda.is_available():
+        from transformers.utils import enable_tf32
+
+        enable_tf32(False)
 
 
 @pytest.fixture(scope="session")
@@ -155,13 +167,13 @@ def classify(tickets, tmp_path):
     """Train on the tickets."""
     from hf_calib.cli import main
 
-    def train(flags="", name="run"):
+    def train(flags="", name="run", without=""):
         files = " ".join(f"--{split}_file {tickets}/{split}.csv" for split in ("train", "validation", "test"))
         quick = "--use_cpu --disable_tqdm --save_strategy no --eval_strategy no --per_device_eval_batch_size 300"
         usual = (
             f"--model_name_or_path {tickets}/base --learning_rate 0.02 --max_steps 40 --output_dir {tmp_path / name}"
         )
-        main(f"classify-text {files} {quick} {usual} {flags}".split())
+        main(f"classify-text {files} {quick.replace(without, '')} {usual} {flags}".split())
         return tmp_path / name
 
     return train

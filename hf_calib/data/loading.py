@@ -4,6 +4,10 @@ Ranks must take equally many steps. Where the batches run out unevenly, a rank g
 all masked. Each batch is read and collated under its own seed, so it is the same on any rank and after resuming.
 """
 
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
@@ -119,6 +123,24 @@ class _SizedStream(Stream):
     def __len__(self) -> int:
         steps, rest = divmod(len(self.source.dataset), self.batch_size * self.shard.world_size)
         return steps + bool(rest and not self.drop_last)
+
+
+def start_worker(number: int, then: Callable[[int], None] | None = None) -> None:
+    """A worker outlives a signal to the whole job, so that training can finish its step and write a checkpoint."""
+    if hasattr(os, "setpgrp"):
+        os.setpgrp()
+    if hasattr(signal, "sigwaitinfo"):  # A scheduler may also signal every process by itself.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=_end_when_the_loader_says, daemon=True).start()
+    if then is not None:
+        then(number)
+
+
+def _end_when_the_loader_says() -> None:
+    parent = multiprocessing.parent_process()
+    while parent is not None and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+        pass
+    os._exit(0)
 
 
 def planned_loader(

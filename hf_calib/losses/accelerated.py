@@ -3,11 +3,12 @@
 import logging
 import math
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from hf_calib.losses.head import LinearHead, TiledHead
@@ -16,10 +17,12 @@ from hf_calib.losses.sweep import Sweep
 logger = logging.getLogger(__name__)
 
 KERNEL_DEVICES = ("cuda",)
-# Tensor cores want rows that start on such a boundary, and as many rows as fill their tiles.
+# cuBLAS takes slow kernels for a vocabulary that is no multiple of this, even where the strides are.
 _ALIGNMENT = 128
 _MOST_ROUNDINGS = 4
-_LARGEST_BLOCK, _VALUES_PER_WARP = 8192, 512
+# On an H100, this block was the fastest, and tiles of 1,024 rows took up to a third longer than these.
+_LARGEST_BLOCK, _VALUES_PER_WARP = 2048, 256
+_MOST_TILE_ROWS, _USUAL_TILE_BYTES = 4096, 512 << 20
 
 
 class RowFigures(NamedTuple):
@@ -42,29 +45,59 @@ class KernelSweep(Sweep):
     """A tile spans all classes, in the products' own type. The kernel turns it into its gradient where it lies."""
 
     def run(self, labels: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
-        figures = self.row_figures(labels, gradient_scale)
-        return torch.stack([figures.loss.sum(), figures.nll.sum()])
+        return self._swept(labels, gradient_scale)[0][:2].sum(1)
 
-    def row_figures(self, labels: Tensor, gradient_scale: Tensor | None = None) -> RowFigures:
-        head, labels = self.head, labels.contiguous()
+    def row_figures(self, labels: Tensor) -> RowFigures:
+        figures, predicted = self._swept(labels, None)
+        return RowFigures(*figures, predicted)  # type: ignore[call-arg]
+
+    def _swept(self, labels: Tensor, gradient_scale: Tensor | None) -> tuple[Tensor, Tensor]:
+        labels = labels.contiguous()
         figures, predicted = self.prior.new_empty(5, len(labels)), torch.empty_like(labels)
         factor = self.prior.new_ones(()) if gradient_scale is None else gradient_scale.float()
         with torch.autocast(self.hidden.device.type, enabled=False):
-            hidden, weight = self.hidden.to(head.dtype), head.weight.to(head.dtype)
+            hidden, weight = self.hidden.to(self.head.dtype), self._padded_weight()
             for tile, products in self._tiles(len(labels)):
                 torch.mm(hidden[tile], weight.T, out=products)
                 self.launch(products, labels[tile], factor, figures[:, tile], predicted[tile])
                 self._backpropagate(products, tile, hidden[tile], weight)
-        return RowFigures(*figures, predicted)  # type: ignore[call-arg]
+        if self.gradients[1] is not None:
+            self.gradients[1] = self.gradients[1][: self.head.num_classes]
+        return figures, predicted
+
+    @property
+    def weight_gradient_rows(self) -> int:
+        return self._width
 
     @property
     def _width(self) -> int:
         return math.ceil(self.head.num_classes / _ALIGNMENT) * _ALIGNMENT
 
+    def _padded_weight(self) -> Tensor:
+        """Under autocast the weight is copied anyway, so the padding is free."""
+        head = self.head
+        if self._width == head.num_classes:
+            return head.weight.to(head.dtype)
+        padded = head.weight.new_empty((self._width, head.weight.shape[1]), dtype=head.dtype)
+        padded[: head.num_classes].copy_(head.weight)
+        padded[head.num_classes :].zero_()
+        return padded
+
+    @cached_property
+    def _shared_arguments(self) -> dict[str, Tensor | None]:
+        """What the kernel reads for every tile."""
+        vectors = {"prior": self.prior, "bias": self.head.bias, "offset": self.head.offset}
+        padding = (0, self._width - self.head.num_classes)
+        padded = {name: None if values is None else F.pad(values, padding) for name, values in vectors.items()}
+        if isinstance(self.smoothing, Tensor):
+            return padded | {"smoothing": self.smoothing}
+        return padded | {"smoothing": self.prior.new_full((), self.smoothing)}
+
     def _tile_rows(self) -> int:
-        """A tile takes as much memory as the weight does. Few tiles matter: each rewrites the weight's gradient."""
+        """Few tiles matter, since each rewrites the weight's gradient. So one may always be as large as the weight."""
         head, rows = self.head, len(self.hidden)
-        most = max(1, head.kernel_tile_bytes // (self._width * head.dtype.itemsize))
+        values = max(_USUAL_TILE_BYTES // head.dtype.itemsize, self._width * head.weight.shape[1])
+        most = min(_MOST_TILE_ROWS, values // self._width)
         most = most - most % _ALIGNMENT or most
         even = math.ceil(rows / max(1, math.ceil(rows / most)))
         return max(1, min(most, rows, math.ceil(even / _ALIGNMENT) * _ALIGNMENT))
@@ -81,46 +114,40 @@ class KernelSweep(Sweep):
         buffer = self.hidden.new_empty((size, self._width), dtype=self.head.dtype)
         for start in range(0, num_rows, size):
             rows = min(size, num_rows - start)
-            yield slice(start, start + rows), buffer[:rows, : self.head.num_classes]
+            yield slice(start, start + rows), buffer[:rows]
 
     def launch(self, products: Tensor, labels: Tensor, factor: Tensor, figures: Tensor, predicted: Tensor) -> None:
         from hf_calib.losses.kernel import row_kernel
 
         head = self.head
-        shifts = head.bias is not None or head.offset is not None
-        absent = torch.zeros_like(self.prior) if shifts else self.prior
-        bias, offset = (absent if shift is None else shift for shift in (head.bias, head.offset))
         # Triton launches on the current device, which under a device map need not be the head's.
         with torch.cuda.device_of(products):
             row_kernel[(len(labels),)](
                 products=products,
                 row_stride=products.stride(0),
+                width=self._width,
                 num_classes=head.num_classes,
                 labels=labels,
-                prior=self.prior,
-                bias=bias,
-                offset=offset,
                 gradient_scale=factor,
                 figures=figures,
                 figure_stride=figures.stride(0),
                 predicted=predicted,
-                smoothing=float(self.smoothing),
                 scale=float(head.scale),
-                cap=float(head.cap or 1),
-                SHIFTS=shifts,
-                CAPS=head.cap is not None,
+                cap=None if head.cap is None else float(head.cap),
                 GRADIENT=self.wants_gradients,
+                **self._shared_arguments,
                 **launch_settings(head.num_classes),
             )
 
     def _backpropagate(self, error: Tensor, tile: slice, rows: Tensor, weight: Tensor) -> None:
         of_hidden, of_weight, of_bias, of_offset = self.gradients
         if of_hidden is not None:
-            _add_product(of_hidden[tile], error, weight, is_first=True)
+            # A plain product, which is the form that an H100 is known to get right at 256,000 words.
+            of_hidden[tile].copy_(error @ weight)
         if of_weight is not None:
             _add_product(of_weight, error.T, rows, is_first=tile.start == 0)
         if of_bias is not None or of_offset is not None:
-            by_class = error.sum(0, dtype=torch.float32)
+            by_class = error.sum(0, dtype=torch.float32)[: self.head.num_classes]
             if of_bias is not None:
                 of_bias += by_class
             if of_offset is not None:
@@ -136,67 +163,98 @@ def _add_product(total: Tensor, left: Tensor, right: Tensor, is_first: bool) -> 
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=beta, out=total)
 
 
+class Variant(NamedTuple):
+    """Triton compiles a kernel for each. `dtype` is that of the products."""
+
+    device: torch.device
+    dtype: torch.dtype
+    num_classes: int
+    has_bias: bool
+    has_offset: bool
+    has_cap: bool
+    for_gradients: bool
+
+
 def can_use_kernel(head: LinearHead, dtype: torch.dtype) -> bool:
     """`dtype` is that of the products."""
     if head.weight.device.type not in KERNEL_DEVICES or dtype == torch.float64:
         return False
     if head.cap is not None and head.offset is not None and head.offset.requires_grad and torch.is_grad_enabled():
         return False  # Its gradient is that before the cap's slope, which the tile no longer holds.
-    shifts = head.bias is not None or head.offset is not None
-    return kernel_agrees(head.weight.device, dtype, len(head.weight), shifts, head.cap is not None)
+    variant = Variant(
+        head.weight.device,
+        dtype,
+        len(head.weight),
+        has_bias=head.bias is not None,
+        has_offset=head.offset is not None,
+        has_cap=head.cap is not None,
+        for_gradients=torch.is_grad_enabled(),
+    )
+    return kernel_agrees(variant)
 
 
 @cache
-def kernel_agrees(device: torch.device, dtype: torch.dtype, num_classes: int, shifts: bool, caps: bool) -> bool:
-    """Try this very variant on a small made-up batch, beside the PyTorch path."""
+def kernel_agrees(variant: Variant) -> bool:
+    """Try this very variant on a small made-up batch, beside the full logits."""
     if find_spec("triton") is None:
         logger.info("Triton is not installed, so the fused loss runs in plain PyTorch. `pip install triton` is faster.")
         return False
     try:
-        fault = _first_difference(device, dtype, num_classes, shifts, caps)
+        fault = _first_difference(variant)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Compiling can fail in many ways: an old device, an old driver, no C compiler.
         fault = f"{error!r:.300}"
     if fault:
         logger.warning(
-            f"The Triton kernel failed its check on {device} in {dtype}: {fault}. The fused loss runs in plain PyTorch "
-            "instead, which gives the right values more slowly."
+            f"The Triton kernel failed its check on {variant.device} in {variant.dtype}: {fault}. The fused loss runs "
+            "in plain PyTorch instead, which gives the right values more slowly."
         )
     return not fault
 
 
 @torch.no_grad()
-def _first_difference(device: torch.device, dtype: torch.dtype, num_classes: int, shifts: bool, caps: bool) -> str:
+def _first_difference(variant: Variant) -> str:
+    device, dtype, num_classes = variant[:3]
     generator = torch.Generator().manual_seed(0)
 
     def drawn(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32).to(device)
 
     hidden, weight, prior = drawn(4, 16).to(dtype), drawn(num_classes, 16).to(dtype), drawn(num_classes).softmax(0)
-    bias, offset = (drawn(num_classes), drawn(num_classes)) if shifts else (None, None)
-    head = TiledHead(LinearHead(weight, bias, offset, 0.7, 9.0 if caps else None), dtype)
+    bias = drawn(num_classes) if variant.has_bias else None
+    offset = drawn(num_classes) if variant.has_offset else None
+    head = TiledHead(LinearHead(weight, bias, offset, 0.7, 9.0 if variant.has_cap else None), dtype)
     labels = torch.tensor([0, num_classes - 1, num_classes // 2, num_classes // 3], device=device)
-    wanted = [True, True, shifts, False]
-    plain, kernel = (kind(hidden, head, 0.1, prior, wanted) for kind in (Sweep, KernelSweep))
-    pairs = {"the loss": (plain.run(labels), kernel.run(labels))}
-    for name, *pair in zip(("input", "weight", "bias"), plain.gradients, kernel.gradients, strict=False):
-        pairs[f"the gradient of the {name}"] = pair  # type: ignore[assignment]
+    sweep = KernelSweep(hidden, head, 0.1, prior, [variant.for_gradients] * 3 + [False])
+    found = sweep.row_figures(labels)
 
-    scored = KernelSweep(hidden, head, 0.1, prior, [False] * 4).row_figures(labels)
     with torch.autocast(device.type, enabled=False):
-        probs = head.block_logits(hidden, slice(0, num_classes)).softmax(1)
-    at_label = probs.gather(1, labels[:, None])[:, 0]
-    pairs |= {
-        "the NLL": (-at_label.log(), scored.nll),
-        "the confidence": (probs.amax(1), scored.confidence),
-        "the prediction": (probs.amax(1), probs.gather(1, scored.predicted.clamp(0, num_classes - 1)[:, None])[:, 0]),
-        "the Brier score": (probs.square().sum(1) - 2 * at_label + 1, scored.brier),
-        "the entropy": (torch.special.entr(probs).sum(1), scored.entropy),
-    }
+        slope = prior.new_ones(len(labels), num_classes)
+        log_probs = head.block_logits(hidden, slice(0, num_classes), slope).log_softmax(1)
+        probs, one_hot = log_probs.exp(), F.one_hot(labels, num_classes)
+        target = 0.9 * one_hot + 0.1 * prior
+        error = (probs - target) * slope * head.scale
+        pairs = {
+            "the loss": (-(target * log_probs).sum(1), found.loss),
+            "the NLL": (-(one_hot * log_probs).sum(1), found.nll),
+        }
+        if variant.for_gradients:
+            expected = (error @ weight.float(), error.T @ hidden.float(), error.sum(0))
+            for name, right, gradient in zip(("input", "weight", "bias"), expected, sweep.gradients, strict=False):
+                assert gradient is not None
+                pairs[f"the gradient of the {name}"] = (right, gradient)
+        else:
+            pairs |= {
+                "the confidence": (probs.amax(1), found.confidence),
+                "the prediction": (probs.amax(1), probs.gather(1, found.predicted[:, None])[:, 0]),
+                "the Brier score": ((probs - one_hot).square().sum(1), found.brier),
+                "the entropy": (-(probs * log_probs).sum(1), found.entropy),
+            }
     # Products of other shapes may round otherwise, and float32 may be multiplied as TF32.
     tolerance = 0.05 if dtype.itemsize < 4 else 0.005
-    for name, (expected, found) in pairs.items():
-        if expected is not None and not (expected - found.to(expected.dtype)).norm() <= tolerance * expected.norm():
-            return f"{name} differs"
+    for name, (right, values) in pairs.items():
+        difference = float((right - values).norm() / right.norm())
+        if not difference <= tolerance:
+            return f"{name} differs by {difference:.1%}"
     return ""

@@ -1,5 +1,6 @@
 """Checks on the labels and the smoothing factor."""
 
+import torch
 from torch import Tensor
 
 from hf_calib.errors import InputError
@@ -31,6 +32,8 @@ def check_labels(labels: Tensor, num_classes: int) -> None:
 
 def real_places(labels: Tensor, count: int | None = None) -> Tensor:
     """Where the flattened labels count. With their `count` known, the host need not wait for the device."""
+    if count == labels.numel():
+        return torch.arange(count, device=labels.device)
     is_ignored = labels.flatten().long() == IGNORE_INDEX
     return (~is_ignored).nonzero()[:, 0] if count is None else is_ignored.int().argsort(stable=True)[:count]
 
@@ -38,7 +41,8 @@ def real_places(labels: Tensor, count: int | None = None) -> Tensor:
 def real_rows(values: Tensor, labels: Tensor, num_classes: int, count: int | None = None) -> tuple[Tensor, Tensor]:
     """The rows of `values` (`[..., width]`) whose label counts, and those labels, both flattened.
 
-    Whoever gives `count`, the number of those labels, has also checked them.
+    Whoever gives `count`, the number of those labels, has also checked them. A step that is replayed gives the number
+    of all labels, and gets every row.
     """
     if values.shape[:-1] != labels.shape:
         raise InputError(

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 
-def smoothed_targets(labels: Tensor, smoothing: float, prior: Tensor, class_weights: Tensor | None = None) -> Tensor:
+def smoothed_targets(
+    labels: Tensor, smoothing: float | Tensor, prior: Tensor, class_weights: Tensor | None = None
+) -> Tensor:
     """`prior` is a vector, or a matrix whose row `y` is the prior of class `y`.
 
     Class weights scale a row by its true class. PyTorch scales each class's term instead, and the smoothed share of a

@@ -59,7 +59,7 @@ class DistillingSweep(Sweep):
             kl += gap.mul_(q).sum(1)
             if self.wants_gradients:
                 error = exp_without_underflow(student.sub_(plain), out=student).sub_(
-                    self.prior[block], alpha=self.smoothing
+                    self.prior[block], alpha=float(self.smoothing)
                 )
                 self.subtract_labels(error, labels, block)
                 error.mul_(1 - alpha).add_(exp_without_underflow(log_softened).sub_(q), alpha=alpha * tau)

@@ -51,8 +51,6 @@ class TiledHead:
         self.bias, self.offset = self._finite(head.bias), self._finite(head.offset)
         budget = max(_SMALLEST_BUDGET_BYTES, self.weight.numel() * self.weight.element_size())
         self.tile_bytes = int(_TILE_SHARE_OF_BUDGET * budget)
-        # The kernel needs no temporaries, so its tile may be as large as the weight is in the products' type.
-        self.kernel_tile_bytes = max(self.tile_bytes, self.weight.numel() * dtype.itemsize)
         on_cpu = head.weight.device.type == "cpu"
         width = _CPU_BLOCK_CLASSES if on_cpu else math.ceil(self.num_classes / _ACCELERATOR_BLOCKS / 128) * 128
         self.blocks = [slice(at, min(at + width, self.num_classes)) for at in range(0, self.num_classes, width)]

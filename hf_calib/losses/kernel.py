@@ -1,12 +1,14 @@
 """The Triton kernel: one program for each row of a tile of products `hidden @ weight.T`.
 
-A first walk along the row keeps running sums against the largest logit so far. With `m` that peak and `e = exp(z − m)`:
+A first walk along the row sums `e = exp(z − m)`, where `m` is the label's logit. That is known at the start, so each
+thread keeps sums of its own, and no loop holds a reduction. Only a row whose peak lies far above its label, where the
+sum could overflow, is summed again with `m` at the peak.
 
-    total = Σ e        spread = Σ e·(z − m)        squares = Σ e²
+For training, a second walk replaces each product by the loss's gradient with respect to it. For evaluation, it sums
+the scores from `p = e / Σ e`.
 
-When the peak rises by `d`, `total` shrinks by `exp(−d)`, `squares` by its square, and `spread` first loses `total·d`.
-For training, a second walk replaces each product by the loss's gradient with respect to it. For evaluation there is
-none, and the sums give the scores.
+A row is `width` long, and so are the vectors beside it. The columns from `num_classes` on are padding: they count as
+ruled out, and get a gradient of zero.
 
 Only `accelerated.py` imports this, and only where Triton is installed.
 """
@@ -17,6 +19,7 @@ import triton.language as tl
 from hf_calib.losses.smoothing import RULED_OUT
 
 _RULED_OUT = tl.constexpr(RULED_OUT)
+_LARGEST_EXPONENT = tl.constexpr(60.0)  # float32 holds a sum of 10¹² such terms.
 
 
 @triton.jit
@@ -31,92 +34,108 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _logits_and_slopes(
     row: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    num_classes: tl.tensor,
     bias: tl.tensor,
     offset: tl.tensor,
-    columns: tl.tensor,
-    inside: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
-    SHIFTS: tl.constexpr,
-    CAPS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """As `LinearHead` defines them, and their derivative with respect to the product."""
+    inside = columns < width  # A mask that ends at an odd `num_classes` would rule out vector loads.
     logits = tl.load(row + columns, mask=inside, other=0.0).to(tl.float32)
-    if SHIFTS:
+    if bias is not None:
         logits += tl.load(bias + columns, mask=inside, other=0.0)
     logits *= scale
     slopes = scale
-    if CAPS:
+    if cap is not None:
         squashed = _tanh(logits / cap)
         logits, slopes = cap * squashed, scale * (1 - squashed * squashed)
-    if SHIFTS:
+    if offset is not None:
         logits += tl.load(offset + columns, mask=inside, other=0.0)
-    return tl.where(~inside | (logits < _RULED_OUT), _RULED_OUT, logits), slopes
+    return tl.where((columns >= num_classes) | (logits < _RULED_OUT), _RULED_OUT, logits), slopes
 
 
 @triton.jit(do_not_specialize=["figure_stride"])
 def row_kernel(
     products: tl.tensor,
     row_stride: tl.tensor,
+    width: tl.tensor,
     num_classes: tl.tensor,
     labels: tl.tensor,
     prior: tl.tensor,
     bias: tl.tensor,
     offset: tl.tensor,
+    smoothing: tl.tensor,
     gradient_scale: tl.tensor,
     figures: tl.tensor,
     figure_stride: tl.tensor,
     predicted: tl.tensor,
-    smoothing: tl.tensor,
     scale: tl.tensor,
     cap: tl.tensor,
-    SHIFTS: tl.constexpr,
-    CAPS: tl.constexpr,
     GRADIENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """`figures` has a line each for loss and NLL and, without `GRADIENT`, for confidence, Brier score and entropy."""
+    """`figures` has a line each for loss and NLL and, without `GRADIENT`, for confidence, Brier score and entropy.
+
+    `bias`, `offset` and `cap` may be None. `smoothing` and `gradient_scale` are read from memory, so that a CUDA graph
+    does not hold their values. A row with a negative label gets no loss and no gradient.
+    """
     number = tl.program_id(0).to(tl.int64)  # A tile can hold more than 2³¹ values.
-    row, label = products + number * row_stride, tl.load(labels + number)
+    row, label, epsilon = products + number * row_stride, tl.load(labels + number), tl.load(smoothing)
+    at_label, _ = _logits_and_slopes(row, tl.maximum(label, 0), width, num_classes, bias, offset, scale, cap)
 
-    peak = tl.full((), _RULED_OUT, tl.float32)
-    total, spread, squares = tl.zeros((), tl.float32), tl.zeros((), tl.float32), tl.zeros((), tl.float32)
-    best, under_prior = tl.zeros((), tl.int32), tl.zeros((BLOCK,), tl.float32)
-    for start in range(0, num_classes, BLOCK):
+    totals, under_prior = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    peaks = tl.full((BLOCK,), _RULED_OUT, tl.float32)
+    for start in range(0, width, BLOCK):
         columns = start + tl.arange(0, BLOCK)
-        inside = columns < num_classes
-        logits, _ = _logits_and_slopes(row, bias, offset, columns, inside, scale, cap, SHIFTS, CAPS)
-        under_prior += logits * tl.load(prior + columns, mask=inside, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(logits))
-        shrink, exponentials = tl.exp(peak - new_peak), tl.where(inside, tl.exp(logits - new_peak), 0.0)
-        if not GRADIENT:
-            first_at_peak = tl.min(tl.where(logits == new_peak, columns, num_classes))
-            best = tl.where(new_peak > peak, first_at_peak, best)
-            spread = shrink * (spread + total * (peak - new_peak)) + tl.sum(exponentials * (logits - new_peak))
-            squares = shrink * shrink * squares + tl.sum(exponentials * exponentials)
-        peak, total = new_peak, shrink * total + tl.sum(exponentials)
+        logits, _slopes = _logits_and_slopes(row, columns, width, num_classes, bias, offset, scale, cap)
+        # Measuring from the label's logit keeps the digits of a small loss under large logits.
+        totals += tl.exp(tl.minimum(logits - at_label, _LARGEST_EXPONENT, propagate_nan=tl.PropagateNan.ALL))
+        under_prior += logits * tl.load(prior + columns, mask=columns < width, other=0.0)
+        peaks = tl.maximum(peaks, logits)
+    shift, peak, total = at_label, tl.max(peaks), tl.sum(totals)
+    if peak - at_label > _LARGEST_EXPONENT:
+        again = tl.zeros((BLOCK,), tl.float32)
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            logits, _slopes = _logits_and_slopes(row, columns, width, num_classes, bias, offset, scale, cap)
+            again += tl.exp(logits - peak)
+        shift, total = peak, tl.sum(again)
 
-    at_label, _ = _logits_and_slopes(row, bias, offset, label, label >= 0, scale, cap, SHIFTS, CAPS)
-    # Subtracting from the peak first keeps the digits of a small loss under large logits.
     log_total = tl.log(total)
-    nll, toward_prior = (peak - at_label) + log_total, (peak - tl.sum(under_prior)) + log_total
-    tl.store(figures + number, (1 - smoothing) * nll + smoothing * toward_prior)
-    tl.store(figures + figure_stride + number, nll)
+    nll, toward_prior = (shift - at_label) + log_total, (shift - tl.sum(under_prior)) + log_total
+    tl.store(figures + number, tl.where(label >= 0, (1 - epsilon) * nll + epsilon * toward_prior, 0.0))
+    tl.store(figures + figure_stride + number, tl.where(label >= 0, nll, 0.0))
 
     if GRADIENT:
         tl.debug_barrier()  # Every thread has read the label's product before one of them replaces it.
-        factor = tl.load(gradient_scale)
-        for start in range(0, num_classes, BLOCK):
-            columns = start + tl.arange(0, BLOCK)
-            inside = columns < num_classes
-            logits, slopes = _logits_and_slopes(row, bias, offset, columns, inside, scale, cap, SHIFTS, CAPS)
-            target = smoothing * tl.load(prior + columns, mask=inside, other=0.0)
-            target += tl.where(columns == label, 1 - smoothing, 0.0)
-            gradient = (tl.exp(logits - peak) / total - target) * slopes * factor
-            tl.store(row + columns, gradient.to(products.dtype.element_ty), mask=inside)
+        factor, share = tl.where(label >= 0, tl.load(gradient_scale), 0.0), 1 / total
+        blocks = tl.cdiv(width, BLOCK)
+        for block in range(blocks):
+            # Backwards, since the end of the row is still in the cache.
+            columns = (blocks - 1 - block) * BLOCK + tl.arange(0, BLOCK)
+            logits, slopes = _logits_and_slopes(row, columns, width, num_classes, bias, offset, scale, cap)
+            target = epsilon * tl.load(prior + columns, mask=columns < width, other=0.0)
+            target += tl.where(columns == label, 1 - epsilon, 0.0)
+            gradient = (tl.exp(logits - shift) * share - target) * slopes * factor
+            tl.store(row + columns, gradient.to(products.dtype.element_ty), mask=columns < width)
     else:
-        brier = squares / (total * total) - 2 * tl.exp(-nll) + 1
-        tl.store(figures + 2 * figure_stride + number, 1 / total)
+        # From the peak, since the entropy would lose digits to a label that is far below it.
+        sums, squares = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        spread, first_at_peak = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.int32) + (num_classes - 1)
+        for start in range(0, width, BLOCK):
+            columns = start + tl.arange(0, BLOCK)
+            logits, _slopes = _logits_and_slopes(row, columns, width, num_classes, bias, offset, scale, cap)
+            exponentials = tl.exp(logits - peak)
+            sums += exponentials
+            squares += exponentials * exponentials
+            spread += exponentials * (logits - peak)
+            first_at_peak = tl.where(logits == peak, tl.minimum(first_at_peak, columns), first_at_peak)
+        confidence = 1 / tl.sum(sums)
+        brier = tl.sum(squares) * confidence * confidence - 2 * tl.exp(-nll) + 1
+        tl.store(figures + 2 * figure_stride + number, confidence)
         tl.store(figures + 3 * figure_stride + number, tl.maximum(brier, 0.0, propagate_nan=tl.PropagateNan.ALL))
-        tl.store(figures + 4 * figure_stride + number, log_total - spread / total)
-        tl.store(predicted + number, best.to(tl.int64))
+        tl.store(figures + 4 * figure_stride + number, -tl.log(confidence) - tl.sum(spread) * confidence)
+        tl.store(predicted + number, tl.min(first_at_peak).to(tl.int64))

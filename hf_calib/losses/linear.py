@@ -34,7 +34,7 @@ class _FusedLoss(torch.autograd.Function):
         offset: Tensor | None,
         head: LinearHead,
         labels: Tensor,
-        smoothing: float,
+        smoothing: float | Tensor,
         prior: Tensor,
         grad_enabled: bool,
         kind: Callable[..., Sweep],
@@ -82,14 +82,15 @@ def swept_sums(
     hidden: Tensor,
     head: LinearHead,
     labels: Tensor,
-    smoothing: float,
+    smoothing: float | Tensor,
     prior: Tensor | None,
     kind: Callable[..., Sweep] | None = None,
     count: int | None = None,
 ) -> tuple[Tensor, ...]:
     """The loss and then its parts, summed over the real targets.
 
-    `prior` is None or comes from `as_prior`, `kind` is by default the fastest sweep, and `count` is as in `real_rows`.
+    `prior` is None or comes from `as_prior`, `kind` is by default the fastest sweep, `count` is as in `real_rows`, and
+    `smoothing` as in `Sweep`.
     """
     if prior is not None and prior.ndim != 1:
         raise InputError("The fused loss takes one prior for all classes. For a matrix, use smoothed_cross_entropy.")

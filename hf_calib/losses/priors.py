@@ -49,7 +49,7 @@ def prior_like(prior: Tensor | None, num_classes: int, like: Tensor) -> Tensor:
 
 
 def _over_other_classes(weights: Tensor) -> Tensor:
-    return as_prior(weights.double().fill_diagonal_(0))
+    return as_prior(weights.cpu().double().fill_diagonal_(0))
 
 
 def confusion_prior(confusion: Any, pseudo_count: float = 0.1) -> Tensor:
@@ -75,7 +75,7 @@ def hierarchy_prior(ancestors: Sequence[Sequence[str]], decay: float = 0.5) -> T
 
 def similarity_prior(embeddings: Any, temperature: float = 0.1) -> Tensor:
     """Smooth toward like classes: a softmax over the cosines of their embeddings, which are in rows."""
-    directions = torch.nn.functional.normalize(torch.as_tensor(embeddings).double(), dim=1)
+    directions = torch.nn.functional.normalize(torch.as_tensor(embeddings).detach().cpu().double(), dim=1)
     return as_prior((directions @ directions.T / temperature).fill_diagonal_(-torch.inf).softmax(1))
 
 

@@ -36,10 +36,10 @@ def exp_without_underflow(below_peak: Tensor, out: Tensor | None = None) -> Tens
     return torch.exp(below_peak.clamp_min_(math.log(torch.finfo(below_peak.dtype).tiny) / 2 + 0.6), out=out)
 
 
-def prior_mean(values: Tensor, logits: Tensor, prior: Tensor) -> Tensor:
+def prior_mean(values: Tensor, logits: Tensor, prior: Tensor, may_read: bool = True) -> Tensor:
     """Each row's mean of `values` under the prior, spread over the classes that `logits` leave possible."""
     # On an accelerator, waiting to hear that there are none would cost more than the masks do.
-    if logits.device.type == "cpu" and not ruled_out(logits.detach().amin(-1)).any():
+    if may_read and logits.device.type == "cpu" and not ruled_out(logits.detach().amin(-1)).any():
         return (values * prior).sum(-1)
     impossible = ruled_out(logits)
     weights = prior.masked_fill(impossible, 0)
@@ -47,16 +47,18 @@ def prior_mean(values: Tensor, logits: Tensor, prior: Tensor) -> Tensor:
 
 
 def smoothed_loss_sums(
-    logits: Tensor, labels: Tensor, smoothing: float, prior: Tensor | None, count: int | None = None
+    logits: Tensor, labels: Tensor, smoothing: float | Tensor, prior: Tensor | None, count: int | None = None
 ) -> LossSums:
-    """`prior` is None or comes from `as_prior`. `count` is as in `real_rows`."""
-    num_classes = logits.shape[-1]
+    """`prior` is None or comes from `as_prior`. `count` is as in `real_rows`, and `smoothing` as in `Sweep`."""
+    num_classes, is_replayed = logits.shape[-1], isinstance(smoothing, Tensor)
     logits, labels = real_rows(logits, labels, num_classes, count)
+    is_ignored, labels = labels < 0, labels.clamp_min(0)
     log_probs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
-    nll = -log_probs.gather(1, labels[:, None]).sum()
-    if smoothing == 0:
+    nll = -log_probs.gather(1, labels[:, None])[:, 0].masked_fill(is_ignored, 0).sum()
+    if not is_replayed and smoothing == 0:
         return LossSums(nll, nll.detach())
-    toward_prior = -prior_mean(log_probs, logits, for_labels(prior_like(prior, num_classes, log_probs), labels)).sum()
+    prior = for_labels(prior_like(prior, num_classes, log_probs), labels)
+    toward_prior = -prior_mean(log_probs, logits, prior, may_read=not is_replayed).masked_fill(is_ignored, 0).sum()
     return LossSums((1 - smoothing) * nll + smoothing * toward_prior, nll.detach())
 
 

@@ -12,9 +12,15 @@ from hf_calib.losses.smoothing import exp_without_underflow
 
 
 class Sweep:
-    """One pass over all tiles. Nothing in it reads a value back to the host."""
+    """One pass over all tiles. Nothing in it reads a value back to the host.
 
-    def __init__(self, hidden: Tensor, head: TiledHead, smoothing: float, prior: Tensor, wanted: list[bool]) -> None:
+    `smoothing` is a tensor in a step that is replayed. Such a step has a fixed number of rows, and those among them
+    that have a negative label get no loss and no gradient.
+    """
+
+    def __init__(
+        self, hidden: Tensor, head: TiledHead, smoothing: float | Tensor, prior: Tensor, wanted: list[bool]
+    ) -> None:
         self.hidden, self.head, self.smoothing = hidden.detach(), head, smoothing
         self.prior = head.possible_prior(prior)
         self.wants_gradients, self.always_stores = any(wanted), False
@@ -23,10 +29,14 @@ class Sweep:
         new_weight = prior.new_empty if len(hidden) else prior.new_zeros
         makers = (
             partial(prior.new_zeros, hidden.shape),
-            partial(new_weight, head.weight.shape, dtype=self.weight_gradient_dtype()),
+            partial(new_weight, (self.weight_gradient_rows, head.weight.shape[1]), dtype=self.weight_gradient_dtype()),
             *[partial(prior.new_zeros, head.num_classes)] * 2,
         )
         self.gradients = [make() if want else None for make, want in zip(makers, wanted, strict=True)]
+
+    @property
+    def weight_gradient_rows(self) -> int:
+        return self.head.num_classes
 
     def weight_gradient_dtype(self) -> torch.dtype:
         return self.prior.dtype
@@ -52,7 +62,7 @@ class Sweep:
         self, tile: slice, rows: Tensor, labels: Tensor, buffer: Tensor, gradient_scale: Tensor | None
     ) -> Tensor:
         """Each row's loss and NLL. The gradients are added up on the way."""
-        blocks = self.head.blocks
+        blocks, is_replayed = self.head.blocks, isinstance(self.smoothing, Tensor)
         peaks, totals = self.prior.new_empty(2, len(blocks), len(rows))
         at_label, under_prior = self.prior.new_zeros(2, len(rows))
         for number, block in enumerate(blocks):
@@ -60,7 +70,7 @@ class Sweep:
             logits = self.head.block_logits(rows, block, *slope)
             columns, inside = locate(labels, block)
             at_label += torch.where(inside, logits.gather(1, columns), 0)[:, 0]
-            if self.smoothing:
+            if is_replayed or self.smoothing:
                 under_prior.addmv_(logits, self.prior[block])
             logits -= torch.amax(logits, 1, out=peaks[number])[:, None]
             torch.sum(exp_without_underflow(logits, out=logits if stored is None else stored), 1, out=totals[number])
@@ -72,10 +82,13 @@ class Sweep:
             error, *slope = self.stored(buffer, rows, block)
             torch.addcmul(-self.smoothing * self.prior[block], error, share[:, None], out=error)
             self.subtract_labels(error, labels, block)
+            if is_replayed:
+                error.masked_fill_(labels[:, None] < 0, 0)
             self.backpropagate(error, slope, tile, rows, block, gradient_scale)
         # Subtracting from the peak first keeps the digits of a small loss under large logits.
         nll, toward_prior = (peak - at_label) + total.log(), (peak - under_prior) + total.log()
-        return torch.stack([(1 - self.smoothing) * nll + self.smoothing * toward_prior, nll])
+        losses = torch.stack([(1 - self.smoothing) * nll + self.smoothing * toward_prior, nll])
+        return losses.masked_fill_(labels < 0, 0)
 
     def subtract_labels(self, error: Tensor, labels: Tensor, block: slice) -> None:
         columns, inside = locate(labels, block)

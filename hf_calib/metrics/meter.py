@@ -8,6 +8,7 @@ from torch import Tensor
 
 from hf_calib.errors import InputError
 from hf_calib.losses.checks import real_rows
+from hf_calib.losses.head import widest_float
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.scores import Scores, score
 
@@ -52,7 +53,7 @@ class CalibrationMeter:
                 "Each row of these logits adds up to 1, so they look like probabilities. Give those as probs=. If they "
                 "are logits, give their log_softmax."
             )
-        self.add_scores(score(values if probs is None else values.double().log(), labels))
+        self.add_scores(score(values if probs is None else values.to(widest_float(values.device)).log(), labels))
 
     def add_scores(self, scores: Scores) -> None:
         confidence = scores.confidence.cpu()

@@ -17,6 +17,11 @@ from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import HeadSpec, own_loss_and_logits
 from hf_calib.modeling.trials import shadowed
 
+_UNFAITHFUL = (
+    "The model no longer treats its logits as it did when it was probed, so the fused loss would be wrong. "
+    "Build a new trainer after changing the model, or set fused_loss=False."
+)
+
 
 def is_dispatched(module: nn.Module) -> bool:
     """Whether Accelerate moves this module's inputs or weights for each call, as under a device map."""
@@ -46,7 +51,7 @@ def synthetic_logits(num_classes: int) -> Tensor:
 def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float) -> Tensor:
     """Whether `head`'s scale, cap and offset turn the `given` logits into those that the model `returned`."""
     if returned.shape[1:] != (1, len(head.weight)):
-        return torch.tensor(False)
+        return returned.new_zeros((), dtype=torch.bool)
     expected = head.scale * given[: len(head.weight)].to(returned.device)
     expected = expected if head.cap is None else head.cap * (expected / head.cap).tanh()
     if head.offset is not None:
@@ -61,7 +66,7 @@ class HeadCapture:
         self._layer = cast(nn.Linear, model.get_submodule(recipe.name))
         self._synthetic_logits = synthetic_logits(self._layer.out_features)
         self._fixed_offset = recipe.fixed_offset
-        self.is_faithful = torch.tensor(True)
+        self.is_faithful = torch.tensor(True)  # Changed in place, since a CUDA graph holds its address.
         self._compute: Any = None
         self._results: list[tuple[Any, LinearHead]] = []
         # One function for all steps: torch.compile would trace the model again for each new one.
@@ -89,20 +94,19 @@ class HeadCapture:
             return outputs, None
         (result, head), logits = results[0], own_loss_and_logits(outputs)[1]
         if len(results) > 1 or logits is None:
-            self.is_faithful = torch.tensor(False)
+            is_faithful = torch.zeros_like(self.is_faithful)
         else:
-            self.is_faithful = follows(head, self._synthetic_logits, logits.detach(), 0.02) & self.is_faithful
-        if not checks_later or self.is_faithful.device.type == "cpu":
-            self.check()
+            is_faithful = follows(head, self._synthetic_logits, logits.detach(), 0.02)
+        if checks_later:
+            self.is_faithful = self.is_faithful.to(is_faithful.device).logical_and_(is_faithful)
+        elif not is_faithful:
+            raise RuntimeError(_UNFAITHFUL)
         return outputs, result
 
     def check(self) -> None:
-        is_faithful, self.is_faithful = bool(self.is_faithful), torch.tensor(True)
-        if not is_faithful:
-            raise RuntimeError(
-                "The model no longer treats its logits as it did when it was probed, so the fused loss would be wrong. "
-                "Build a new trainer after changing the model, or set fused_loss=False."
-            )
+        if not self.is_faithful:
+            self.is_faithful.fill_(True)
+            raise RuntimeError(_UNFAITHFUL)
 
     def _in_place_of_the_head(self, hidden: Tensor) -> Tensor:
         weight: Tensor

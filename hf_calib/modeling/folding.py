@@ -262,7 +262,7 @@ def _untie(
     edit.settings += [(model.config, "tie_word_embeddings", False)]
     with edit.tried(), tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        loaded = type(model).from_pretrained(folder, dtype=model.dtype).to(model.device)
+        loaded = type(model).from_pretrained(folder, dtype=model.dtype, use_kernels=False).to(model.device)
         is_exact = mismatch(logits_of(loaded, inputs), expected) <= tolerance(dtype)
     if is_exact:
         edit.swap()

@@ -21,6 +21,7 @@ from hf_calib.data.models import (
 )
 from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.modeling.behaviour import without_labels
+from hf_calib.modeling.gpu_kernels import without_cudnn_attention
 
 _LEAST_NEW_TOKENS = 256
 # Transformers' fallback. Its own trainer writes it into the configs that it saves, so it is no sign of a choice.
@@ -43,7 +44,15 @@ def generate(model: Any, batch: Mapping[str, Any], options: Mapping[str, Any], p
         options["max_new_tokens"] = _default_new_tokens(model, inputs)
     if "force_unique_generate_call" in inspect.signature(base_model(model).generate).parameters:
         options["force_unique_generate_call"] = True  # Otherwise Whisper drops its first tokens and its last.
-    return model.generate(**inputs, **{"synced_gpus": is_sharded(model), "use_cache": True, **options})
+    with without_cudnn_attention():
+        return model.generate(**inputs, **{"synced_gpus": is_sharded(model), "use_cache": True, **options})
+
+
+def most_new_tokens(model: Any, options: Mapping[str, Any]) -> int:
+    """About as many as `generate` may write for a short input."""
+    config = options.get("generation_config", model.generation_config)
+    own = config.max_new_tokens or (None if config.max_length == _STOCK_MAX_LENGTH else config.max_length)
+    return options.get("max_new_tokens") or options.get("max_length") or own or _LEAST_NEW_TOKENS
 
 
 def _prompts(inputs: dict[str, Any], labels: Tensor | None, pad: int) -> dict[str, Any]:

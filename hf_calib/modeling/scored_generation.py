@@ -36,12 +36,13 @@ class _Recorder(LogitsProcessor):
 
     def keep_logits(self, module: Any, inputs: Any, outputs: Any) -> None:
         """As the model gave them: the scores have been through the other processors."""
-        self._raw = outputs.logits[:, -1]
+        # On a GPU, a static cache replays the model from a graph, which writes over its last logits.
+        self._raw = outputs.logits[:, -1].to(torch.float32, copy=not outputs.logits.is_cpu)
 
     def __call__(self, input_ids: Any, scores: Any) -> Any:
         self.start, self.width = self.start or input_ids.shape[1], input_ids.shape[1]
         hashes = self._note(input_ids)
-        logits = self._repair.apply_to_tensor(self._raw.float()) if self._repair.method != "none" else self._raw.float()
+        logits = self._repair.apply_to_tensor(self._raw) if self._repair.method != "none" else self._raw
         self._last = (
             hashes,
             logits,
@@ -75,14 +76,17 @@ class _Recorder(LogitsProcessor):
     def log_probs(self, sequences: Tensor, lengths: Sequence[int]) -> list[np.ndarray]:
         if sequences.shape[1] > self.width:
             self._note(sequences)
-        keys, values = (torch.cat(column).tolist() for column in zip(*self._known, strict=True))
-        known, hashes = dict(zip(keys, values, strict=True)), self._prefix_hashes(sequences)[:, 1:].tolist()
-        return [np.array([known[key] for key in row[:length]]) for row, length in zip(hashes, lengths, strict=True)]
+        keys, values = (torch.cat(column).flip(0).cpu().numpy() for column in zip(*self._known, strict=True))
+        keys, latest = np.unique(keys, return_index=True)
+        hashes = self._prefix_hashes(sequences)[:, 1:].cpu().numpy()
+        places = [np.searchsorted(keys, row[:length]) for row, length in zip(hashes, lengths, strict=True)]
+        assert all(np.array_equal(keys[at], row[: len(at)]) for at, row in zip(places, hashes, strict=True))
+        return [values[latest[at]].astype(np.float64) for at in places]
 
 
 def _log_total(logits: Tensor, scores: Tensor, is_normalised: bool) -> Tensor:
     """Beam search has normalised the scores already. Where a few tokens agree on the amount, that is enough."""
-    if is_normalised:
+    if is_normalised and logits.is_cpu:  # On a device, waiting for the answer costs more than it saves.
         shifts = logits[:, -40::13] - scores[:, -40::13]
         if bool(((shifts - shifts[:, :1]).abs() < 1e-4).all()) and bool((shifts != 0).any()):
             return shifts[:, 0]

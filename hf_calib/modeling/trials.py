@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hf_calib.data.models import device_of
 from hf_calib.data.source import seeded
 from hf_calib.losses.smoothing import ruled_out
+from hf_calib.modeling.gpu_kernels import keeping_modes, without_cudnn_attention
 
 _ROWS, _POSITIONS = 2, 16
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
@@ -35,21 +35,20 @@ def shrunk(batch: Mapping[str, Any]) -> dict[str, Any]:
 @contextmanager
 def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
     """Training mode under a fixed seed. Modes, buffers and random states are put back, also after an exception."""
-    modes = [(module, module.training) for module in model.modules()]
     buffers = [
         (module, name, buffer, buffer.clone())
-        for module, _ in modes
+        for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
     ]
     config = getattr(model, "config", None)
     problem_type = getattr(config, "problem_type", None)
-    device = device_of(model)
-    accelerators = [] if device.type == "cpu" else [device]
     with ExitStack() as stack:
         stack.enter_context(seeded(0))
-        if accelerators:
-            stack.enter_context(torch.random.fork_rng(accelerators, device_type=device.type))
-            torch.get_device_module(device).manual_seed(0)
+        for device in {weight.device for weight in model.parameters()}:  # A device map spreads them.
+            if device.type not in ("cpu", "meta"):
+                stack.enter_context(_seeded_device(device))
+        stack.enter_context(without_cudnn_attention())
+        stack.enter_context(keeping_modes(model))
         stack.enter_context(torch.set_grad_enabled(gradients))
         try:
             model.train()
@@ -57,11 +56,20 @@ def trial(model: nn.Module, gradients: bool = False) -> Iterator[None]:
         finally:
             if config is not None and getattr(config, "problem_type", None) != problem_type:
                 config.problem_type = problem_type  # A classifier's loss fills it in.
-            for module, training in modes:
-                module.training = training
             for module, name, buffer, value in buffers:
                 buffer.data = buffer.data.copy_(value) if buffer.shape == value.shape else value
                 setattr(module, name, buffer)
+
+
+@contextmanager
+def _seeded_device(device: torch.device) -> Iterator[None]:
+    backend = torch.get_device_module(device)
+    state = backend.get_rng_state(device)
+    backend.set_rng_state(torch.Generator(device).manual_seed(0).get_state(), device)
+    try:
+        yield
+    finally:
+        backend.set_rng_state(state, device)
 
 
 def _loss_and_sketches(
@@ -137,14 +145,9 @@ class Reference:
 @contextmanager
 def observing(model: nn.Module) -> Iterator[None]:
     """Evaluation mode without gradients. Each module's mode is put back."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        with torch.no_grad():
-            model.eval()
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with torch.no_grad(), keeping_modes(model), without_cudnn_attention():
+        model.eval()
+        yield
 
 
 @contextmanager

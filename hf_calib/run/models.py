@@ -71,14 +71,15 @@ def loading(name: str, flag: str = "--model_name_or_path") -> Iterator[None]:
 def load_model(kind: str, name: str, has_new_head: bool = False, trains: bool = True, **settings: Any) -> Any:
     """`kind` is seq2seq, causal, masked, speech, or what a classifier reads: text, tags or image.
 
-    It warns if any weight but a new head's was left random, or refuses where nothing `trains` them.
+    It warns if any weight but a new head's was left random, or refuses where nothing `trains` them. The Hub's
+    kernels stay off: they would be fetched while the model runs, which fails offline.
 
     Example:
         teacher = load_model("text", options.teacher_name_or_path, dtype=options.dtype)
     """
     with loading(name):
         model, info = getattr(transformers, AUTO_CLASSES[kind]).from_pretrained(
-            name, output_loading_info=True, **settings
+            name, output_loading_info=True, **{"use_kernels": False} | settings
         )
     random = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     if has_new_head:

@@ -2,11 +2,12 @@
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from hf_calib.errors import InputError, StorageError, TrainingError
 T = TypeVar("T")
 _LONGEST_WAIT = timedelta(hours=24)
 _patient_groups: dict[Any, Any] = {}  # By the world that each belongs to.
+_host_groups: dict[Any, Any] = {}
 
 
 def is_distributed() -> bool:
@@ -30,11 +32,14 @@ def _patient_group() -> Any:
 
 
 @atexit.register
-def _close_patient_groups() -> None:
+def _close_groups() -> None:
     """A Gloo thread that frees its last tensors while Python shuts down aborts the process, so end them first."""
     if is_distributed() and dist.group.WORLD in _patient_groups and dist.get_backend() == "gloo":
         dist.destroy_process_group(_patient_groups[dist.group.WORLD])
+    if is_distributed() and dist.group.WORLD in _host_groups:
+        dist.destroy_process_group(_host_groups[dist.group.WORLD])
     _patient_groups.clear()  # Only dropping the last reference joins them.
+    _host_groups.clear()
 
 
 def from_all(value: T) -> list[T]:
@@ -73,6 +78,26 @@ def summed(values: Tensor) -> Tensor:
     if is_distributed():
         dist.all_reduce(values)
     return values
+
+
+def summed_on_host(numbers: Sequence[float], device: torch.device) -> list[float]:
+    """Over all ranks. On one machine they meet through Gloo, so that no host waits for its device.
+
+    Between machines Gloo may lack a route that NCCL has, so there the numbers go through the `device`.
+    """
+    if not is_distributed():
+        return list(numbers)
+    group, values = None, torch.tensor(numbers, dtype=torch.float64)
+    if dist.get_backend() != "gloo":
+        if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) < dist.get_world_size():
+            values = values.to(device)
+        else:
+            if dist.group.WORLD not in _host_groups:
+                _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+            group = _host_groups[dist.group.WORLD]
+    parts = [torch.empty_like(values) for _ in range(dist.get_world_size())]
+    dist.all_gather(parts, values, group)
+    return torch.stack(parts).sum(0).tolist()
 
 
 def check_launch(args: Any) -> None:

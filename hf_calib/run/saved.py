@@ -25,7 +25,8 @@ from hf_calib.metrics.scores import Scores, score
 from hf_calib.modeling import generation
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.folding import with_fold_of
-from hf_calib.modeling.memory import in_halves_if_need_be
+from hf_calib.modeling.gpu_kernels import without_cudnn_attention
+from hf_calib.modeling.memory import MOST_ROWS, Capacity, free_bytes, in_halves_if_need_be, is_cuda
 from hf_calib.reporting.results import Results
 from hf_calib.run.inference import local_folder
 from hf_calib.run.models import class_settings, forget_old_classes, missing_package
@@ -85,12 +86,27 @@ class SavedModel:
         return cls(with_fold_of(model, record), model.to(device).eval(), processor)
 
     @cached_property
+    def _capacity(self) -> Capacity | None:
+        device = device_of(self.model)
+        if self.batch_size or not is_cuda(device):
+            return None
+        limits = {
+            "max_new_tokens": self.record.task.get("max_new_tokens"),
+            "num_beams": self.record.task.get("num_beams"),
+        }
+        return Capacity.for_answering(self.model, free_bytes(device), limits)
+
+    @cached_property
     def _device_factor(self) -> int:
+        if self._capacity is not None:
+            return self._capacity.growth
         return 1 if device_of(self.model).type == "cpu" else _ON_AN_ACCELERATOR
 
     @property
     def most_rows(self) -> int:
         """In a batch. Images, recordings and a decoder's logits are large."""
+        if self._capacity is not None and self._capacity.tokens:
+            return MOST_ROWS
         is_small = self.model.main_input_name == "input_ids" and (
             is_seq2seq(self.model) or not self.model.can_generate()
         )
@@ -107,8 +123,11 @@ class SavedModel:
     def map_batches(
         self, compute: Callable[[list[Any]], Iterable[Any]], rows: Sequence[Any], lengths: Sequence[int]
     ) -> list[Any]:
-        batches = within_budget(lengths, self.most_rows, math.inf if self.batch_size else self._most_tokens)
-        with torch.no_grad(), fast_cpu_kernels(self.model):
+        if self._capacity is not None and self._capacity.tokens:
+            batches = self._capacity.batches(np.array(lengths, np.int64)[:, None])
+        else:
+            batches = within_budget(lengths, self.most_rows, math.inf if self.batch_size else self._most_tokens)
+        with torch.no_grad(), without_cudnn_attention(), fast_cpu_kernels(self.model):
             outputs = dict(in_halves_if_need_be(lambda numbers: compute([rows[each] for each in numbers]), batches))
         return [outputs[number] for number in range(len(rows))]
 
@@ -139,7 +158,7 @@ class SavedModel:
 
 def load_saved_weights(folder: Path, dtype: Any = None) -> Any:
     architecture = (AutoConfig.from_pretrained(folder).architectures or ["AutoModel"])[0]
-    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype or "auto")
+    return getattr(transformers, architecture).from_pretrained(folder, dtype=dtype or "auto", use_kernels=False)
 
 
 def _processor(folder: Path, model: Any) -> Any:
@@ -169,7 +188,7 @@ def _adapted(folder: Path, record: Record, dtype: Any) -> Any:
         if head:  # Transformers would report the base model's head as missing, though the adapter brings one.
             stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
-        model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, **head)
+        model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, use_kernels=False, **head)
     if head:
         forget_old_classes(model)
     if "generation" in record.task:

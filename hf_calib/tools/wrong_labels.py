@@ -145,7 +145,7 @@ def _backbone(name: str) -> Any:
 
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     with loading(name):
-        model = AutoModelForImageClassification.from_pretrained(name, dtype="float32").to(device)
+        model = AutoModelForImageClassification.from_pretrained(name, dtype="float32", use_kernels=False).to(device)
         processor = AutoImageProcessor.from_pretrained(name)
 
     def describe(images: list[Any]) -> np.ndarray:

@@ -34,6 +34,10 @@ else:
     _WordOrNumbers = str | None
 
 
+class UsualSize(int):
+    """A batch size that the user did not choose. On a GPU, batches then hold as much as its memory allows."""
+
+
 @dataclass
 class CalibArguments(Seq2SeqTrainingArguments):
     """`Seq2SeqTrainingArguments`, with the prior and schedule of label smoothing, the fused loss and token budgets.
@@ -62,6 +66,12 @@ class CalibArguments(Seq2SeqTrainingArguments):
     fused_loss: _WordOrFlag = option(
         "auto",
         "Compute the loss without the full logits. auto: where that is exact. true: or else stop. false: never.",
+        nargs="?",
+        const="true",
+    )
+    cuda_graphs: _WordOrFlag = option(
+        "auto",
+        "Replay training steps from CUDA graphs. auto: where that is exact and pays. true: or else stop. false: never.",
         nargs="?",
         const="true",
     )
@@ -100,14 +110,17 @@ class CalibArguments(Seq2SeqTrainingArguments):
     fast_cpu_kernels: bool = option(
         True, "On the CPU, use faster float32 kernels for linear layers and dropout. Dropout then draws other masks."
     )
+    per_device_eval_batch_size: int = option(
+        UsualSize(8), "Rows at a time in measuring and generating. Unless it is given, a GPU takes as many as fit."
+    )
     restore_callback_states_from_checkpoint: bool = option(
         True, "Restore the callbacks' states, such as the patience of early stopping, when resuming."
     )
 
     def __post_init__(self) -> None:
-        if isinstance(self.fused_loss, str):
-            word = self.fused_loss.lower()
-            self.fused_loss = {"true": True, "false": False}.get(word, word)
+        for name in ("fused_loss", "cuda_graphs"):
+            if isinstance(word := getattr(self, name), str):
+                setattr(self, name, {"true": True, "false": False}.get(word.lower(), word.lower()))
         if self.greater_is_better is None and _lower_is_better(self.metric_for_best_model):  # type: ignore[has-type]
             self.greater_is_better = False
         check_arguments(self)
@@ -173,6 +186,7 @@ def check_arguments(args: CalibArguments) -> None:
         "smoothing_prior": PRIORS,
         "smoothing_schedule": SCHEDULES,
         "fused_loss": ("auto", True, False),
+        "cuda_graphs": ("auto", True, False),
         "head_norm": ("batch", "layer", "none"),
         "csg_features": ("pixels", "model"),
     }

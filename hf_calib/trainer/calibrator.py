@@ -15,12 +15,12 @@ from hf_calib.calibration.record import Record
 from hf_calib.calibration.repairs.base import Repair
 from hf_calib.calibration.repairs.temperature import Temperature
 from hf_calib.calibration.request import ThresholdRequest, check_repair_name
-from hf_calib.data.batching import in_batches
+from hf_calib.data.batching import by_length
 from hf_calib.data.models import base_model, with_decoder_inputs, without_wrappers
 from hf_calib.errors import InputError
 from hf_calib.modeling import folding
 from hf_calib.modeling.behaviour import without_labels
-from hf_calib.modeling.memory import in_halves_if_need_be
+from hf_calib.modeling.memory import Capacity, in_halves_if_need_be
 from hf_calib.modeling.trials import overridden
 from hf_calib.reporting.card import CardFacts, training_settings
 from hf_calib.run import ranks
@@ -30,7 +30,7 @@ from hf_calib.run.scorer import RowLogits, ScoredRows
 from hf_calib.run.task import Task
 from hf_calib.tasks import task_of_model
 from hf_calib.trainer import calibrating, measuring, preflight
-from hf_calib.trainer.devices import with_smaller_batches
+from hf_calib.trainer.devices import memory_for_batches, planned_batches, with_smaller_batches
 from hf_calib.trainer.evaluator import Scoring
 from hf_calib.trainer.parts import TrainerParts
 from hf_calib.trainer.upstream import source_of
@@ -205,7 +205,14 @@ class CalibratingTrainer(TrainerParts):
     ) -> list[Any]:
         """What `compute` says of each row, in batches of like length. The ranks share the work."""
         args = self.args
-        batches = in_batches(np.argsort(-np.array(lengths), kind="stable"), args.eval_batch_size)
+        capacity = None
+        if (free := memory_for_batches(self)) is not None:
+            options = {"num_beams": args.generation_num_beams, "max_length": args.generation_max_length}
+            capacity = Capacity.for_answering(self.model, free, options)
+        sizes = np.array(lengths, np.int64)[:, None]
+        batches = planned_batches(
+            args, args.eval_batch_size, capacity, by_length(sizes), sizes if sizes.any() else None
+        )
         # Every rank takes equally many, since a sharded model needs them all for each pass.
         batches += batches[-1:] * (-len(batches) % args.world_size)
         with self._ready_for_inference(), self._kernels(self.model):

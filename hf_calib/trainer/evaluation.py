@@ -1,16 +1,14 @@
 """The bookkeeping of one pass over an evaluation set."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from accelerate import Accelerator
 from accelerate.utils import find_batch_size, recursively_apply, send_to_device
 from torch import Tensor
-from torch.utils.data import DataLoader
 from transformers import EvalPrediction
 from transformers.trainer_pt_utils import nested_concat
 from transformers.trainer_utils import EvalLoopOutput
@@ -24,12 +22,7 @@ from hf_calib.metrics.meter import CalibrationMeter
 from hf_calib.metrics.scores import Scores
 from hf_calib.modeling.behaviour import has_labels, own_loss_and_logits
 from hf_calib.run import ranks
-from hf_calib.trainer.loaders import single_pass_loader
 from hf_calib.trainer.objectives.tokens import TokenObjective
-from hf_calib.trainer.upstream import stock_source
-
-if TYPE_CHECKING:
-    from hf_calib.trainer.parts import TrainerParts
 
 
 def stock_predictions(model: Any, outputs: Any, ignore_keys: list[str] | None) -> Any:
@@ -50,22 +43,19 @@ class Evaluation:
 
     def __init__(
         self,
-        trainer: TrainerParts,
-        rows: DataLoader | Source,
+        accelerator: Accelerator,
+        loader: Any,
+        source: Source | None,
+        order: np.ndarray | None,
         objective: TokenObjective | None,
         keep_rows: bool = False,
-        may_sort: bool = True,
         generation_pad: int | None = None,
     ) -> None:
-        source, order = rows if isinstance(rows, Source) else stock_source(rows), None
-        loader: Any = rows
-        if source is not None:
-            sort = may_sort and not source.is_flattened
-            loader, order = single_pass_loader(trainer, source, trainer.args.eval_batch_size, sort)
+        """`source` is None for a loader that a subclass built. `order` is that of the rows, if they were sorted."""
         self._loader, self.dataset, self._is_ours = loader, loader.dataset, source is not None
         self._joins_rows = source is None or source.is_flattened
         self._places = None if order is None else np.argsort(order)
-        self._accelerator, self._objective, self._keep_rows = trainer.accelerator, objective, keep_rows
+        self._accelerator, self._objective, self._keep_rows = accelerator, objective, keep_rows
         self._generation_pad, self._meter = generation_pad, CalibrationMeter()
         # Our loss over targets; the user's own loss over rows; those rows; and the batches where the two differ.
         self._loss_sums = np.zeros(4)

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -20,17 +21,23 @@ from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.scores import Scores, TargetScorer
 from hf_calib.modeling import sharding
-from hf_calib.modeling.behaviour import has_labels
+from hf_calib.modeling.behaviour import has_labels, predicts_tokens
 from hf_calib.modeling.generation import at_stock_width, generate, padding_token
+from hf_calib.modeling.memory import Capacity
 from hf_calib.modeling.trials import observing, overridden
 from hf_calib.reporting.plots import reliability_diagram
 from hf_calib.run import ranks
+from hf_calib.trainer.devices import memory_for_batches
 from hf_calib.trainer.evaluation import Evaluation, stock_predictions
+from hf_calib.trainer.loaders import single_pass_loader
 from hf_calib.trainer.objectives.memo import Memo
 from hf_calib.trainer.objectives.tokens import TokenObjective
+from hf_calib.trainer.upstream import stock_source
 
 if TYPE_CHECKING:
     from hf_calib.trainer.parts import TrainerParts
+
+_MOST_KEPT_LOADERS = 4
 
 
 @dataclass
@@ -67,6 +74,7 @@ class Evaluator:
         self.current: Evaluation | None = None
         self.own_keys: set[str] = set()
         self._memo: Memo | None = None
+        self._loaders: dict[tuple[Any, ...], tuple[DataLoader, np.ndarray | None]] | None = None
         self.forget()
 
     def forget(self) -> None:
@@ -120,9 +128,10 @@ class Evaluator:
     ) -> EvalLoopOutput:
         trainer, scoring = self._trainer, self._scoring
         pad = padding_token(trainer.processing_class, trainer.model) if self.generates else None
-        evaluation = Evaluation(
-            trainer, loader, objective, scoring is not None, self._may_sort(objective, loss_only), pad
+        planned = self._planned(
+            loader, objective, self._may_sort(objective, loss_only), self.generates and not loss_only
         )
+        evaluation = Evaluation(trainer.accelerator, *planned, objective, scoring is not None, pad)
         with overridden(self, current=evaluation):
             output = evaluation.finish(stock_loop(evaluation), prefix)
         self.own_keys |= evaluation.own_keys
@@ -131,6 +140,42 @@ class Evaluator:
         if scoring is None or (scoring.describes_model and scoring.repair.method == "none"):
             self.reliability, self._reliability_step = evaluation.reliability, trainer.state.global_step
         return output
+
+    @contextmanager
+    def keeping_workers(self) -> Iterator[None]:
+        """In here, under `dataloader_persistent_workers`, rows that are measured again have the same loader."""
+        with overridden(self, _loaders={} if self._trainer.args.dataloader_persistent_workers else None):
+            yield
+
+    def _planned(
+        self, rows: DataLoader | Source, objective: TokenObjective | None, may_sort: bool, generates: bool
+    ) -> tuple[Any, Source | None, np.ndarray | None]:
+        """The loader for a pass, its source, and the order of its rows. One that a subclass built stays as it is."""
+        trainer, source = self._trainer, rows if isinstance(rows, Source) else stock_source(rows)
+        if source is None:
+            return rows, None, None
+        size, sort = trainer.args.eval_batch_size, may_sort and not source.is_flattened
+        capacity = self._capacity(objective, generates) if sort else None
+        # A loader holds on to its source, whose id therefore stays its own.
+        key, known = (
+            (id(source), size, sort, generates, capacity is None),
+            {} if self._loaders is None else self._loaders,
+        )
+        if key not in known:
+            keeps_workers = self._loaders is not None and len(known) < _MOST_KEPT_LOADERS
+            planned = single_pass_loader(trainer, source, size, sort, capacity=capacity, keeps_workers=keeps_workers)
+            known = known if keeps_workers else {}
+            known[key] = planned
+        loader, order = known[key]
+        return loader, source, order
+
+    def _capacity(self, objective: TokenObjective | None, generates: bool) -> Capacity | None:
+        """Another loss than ours is a mean over the batch, so its batches stay as they are."""
+        trainer = self._trainer
+        if objective is None or trainer._loss_is_custom or (free := memory_for_batches(trainer)) is None:
+            return None
+        holds_logits = not objective.is_fused and predicts_tokens(trainer.model, objective.behaviour)
+        return Capacity.of(trainer.model, free, holds_logits, self._generation_options({}) if generates else None)
 
     def search_objective(self, metrics: dict[str, float], has_own_loss: bool) -> float:
         """The stock one would add our metrics up. Without any of the user's, it is the NLL, which compares across ε."""
@@ -228,7 +273,8 @@ class Evaluator:
         """For each batch of this rank: the targets in each row, and what `of_logits` says of them, on the CPU."""
         trainer = self._trainer
         with trainer._ready_for_inference():
-            model, evaluation = trainer.model, Evaluation(trainer, rows, objective)
+            planned = self._planned(rows, objective, may_sort=True, generates=False)
+            model, evaluation = trainer.model, Evaluation(trainer.accelerator, *planned, objective)
             ranks.share_batch_statistics(model)
             for batch in map(trainer._on_device, evaluation):
                 with observing(model), trainer._kernels(model):

@@ -71,7 +71,7 @@ def _given(kind: type, words: list[str]) -> dict[str, Any]:
 def _arguments(
     options: Options, given: dict[str, Any], defaults: Callable[[Options], dict[str, Any]]
 ) -> CalibArguments:
-    from hf_calib.trainer.arguments import RecipeArguments
+    from hf_calib.trainer.arguments import RecipeArguments, UsualSize
     from hf_calib.trainer.devices import device_defaults
 
     settings = _for_choosing_checkpoints(options, given) | given
@@ -88,7 +88,9 @@ def _arguments(
         usual.pop("when_steered", None)
     try:
         of_device = device_defaults(settings, resumed.task.get("settings", {}) if resumed else None)
-        return RecipeArguments(**_common_defaults(settings, usual) | of_device | settings)
+        usual = _common_defaults(settings, usual) | of_device
+        usual["per_device_eval_batch_size"] = UsualSize(usual["per_device_eval_batch_size"])
+        return RecipeArguments(**usual | settings)
     except ValueError as error:
         raise InputError(str(error)) from None
 

@@ -14,8 +14,10 @@ from transformers import TrainerCallback
 
 from hf_calib.errors import TrainingError
 from hf_calib.io.checkpoints import whole_checkpoints
+from hf_calib.modeling.memory import is_cuda
 from hf_calib.modeling.sharding import own_part
 from hf_calib.run import ranks
+from hf_calib.trainer.upstream import skips_on_request
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,29 @@ class Stopped(SystemExit):
         self.checkpoint = checkpoint
 
 
+class _Brake:
+    """From the first NaN on, a fused optimiser skips its steps. So the host need not wait to learn of it."""
+
+    def __init__(self, optimizer: Any, device: torch.device) -> None:
+        self._is_on = optimizer.found_inf = torch.zeros((), dtype=torch.float32, device=device)
+        self._skipped_steps = torch.zeros_like(self._is_on)
+        self._on_host = torch.zeros((), dtype=torch.float32).pin_memory()
+
+    def note(self, is_bad: Tensor) -> None:
+        self._is_on.masked_fill_(is_bad, 1)
+        self._skipped_steps += self._is_on
+        self._on_host.copy_(self._is_on, non_blocking=True)
+
+    @property
+    def is_known_to_be_on(self) -> bool:
+        """True from a few steps after the NaN, when the device has got that far."""
+        return bool(self._on_host)
+
+    def skipped_steps(self) -> int:
+        """This waits for the device."""
+        return int(self._skipped_steps)
+
+
 class Guard(TrainerCallback):
     """`explain_nan` may raise a better error than ours."""
 
@@ -40,11 +65,30 @@ class Guard(TrainerCallback):
         self._loss: Tensor | None = None
         self._last_finite: Tensor | float = 0.0
         self._bad_steps = 0
+        self._brake: _Brake | None = None
         self._signal: int | None = None
         self._is_stopping = False
 
+    @contextmanager
+    def braking(self, optimizer: Any, device: torch.device) -> Iterator[None]:
+        """For weights that lie whole on one device. A scaler has its own use for `found_inf`."""
+        if self._tolerated or not is_cuda(device) or not skips_on_request(optimizer):
+            yield
+            return
+        self._brake = _Brake(optimizer, device)
+        try:
+            yield
+        finally:
+            vars(optimizer).pop("found_inf", None)
+
     def note_loss(self, loss: Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+
+    def note_gradient_norm(self, norm: Any, device: torch.device) -> None:
+        """A gradient can be NaN though its loss is not."""
+        if isinstance(norm, Tensor):
+            loss = self._loss
+            self._loss = own_part(norm).to(device) if loss is None else loss + own_part(norm).to(loss.device)
 
     def loggable(self, loss: Tensor) -> Tensor:
         """The latest finite loss. Unlike the stock filter, this does not wait for the device."""
@@ -53,18 +97,30 @@ class Guard(TrainerCallback):
 
     def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         loss, self._loss = torch.zeros((), device=args.device) if self._loss is None else self._loss, None
-        is_nan = ~loss.isfinite().all().to(args.device)
-        flags = torch.stack([is_nan, torch.full_like(is_nan, self._signal is not None)]).int()
-        is_bad, self._is_stopping = ranks.summed(flags).bool().tolist()
-        self._bad_steps = self._bad_steps + 1 if is_bad else 0
-        if is_bad:
-            with ranks.failing_together():
-                self._explain_nan()
-        if self._bad_steps > self._tolerated:
-            raise self._failure(f"The loss of step {state.global_step + 1} is NaN or infinite")
+        is_bad = ~loss.isfinite().all().to(args.device)
+        if self._brake is not None:
+            self._brake.note(is_bad)
+        is_known_bad = bool(is_bad) if self._brake is None else self._brake.is_known_to_be_on
+        bad_ranks, signals = ranks.summed_on_host([is_known_bad, self._signal is not None], args.device)
+        self._is_stopping = bool(signals)
+        self._bad_steps = self._bad_steps + 1 if bad_ranks else 0
+        if bad_ranks:
+            self._check_brake(state.global_step + 1)
+            self._stop_for_nan(state.global_step + 1, may_go_on=self._bad_steps <= self._tolerated)
+
+    def _check_brake(self, last_step: int) -> None:
+        if self._brake is not None and (skipped := max(ranks.from_all(self._brake.skipped_steps()))):
+            self._stop_for_nan(last_step - skipped + 1)
+
+    def _stop_for_nan(self, step: int, may_go_on: bool = False) -> None:
+        with ranks.failing_together():
+            self._explain_nan()
+        if not may_go_on:
+            raise self._failure(f"The loss or the gradient of step {step} is NaN or infinite")
 
     def check_weights(self, model: nn.Module, step: int, device: torch.device) -> None:
-        """A gradient can be NaN though its loss is not."""
+        """Before they are saved. An optimiser can spoil them from gradients that are finite."""
+        self._check_brake(step)
         faults = torch.zeros(1, dtype=torch.int32, device=device)
         for parameter in model.parameters():
             if parameter.requires_grad and not parameter.is_meta:

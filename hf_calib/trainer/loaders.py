@@ -11,12 +11,14 @@ import torch
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from torch.utils.data import DataLoader
 
-from hf_calib.data.batching import TokenBudget, by_length, in_batches
+from hf_calib.data.batching import TokenBudget, by_length
 from hf_calib.data.collator import CalibCollator
-from hf_calib.data.loading import Shard, planned_loader, stream_loader
+from hf_calib.data.loading import Shard, planned_loader, start_worker, stream_loader
 from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
+from hf_calib.modeling.memory import Capacity
+from hf_calib.trainer.devices import planned_batches
 from hf_calib.trainer.upstream import source_of
 
 if TYPE_CHECKING:
@@ -32,7 +34,11 @@ def _shard(args: Any, one_seed: bool = False) -> Shard:
 def _worker_options(args: Any) -> dict[str, Any]:
     names = ("num_workers", "multiprocessing_context", "prefetch_factor")
     options = {name: getattr(args, f"dataloader_{name}") for name in names}
-    return {**options, "pin_memory": args.dataloader_pin_memory and torch.accelerator.is_available()}
+    return {
+        **options,
+        "worker_init_fn": start_worker,
+        "pin_memory": args.dataloader_pin_memory and torch.accelerator.is_available(),
+    }
 
 
 def _on_device(loader: DataLoader, args: Any) -> DataLoader:
@@ -63,8 +69,8 @@ def training_loader(trainer: TrainerParts, stock: DataLoader, batch_size: int, f
         return stock
     if source.is_stream:
         return _on_device(stream_loader(source, batch_size, _shard(args), args.dataloader_drop_last, **options), args)
-    if args.max_tokens_per_batch:
-        budget = _token_budget(trainer, source)
+    budget = _token_budget(trainer, source) if args.max_tokens_per_batch else None
+    if budget is not None:
         plan, num_batches = budget.batches, len(budget)
     else:
         sampler: Any = stock.batch_sampler
@@ -73,7 +79,13 @@ def training_loader(trainer: TrainerParts, stock: DataLoader, batch_size: int, f
         if args.dataloader_drop_last:
             num_batches -= num_batches % args.world_size
     options["persistent_workers"] = args.dataloader_persistent_workers
-    return _on_device(planned_loader(source, plan, num_batches, _shard(args), **options), args)
+    loader = _on_device(planned_loader(source, plan, num_batches, _shard(args), **options), args)
+    loader.calib_token_budget = budget
+    return loader
+
+
+def token_budget_of(loader: DataLoader) -> TokenBudget | None:
+    return getattr(loader, "calib_token_budget", None)
 
 
 def _stock_batches(batch_sampler: Any, epoch: int) -> list[list[int]]:
@@ -97,9 +109,18 @@ def _token_budget(trainer: TrainerParts, source: Source) -> TokenBudget:
 
 
 def single_pass_loader(
-    trainer: TrainerParts, source: Source, batch_size: int, sort: bool, max_stream_rows: int | None = None
+    trainer: TrainerParts,
+    source: Source,
+    batch_size: int,
+    sort: bool,
+    max_stream_rows: int | None = None,
+    capacity: Capacity | None = None,
+    keeps_workers: bool = False,
 ) -> tuple[DataLoader, np.ndarray | None]:
-    """A loader over every row once, and the order of the rows if they were sorted by length."""
+    """A loader over every row once, and the order of the rows if they were sorted by length.
+
+    With a `capacity`, which needs `sort`, a batch holds as many rows as fit into it.
+    """
     args = trainer.args
     # Our collator draws a row's mask from the seed and the row alone, so one seed makes batching irrelevant.
     shard = _shard(args, one_seed=isinstance(trainer.data_collator, CalibCollator))
@@ -107,6 +128,12 @@ def single_pass_loader(
     options = {**_worker_options(args), "generator": torch.Generator()}
     if source.is_stream:
         return _on_device(stream_loader(source, batch_size, shard, max_rows=max_stream_rows, **options), args), None
-    order = by_length(source.lengths(is_seq2seq(trainer.model))) if sort and source.is_tokenised else None
-    batches = in_batches(np.arange(len(source.dataset)) if order is None else order, batch_size)
+    lengths = source.lengths(is_seq2seq(trainer.model)) if sort and source.is_tokenised else None
+    order = None if lengths is None else by_length(lengths)
+    batches = planned_batches(
+        args, batch_size, capacity, np.arange(len(source.dataset)) if order is None else order, lengths
+    )
+    if len(batches) <= args.world_size:  # Workers could prepare nothing ahead.
+        options |= {"num_workers": 0, "prefetch_factor": None, "multiprocessing_context": None}
+    options["persistent_workers"] = keeps_workers and options["num_workers"] > 0
     return _on_device(planned_loader(source, lambda epoch: batches, len(batches), shard, **options), args), order

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
@@ -24,6 +25,7 @@ from hf_calib.losses.checks import IGNORE_INDEX
 from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import has_labels
 from hf_calib.modeling.features import give_own_rate
+from hf_calib.modeling.gpu_kernels import without_cudnn_attention
 from hf_calib.modeling.head import head_parameters
 from hf_calib.modeling.head_swap import HeadSwap, Sample
 from hf_calib.modeling.trials import overridden
@@ -39,6 +41,7 @@ from hf_calib.trainer.checkpointer import Checkpointer
 from hf_calib.trainer.devices import explaining_memory, with_smaller_batches
 from hf_calib.trainer.evaluation import Evaluation
 from hf_calib.trainer.evaluator import Evaluator
+from hf_calib.trainer.graphs.training import GraphedTraining
 from hf_calib.trainer.guard import Guard
 from hf_calib.trainer.loaders import training_loader
 from hf_calib.trainer.objectives.teacher import Teacher
@@ -105,6 +108,7 @@ class CalibMixin(CalibratingTrainer):
         self._uploads = Uploads(self.args.hub_token, self.args.hub_revision)
         self._stepper, self._checkpointer = Stepper(self.args), Checkpointer(self.args)
         self._guard = Guard(Path(self.args.output_dir), scales_loss=False)
+        self._graphs = GraphedTraining(self.args)
         self._saver = Saver(record_of(without_wrappers(self.model)), self.args.should_save)
         if teacher is not None:
             self.teacher = Teacher(teacher, teacher_processing_class, self.processing_class, self.args)
@@ -141,7 +145,18 @@ class CalibMixin(CalibratingTrainer):
     def get_train_dataloader(self) -> DataLoader:
         stock = super().get_train_dataloader()
         objective = self._objective_for(source_of(stock), needs_labels=True)
-        return training_loader(self, stock, self._rows_per_batch, objective is not None and not self._loss_is_custom)
+        is_our_loss = objective is not None and not self._loss_is_custom
+        loader = training_loader(self, stock, self._rows_per_batch, is_our_loss)
+        if is_our_loss and self.is_in_train and isinstance(loader, DataLoaderShard):
+            loader.device = None  # `get_batch_samples` sends each batch on, once it has counted its targets.
+        return loader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        if eval_dataset is None or isinstance(eval_dataset, str) or eval_dataset is self.eval_dataset:
+            return super().get_eval_dataloader(eval_dataset)
+        # With persistent workers, the stock trainer would hand out the loader of whichever rows it met first.
+        with overridden(self.args, dataloader_persistent_workers=False):
+            return super().get_eval_dataloader(eval_dataset)
 
     def get_resumed_dataloader(self, dataloader: DataLoader, num_batches: int) -> DataLoader:
         return super().get_resumed_dataloader(dataloader, self._checkpointer.batches_to_skip(num_batches))
@@ -168,17 +183,25 @@ class CalibMixin(CalibratingTrainer):
         if self._objective is None or self.compute_loss_func is not None:
             batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         else:
-            batches, count = self._stepper.next_update(epoch_iterator, num_batches, self._objective)
+            replay = self._graphs.replay  # It pads a batch on the host, and copies it to where its graph reads.
+            batches, count = self._stepper.next_update(
+                epoch_iterator, num_batches, self._objective, device if replay is None else None
+            )
+            if replay is not None:
+                replay.inspect(batches)
             if batches and self._is_training and self._stepper.steers_at(self.state.global_step):
                 self._stepper.steer(self._validation_sources(), self._objective, self.state, self._measure_to_steer)
         self._checkpointer.note_batches(len(batches))
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        if (replay := self._graphs.before_pass(self._stepper.starts_update)) is not None:
+            return self._replayed_step(replay, inputs, num_items_in_batch)
         # Left to the stock guess unless our `compute_loss` runs: a subclass may have replaced it.
         self.loss_is_scaled_for_ga: bool | None = getattr(type(self), "loss_is_scaled_for_ga", None)
         self._own_loss_was_used, labels = False, inputs.get("labels")
-        with self._kernels(model, self._first_token_layers):
+        attention = nullcontext() if self._stepper.has_one_shape(inputs) else without_cudnn_attention()
+        with attention, self._kernels(model, self._first_token_layers):
             loss = super().training_step(model, inputs, num_items_in_batch)
         if not self._own_loss_was_used and self._loss_is_custom:
             self._note_foreign_loss()
@@ -205,6 +228,13 @@ class CalibMixin(CalibratingTrainer):
         if loss.requires_grad:
             loss.register_hook(lambda gradient: setattr(self, "_own_loss_was_used", True))
         return (loss, outputs) if return_outputs else loss
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        """The stock estimate, without counting the weights again at every step."""
+        if not self._is_training:
+            return super().floating_point_ops(inputs)
+        name = getattr(self.model, "main_input_name", "input_ids")
+        return 6 * inputs[name].numel() * self._weights_in_flops if self._weights_in_flops and name in inputs else 0
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if self._is_training and {"loss", "learning_rate"} <= logs.keys():

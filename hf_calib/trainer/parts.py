@@ -17,7 +17,7 @@ from transformers.trainer_utils import has_length
 
 from hf_calib.calibration.record import Record
 from hf_calib.data.collator import CalibCollator, without_augmentation
-from hf_calib.data.models import without_wrappers
+from hf_calib.data.models import as_the_model_needs, without_wrappers
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import checkpoint_to_resume, step_of
@@ -26,7 +26,9 @@ from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import has_labels, without_labels
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.first_token import first_token_layers
+from hf_calib.modeling.gpu_kernels import drop_hub_kernels_that_fail, without_cudnn_attention
 from hf_calib.modeling.head_swap import HeadSwap, Sample
+from hf_calib.modeling.memory import is_cuda
 from hf_calib.modeling.trials import overridden
 from hf_calib.run import ranks
 from hf_calib.run.hub import Uploads
@@ -35,7 +37,11 @@ from hf_calib.trainer.arguments import objective_settings
 from hf_calib.trainer.checkpointer import Checkpointer
 from hf_calib.trainer.devices import settings_to_keep, with_smaller_batches
 from hf_calib.trainer.evaluator import Evaluator
+from hf_calib.trainer.graphs.obstacles import obstacle_in_trainer
+from hf_calib.trainer.graphs.replay import Replay
+from hf_calib.trainer.graphs.training import GraphedTraining, obstacle_in_run
 from hf_calib.trainer.guard import Guard
+from hf_calib.trainer.loaders import token_budget_of
 from hf_calib.trainer.objectives.teacher import Teacher
 from hf_calib.trainer.objectives.tokens import TokenObjective
 from hf_calib.trainer.planner import Planner
@@ -50,12 +56,15 @@ class TrainerParts(Upstream):
     """`CalibMixin` makes these parts, and its stock hooks hand over to them."""
 
     model: Any
+    optimizer: Any
     _planner: Planner
     _evaluator: Evaluator
     _stepper: Stepper
     _checkpointer: Checkpointer
     _saver: Saver
     _guard: Guard
+    _graphs: GraphedTraining
+    _held_for_training: ExitStack
     _uploads: Uploads
     _head: HeadSwap | None
     _head_sample: Sample | None  # Of the training rows, where a recipe has their features already.
@@ -63,6 +72,7 @@ class TrainerParts(Upstream):
     _is_checkpointing: bool
     _first_token_layers: Sequence[nn.Linear] = ()
     _shows_plan = False
+    _weights_in_flops = 0
     teacher: Teacher | None
 
     @property
@@ -95,6 +105,11 @@ class TrainerParts(Upstream):
     def uses_fused_loss(self) -> bool:
         """False until the first training or evaluation has probed the model."""
         return self._objective is not None and self._objective.is_fused
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        """Whether the latest training replayed its steps to the end, or is doing so."""
+        return not self._graphs.why_eager
 
     @property
     def head_temperature(self) -> float | None:
@@ -169,10 +184,64 @@ class TrainerParts(Upstream):
             self.add_callback(self._guard)
             stack.callback(self.remove_callback, self._guard)
             stack.callback(self._remove_head)
-            stack.enter_context(overridden(self, _is_training=False))
+            stack.enter_context(overridden(self, _is_training=False, is_in_train=self.is_in_train))
+            stack.enter_context(self._evaluator.keeping_workers())
+            self._held_for_training = stack.enter_context(ExitStack())
             if trial is None and not self._is_sharded_by_hand:
                 stack.enter_context(self._guard.catching_signals())
             yield
+
+    @contextmanager
+    def _around_wrapping(self, max_steps: int, loader: DataLoader) -> Iterator[None]:
+        self._held_for_training.close()  # `auto_find_batch_size` starts over.
+        self._graphs = GraphedTraining(self.args)
+        self._held_for_training.callback(self._graphs.close)
+        self._choose_graphs(max_steps, loader)
+        with self._graphs.wrapping():
+            yield
+        drop_hub_kernels_that_fail(self.model)
+        optimizer = getattr(self.optimizer, "optimizer", self.optimizer)  # Inside Accelerate's wrapper.
+        if not (sharding.is_split(self) or self.is_model_parallel):
+            self._held_for_training.enter_context(self._guard.braking(optimizer, self.args.device))
+        self._graphs.take_over(optimizer, self.model_wrapped)
+
+    def _choose_graphs(self, max_steps: int, loader: DataLoader) -> None:
+        args, objective = self.args, self._objective
+        batches = (max_steps - self.state.global_step) * args.gradient_accumulation_steps
+        obstacle = obstacle_in_run(args, batches)
+        if not obstacle:  # A logger may have put its hooks on one rank alone.
+            obstacle = next(filter(None, ranks.from_all(obstacle_in_trainer(self, objective))), "")
+        if obstacle or objective is None:
+            self._graphs.refuse(obstacle)
+        else:
+            with self._ready_for_inference():
+                source, budget = source_of(loader), token_budget_of(loader)
+                self._graphs.rehearse(self.model, objective, source, budget, self._rows_per_batch)
+            self._allow_wrapping()
+        if is_cuda(args.device) and not self._shows_plan:
+            logger.info(f"Training steps: {self._graphs.in_words}.")
+
+    def _replayed_step(self, replay: Replay, batch: Any, targets_in_update: Tensor) -> Tensor:
+        """In place of the stock `training_step`."""
+        assert self._objective is not None
+        self.optimizer.train()
+        step = self._stepper.step(self._objective, batch, self.state, is_part_of_update=True)
+        with without_cudnn_attention():
+            inputs = as_the_model_needs(self.model, dict(batch), self._pads_left)
+            terms = replay(inputs, step, self._stepper.scale(targets_in_update))
+        loss = terms.pop("loss")
+        self._stepper.note_terms(terms)
+        self._guard.note_loss(loss)
+        return self._guard.loggable(loss)
+
+    @property
+    def _clips_by_itself(self) -> bool:
+        return self._graphs.replay is not None
+
+    def _finish_gradients(self, model: Any, stock_norm: Callable[[], Any]) -> Any:
+        norm = self._graphs.finish_gradients(model) if self._clips_by_itself else stock_norm()
+        self._guard.note_gradient_norm(norm, self.args.device)
+        return norm
 
     def _objective_settings(self) -> dict[str, Any]:
         return objective_settings(self.args, self._planner.given_prior is not None, self.teacher is not None)
@@ -301,6 +370,8 @@ class TrainerParts(Upstream):
         mark_as_trained(model, self.record)
         self._evaluator.forget()
         self._is_training = True
+        has_count = hasattr(self.model, "num_parameters")
+        self._weights_in_flops = self.model.num_parameters(exclude_embeddings=True) if has_count else 0
         if objective is not None and not self._loss_is_custom:
             self.args.logging_nan_inf_filter = False  # The guard does its work, without waiting for the device.
 

@@ -22,6 +22,7 @@ from hf_calib.errors import InputError
 from hf_calib.losses.checks import check_labels
 from hf_calib.modeling import sharding
 from hf_calib.modeling.behaviour import Behaviour
+from hf_calib.modeling.gpu_kernels import drop_hub_kernels_that_fail
 from hf_calib.run import ranks
 from hf_calib.trainer.objectives.probe import NotCrossEntropy, probe
 
@@ -35,6 +36,7 @@ def probed(trainer: TrainerParts, batch: Mapping[str, Any], why_unfused: str) ->
     # A backward pass would need weights that are gone by then, or set off DeepSpeed's own bookkeeping.
     is_offloaded = any(parameter.is_meta for parameter in model.parameters())
     compares_gradients = not (is_partitioned(model) or has_engine or is_offloaded)
+    drop_hub_kernels_that_fail(model)
 
     def attempt() -> Behaviour | str:
         try:
@@ -92,6 +94,7 @@ def _as_in_training(model: Any, device: torch.device, mixed_precision: str) -> I
         if home.type != device.type:
             stack.callback(model.to, home)
             model.to(device)
+            drop_hub_kernels_that_fail(model)
         # A cached cast from a pass without gradients would be used again by one that needs them.
         stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False))
         yield

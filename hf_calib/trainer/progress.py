@@ -18,6 +18,7 @@ from transformers.trainer_utils import has_length
 from hf_calib.data.models import base_model
 from hf_calib.metrics.table import metric_title
 from hf_calib.metrics.texts import TEXT_METRICS
+from hf_calib.modeling.memory import is_cuda
 from hf_calib.reporting.names import figure
 from hf_calib.reporting.tables import printable
 from hf_calib.trainer.devices import device_in_words
@@ -85,6 +86,7 @@ def plan_of(trainer: TrainerParts) -> str:
         "smoothing": smoothing,
         "head": trainer.record.head_in_words,
         "loss": "fused, so the full logits are never held" if trainer.uses_fused_loss else "from the full logits",
+        "passes": trainer._graphs.in_words if is_cuda(args.device) else "",
     }
     return "\n".join(f"  {name:<10} {text}" for name, text in lines.items() if text)
 

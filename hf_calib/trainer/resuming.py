@@ -90,7 +90,9 @@ def load_unusual_weights(checkpoint: Path, model: Any) -> bool:
         _load_adapter(checkpoint, model)
     elif _has_renamed_weights(checkpoint, model):
         with seeded(0):
-            saved = type(model).from_pretrained(checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype)
+            saved = type(model).from_pretrained(
+                checkpoint, config=copy.deepcopy(model.config), dtype=model.dtype, use_kernels=False
+            )
         model.load_state_dict(saved.state_dict())
     else:
         return False

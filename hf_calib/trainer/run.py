@@ -14,11 +14,11 @@ import datasets
 from transformers import EarlyStoppingCallback, TrainerCallback, set_seed
 
 from hf_calib.calibration.record import Calibration, Record
-from hf_calib.data.models import is_seq2seq
 from hf_calib.errors import InputError, hold_until_the_end
 from hf_calib.io import checkpoints
 from hf_calib.io.folder import RESULTS_NAME, USUAL_NAMES
 from hf_calib.modeling.folding import with_fold_of
+from hf_calib.modeling.memory import is_cuda
 from hf_calib.run import ranks
 from hf_calib.run.inference import record_folder
 from hf_calib.run.model_info import ModelInfo
@@ -30,7 +30,7 @@ from hf_calib.tasks import task_of_model
 from hf_calib.tasks.classes.model import has_new_head
 from hf_calib.trainer import machines, preflight
 from hf_calib.trainer.arguments import show_messages
-from hf_calib.trainer.devices import token_budget, uses_gpu
+from hf_calib.trainer.devices import FewerCheckpoints
 from hf_calib.trainer.examples import shown_examples
 from hf_calib.trainer.guard import Stopped
 from hf_calib.trainer.measuring import Measuring
@@ -146,7 +146,6 @@ class Run(Measuring):
         if self.options.fold_calibration:
             preflight.check_can_fold(trainer)
         show_progress(trainer)
-        self._suit_the_gpu(trainer)
         with trainer.reusing_counts():
             if self.args.do_train:
                 self._measure_before_training(trainer, task, splits)
@@ -157,12 +156,6 @@ class Run(Measuring):
                 self._take_earlier_record(trainer, task, splits)
             self._save(trainer, task)
             self.measure(trainer, task, splits, self.options.fold_calibration)
-
-    def _suit_the_gpu(self, trainer: CalibTrainer) -> None:
-        args, is_chosen = self.args, self.options.given & {"max_tokens_per_batch", "max_steps"} or self.checkpoint
-        if args.do_train and args.max_tokens_per_batch and uses_gpu(vars(args)) and not is_chosen:
-            lengths = trainer._source(trainer.train_dataset).lengths(is_seq2seq(trainer.model))
-            args.max_tokens_per_batch = token_budget(args, int(lengths.sum()))
 
     def _measure_before_training(self, trainer: CalibTrainer, task: Task, splits: Mapping[str, Split]) -> None:
         shown = next((name for name in ("test", "validation") if name in splits), None)
@@ -180,6 +173,11 @@ class Run(Measuring):
         trainer.add_callback(_OnTrainBegin(self._remove_earlier_run))
         if self.options.early_stopping_patience:
             trainer.add_callback(EarlyStoppingCallback(self.options.early_stopping_patience))
+        needs_each = (
+            self.args.load_best_model_at_end or self.args.average_checkpoints or "save_strategy" in self.options.given
+        )
+        if is_cuda(self.args.device) and not needs_each:
+            trainer.add_callback(FewerCheckpoints())
         try:
             self.figures |= trainer.train(self.checkpoint and str(self.checkpoint)).metrics
         except Stopped:

@@ -7,12 +7,13 @@ from itertools import islice
 from typing import Any
 
 import torch
+from accelerate.utils import send_to_device
 from torch import Tensor
 
 from hf_calib.data.loading import FILLER
 from hf_calib.data.source import Source
-from hf_calib.losses.head import widest_float
 from hf_calib.modeling.behaviour import LABEL_NAMES
+from hf_calib.modeling.memory import is_cuda
 from hf_calib.run import ranks
 from hf_calib.trainer.objectives.schedules import Steering, smoothing_at
 from hf_calib.trainer.objectives.tokens import Step, Terms, TokenObjective
@@ -50,6 +51,8 @@ class Stepper:
         self._unlogged: dict[str, Tensor] = {}
         self._last_logged_step = 0
         self._counted: list[_Counted] = []
+        self._slice: Source | None = None
+        self._shapes: set[tuple[torch.Size, ...]] = set()
 
     def steers_at(self, step: int) -> bool:
         return self._is_steered and (self.steering is None or self.steering.is_due(step))
@@ -72,45 +75,56 @@ class Stepper:
                 f"{self.steering.rows:,} of the validation rows{of_which}."
             )
             return
-        confidence, accuracy, targets = measure(slice_of(source, self.steering.rows))
+        self._slice = self._slice or slice_of(source, self.steering.rows)
+        confidence, accuracy, targets = measure(self._slice)
         if confidence > 0:  # Not without targets, and not NaN.
             self.steering = self.steering.corrected(state.global_step, confidence, accuracy, targets)
 
     def smoothing_at(self, step: int, max_steps: int) -> float:
         return self.steering.smoothing_at(step) if self.steering else smoothing_at(self._args, step, max_steps)
 
-    def next_update(self, batches: Iterator, number: int, objective: TokenObjective) -> tuple[list[Any], Tensor]:
+    def next_update(
+        self, batches: Iterator, number: int, objective: TokenObjective, device: torch.device | None
+    ) -> tuple[list[Any], Tensor]:
         """The batches of one update, and the number of real targets in them on all ranks.
 
-        All that the update needs to know takes one collective and one read from the device.
+        They are counted while they are still on the host, so nothing is read from the `device` that they then go to.
         """
-        device, needs_tokens = self._args.device, self._is_steered and self.steering is None
-        # A line for each batch: its targets, their weight and its faults. The last is for this rank's own failure.
-        tallies = torch.zeros(number + 1, 3, dtype=widest_float(device), device=device)
-        taken, tokens, failure = [], 0, None
+        args, needs_tokens = self._args, self._is_steered and self.steering is None
+        taken, tallies, tokens, failure = [], [], 0, None
         try:
             taken = list(islice(batches, number))
             real = [batch for batch in taken if not batch.pop(FILLER, False)]
             tokens = sum(map(tokens_in, real)) if needs_tokens else 0
-            for line, batch in enumerate(taken):
-                tallies[line].copy_(objective.tally(batch))
+            tallies = [objective.tally(batch).tolist() for batch in taken]
         except Exception as error:
-            failure = error
-            tallies[-1, 2:].fill_(1)
-        own = tallies.sum(0)
-        shared = ranks.summed(torch.cat([own, own.new_full((1,), tokens)]))
-        totals = shared if self._args.average_tokens_across_devices else own
-        targets, weight, faults, tokens, *counts = torch.cat([totals[:2], shared[2:], tallies[:, 0]]).tolist()
+            failure, tallies = error, [[0, 0, 1]]
+        own = [sum(tally[column] for tally in tallies) for column in range(3)]
+        *shared, faults, all_tokens = ranks.summed_on_host([*own, tokens], args.device)
+        targets, weight = shared if args.average_tokens_across_devices else own[:2]
         if faults:
             with ranks.failing_together():
                 if failure is not None:
                     raise failure
                 for batch in taken:
                     objective.count_targets(batch)
-        self._tokens_in_update, self._batches_into_update = int(tokens), 0
+        if device is not None:
+            taken = send_to_device(taken, device, non_blocking=is_cuda(device))
+        self._tokens_in_update, self._batches_into_update = int(all_tokens), 0
         self._mean_weight = weight / targets if weight else 1.0
-        self._counted = [_Counted.of(batch, int(count)) for batch, count in zip(taken, counts, strict=False)]
-        return taken, totals[0].long()
+        self._counted = [_Counted.of(batch, int(tally[0])) for batch, tally in zip(taken, tallies, strict=True)]
+        return taken, torch.full((), int(targets), device=device)
+
+    @property
+    def starts_update(self) -> bool:
+        """Whether the next batch is the first of its update."""
+        return self._batches_into_update == 0
+
+    def has_one_shape(self, batch: Mapping[str, Any]) -> bool:
+        """Whether the rows of all batches so far, and of this one, were of one size."""
+        if len(self._shapes) < 2:
+            self._shapes.add(tuple(values.shape[1:] for values in batch.values() if isinstance(values, Tensor)))
+        return len(self._shapes) == 1
 
     def step(self, objective: TokenObjective, batch: Any, state: Any, is_part_of_update: bool) -> Step:
         """Without the trainer's `state`, the batch is only measured."""
@@ -132,12 +146,24 @@ class Stepper:
     def loss(self, terms: Terms, targets_in_update: Any, logged_share: float) -> Tensor:
         """The summed loss over the update's targets, or else over the batch's own."""
         count = terms.targets if targets_in_update is None else torch.as_tensor(targets_in_update).flatten()[0]
-        # Gradients are averaged over ranks, while the count already covers all of them.
-        is_shared = targets_in_update is not None and self._args.average_tokens_across_devices
-        scale = (self._args.world_size if is_shared else 1) / count.to(terms.loss.device, terms.loss.dtype).clamp_min(1)
-        for name, part in terms.parts.items() if logged_share else ():
-            self._unlogged[name] = self._unlogged.get(name, 0) + part.detach() * scale * logged_share
+        factor = 1 if targets_in_update is None else self._ranks_in_count
+        scale = factor / count.to(terms.loss.device, terms.loss.dtype).clamp_min(1)
+        if logged_share:
+            self.note_terms({name: part.detach() * scale * logged_share for name, part in terms.parts.items()})
         return (terms.loss * scale).to(self._args.device)
+
+    def scale(self, targets_in_update: Tensor) -> float:
+        """What `loss` multiplies by, for a count that lies on the host."""
+        return self._ranks_in_count / max(1, int(targets_in_update))
+
+    @property
+    def _ranks_in_count(self) -> int:
+        """Gradients are averaged over ranks, while the count may cover all of them already."""
+        return self._args.world_size if self._args.average_tokens_across_devices else 1
+
+    def note_terms(self, terms: Mapping[str, Tensor]) -> None:
+        for name, term in terms.items():
+            self._unlogged[name] = self._unlogged.get(name, 0) + term
 
     def with_terms(self, logs: dict[str, float], state: Any, first_step: int) -> dict[str, float]:
         """A training log with the mean of each term since the last one."""

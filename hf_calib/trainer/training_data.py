@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 from hf_calib.data.batching import by_length, in_batches
 from hf_calib.data.collator import without_augmentation
 from hf_calib.data.source import Source, seeded
-from hf_calib.modeling.memory import in_halves_if_need_be
+from hf_calib.modeling.memory import Capacity, in_halves_if_need_be
 from hf_calib.run import ranks
 from hf_calib.run.scorer import Described
+from hf_calib.trainer.devices import memory_for_batches
 
 if TYPE_CHECKING:
     from hf_calib.trainer.parts import TrainerParts
@@ -43,6 +44,8 @@ class TrainerData:
     def describe(self, of_batch: Callable[[Any], Any], most_training_rows: int | None) -> Described:
         """The ranks share the work."""
         args, described = self._trainer.args, {}
+        free = memory_for_batches(self._trainer)
+        growth = 1 if free is None else Capacity.of(self._trainer.model, free, holds_logits=False).growth
         is_quiet = not self._shows_progress or args.disable_tqdm or args.process_index > 0
 
         def labelled(source: Source, numbers: list[int]) -> Iterable[Any]:
@@ -53,7 +56,7 @@ class TrainerData:
             order = by_length(source.lengths(False)) if source.is_tokenised else np.arange(len(source.dataset))
             if name == "train":
                 order = order[np.random.default_rng(0).permutation(len(order)) < (most_training_rows or len(order))]
-            own = in_batches(order, args.eval_batch_size)[args.process_index :: args.world_size]
+            own = in_batches(order, args.eval_batch_size * growth)[args.process_index :: args.world_size]
             with ranks.failing_together(), seeded(0):
                 done, title = in_halves_if_need_be(partial(labelled, source), own), f"Reading the {name} data"
                 rows = dict(tqdm(done, title, sum(map(len, own)), disable=is_quiet, leave=False))

@@ -14,11 +14,13 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from transformers import Trainer
 
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator
+from hf_calib.data.loading import start_worker
 from hf_calib.data.models import as_the_model_needs, base_model, forward_arguments, is_sharded, without_wrappers
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.io.checkpoints import PREFIX
 from hf_calib.modeling import sharding
+from hf_calib.modeling.gpu_kernels import without_cudnn_attention
 from hf_calib.modeling.trials import overridden, shadowed
 from hf_calib.run import ranks
 
@@ -53,6 +55,8 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
         # Accelerate may have wrapped or sharded a stream.
         rows = dataset if isinstance(dataset, IterableDataset) else loader.dataset
         loader.calib_source = Source(rows, loader.collate_fn)
+        inner = getattr(loader, "base_dataloader", loader)
+        inner.worker_init_fn = partial(start_worker, then=inner.worker_init_fn)
         return loader
 
     def _source(self, dataset: Any, collator: Any = None) -> Source:
@@ -151,9 +155,31 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
     def _load_weights(self, checkpoint: Path, load_as_stock: Callable[[], None]) -> None:
         raise NotImplementedError
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        with self._fit_for_fsdp(), sharding.keeping_optimised_weights(self.accelerator, self.model):
-            return super()._prepare_for_training(*args, **kwargs)
+    def _prepare_for_training(self, max_steps: int, train_dataloader: DataLoader, *args: Any, **kwargs: Any) -> Any:
+        with (
+            self._around_wrapping(max_steps, train_dataloader),
+            self._fit_for_fsdp(),
+            sharding.keeping_optimised_weights(self.accelerator, self.model),
+        ):
+            return super()._prepare_for_training(max_steps, train_dataloader, *args, **kwargs)
+
+    def _around_wrapping(self, max_steps: int, loader: DataLoader) -> AbstractContextManager[None]:
+        """Entered before the model is wrapped and the optimiser made, and left after both."""
+        raise NotImplementedError
+
+    def _clip_grad_norm(self, model: Any) -> Any:
+        return None if self._clips_by_itself else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: Any, grad_norm: Any = None) -> Any:
+        return self._finish_gradients(model, partial(super()._get_grad_norm, model, grad_norm))
+
+    @property
+    def _clips_by_itself(self) -> bool:
+        raise NotImplementedError
+
+    def _finish_gradients(self, model: Any, stock_norm: Callable[[], Any]) -> Any:
+        """Called once for each update, before the optimiser's step. Returns the gradients' norm."""
+        raise NotImplementedError
 
     def _fit_for_fsdp(self) -> AbstractContextManager[None]:
         plugin = getattr(self.accelerator.state, "fsdp_plugin", None)
@@ -170,6 +196,7 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
         accelerator = self.accelerator
         if self.is_deepspeed_enabled and self.deepspeed is None:
             with (
+                without_cudnn_attention(),
                 overridden(self, is_deepspeed_enabled=False),
                 overridden(accelerator, _models=[self.model]),
                 sharding.without_engine(self.model, self.args.device),
@@ -185,11 +212,15 @@ class Upstream(_StockTrainer):  # type: ignore[misc, valid-type]
             else:
                 accelerator.prepare_model(self.model, evaluation_mode=True)
             self.model_preparation_time = round(time.time() - start, 4)  # The stock loop reports it.
-        yield
+        with without_cudnn_attention():
+            yield
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        pads_left = getattr(self.processing_class, "padding_side", None) == "left"
-        return as_the_model_needs(without_wrappers(self.model), super()._prepare_inputs(inputs), pads_left)
+        return as_the_model_needs(without_wrappers(self.model), super()._prepare_inputs(inputs), self._pads_left)
+
+    @property
+    def _pads_left(self) -> bool:
+        return getattr(self.processing_class, "padding_side", None) == "left"
 
     def _on_device(self, batch: Any) -> dict[str, Any]:
         return dict(self._prepare_inputs(batch))
@@ -215,6 +246,12 @@ def has_injected_adapter(model: Any) -> bool:
 def version_of(tensor: Tensor) -> object:
     """It changes whenever the tensor is changed in place. Where PyTorch keeps no count, it is never the same."""
     return object() if tensor.is_inference() else tensor._version
+
+
+def skips_on_request(optimizer: Any) -> bool:
+    """Whether it leaves the weights alone while its `found_inf`, a tensor on the device, is 1."""
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return is_fused and getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
 def use_one_gpu(args: Any) -> None:

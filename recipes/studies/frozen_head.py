@@ -57,7 +57,7 @@ def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor
     if not kept.exists():
         sizes = {"size": {"height": side, "width": side}, "do_center_crop": False} if side else {}
         with steps.loading(name):
-            backbone = AutoModel.from_pretrained(name, dtype=options.dtype).to(device)
+            backbone = AutoModel.from_pretrained(name, dtype=options.dtype, use_kernels=False).to(device)
             processor = AutoImageProcessor.from_pretrained(name, **sizes)
         parts = []
         for batch in rows.iter(32):

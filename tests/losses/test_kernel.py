@@ -13,10 +13,10 @@ import torch.nn.functional as F
 
 from hf_calib import linear_smoothed_cross_entropy
 from hf_calib.losses import accelerated
-from hf_calib.losses import head as head_module
 from hf_calib.losses.accelerated import KernelSweep
 from hf_calib.losses.head import LinearHead, TiledHead
-from hf_calib.losses.linear import fused_loss_sums
+from hf_calib.losses.linear import fused_loss_sums, swept_sums
+from hf_calib.losses.sweep import Sweep
 from hf_calib.metrics.scores import HeadInput, TargetScorer
 from tests import tiny
 from tests.launching import ROOT
@@ -24,6 +24,7 @@ from tests.oracles import dense_loss, hard_label_metrics
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +65,7 @@ def assert_close_in_norm(loss, expected, leaves, tolerance):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_value_and_gradients_match_float64(monkeypatch, launches, seed):
-    monkeypatch.setattr(head_module, "_SMALLEST_BUDGET_BYTES", 1)
+    monkeypatch.setattr(accelerated, "_USUAL_TILE_BYTES", 1)
     monkeypatch.setattr(accelerated, "_LARGEST_BLOCK", 512)
     torch.manual_seed(seed)
     classes = [2, 511, 513, 1301][seed % 4]
@@ -80,7 +81,30 @@ def test_value_and_gradients_match_float64(monkeypatch, launches, seed):
     expected = dense_loss(exact_logits(hidden, *head), labels, smoothing, prior)
     assert_close_in_norm(mean_loss(hidden, head, labels, smoothing, prior), expected, leaves, 1e-5)
 
-    assert len(launches) > 3  # Two for its check, and several tiles.
+    assert len(launches) > 2  # One for its check, and several tiles.
+
+
+@pytest.mark.parametrize("kind", [KernelSweep, Sweep])
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_a_replayed_step_has_its_smoothing_in_a_tensor_and_keeps_its_ignored_rows(kind, smoothing):
+    (hidden, weight, bias, offset), labels = problem(7, 301)
+    labels[5], prior = -100, torch.rand(301).softmax(0)
+    head = LinearHead(weight, bias, offset, 0.5)
+    loss, nll = swept_sums(hidden, head, labels, torch.tensor(smoothing, device=DEVICE), prior, kind, len(labels))
+    logits = exact_logits(hidden, *head)
+    assert_close_in_norm(loss / 5, dense_loss(logits, labels, smoothing, prior), [hidden, *head[:3]], 1e-5)
+    assert float(nll) / 5 == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("classes", [256, 301])
+def test_every_product_has_a_vocabulary_that_is_a_multiple_of_128(classes):
+    (hidden, weight, *_), labels = problem(6, classes)
+    mean_loss(hidden, LinearHead(weight), labels, 0.1)  # The kernel's check has products of its own.
+    with torch.profiler.profile(record_shapes=True) as profiled:
+        mean_loss(hidden, LinearHead(weight), labels, 0.1).backward()
+    products = [event.input_shapes for event in profiled.events() if event.name in ("aten::mm", "aten::addmm_")]
+    sizes = {size for shapes in products for shape in shapes for size in shape}
+    assert len(products) == 3 and sizes == {5, 8, math.ceil(classes / 128) * 128}
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 5e-4), (torch.bfloat16, 2e-2), (torch.float16, 3e-3)])
@@ -98,7 +122,7 @@ def test_256_000_words(launches, dtype, tolerance):
 @pytest.mark.slow
 def test_the_weights_gradient_is_summed_in_float32_over_many_tiles(monkeypatch, launches):
     """In bfloat16, a sum of 300 equal terms stops growing at 256."""
-    monkeypatch.setattr(head_module, "_SMALLEST_BUDGET_BYTES", 1)
+    monkeypatch.setattr(accelerated, "_USUAL_TILE_BYTES", 1)
     hidden = torch.ones(300, 1, dtype=torch.bfloat16, device=DEVICE)
     weight = torch.zeros(2, 1, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     labels = torch.zeros(300, dtype=torch.int64, device=DEVICE)
@@ -108,7 +132,7 @@ def test_the_weights_gradient_is_summed_in_float32_over_many_tiles(monkeypatch, 
 
 @pytest.mark.parametrize(("rows", "total"), [(16, torch.bfloat16), (17, torch.float32)])
 def test_a_bfloat16_total_serves_up_to_four_tiles_and_a_frozen_head_has_none(monkeypatch, rows, total):
-    monkeypatch.setattr(head_module, "_SMALLEST_BUDGET_BYTES", 1)
+    monkeypatch.setattr(accelerated, "_USUAL_TILE_BYTES", 1)
     (hidden, weight, *_), labels = problem(rows, 128, torch.bfloat16, width=4)
     labels[2], head, prior = 1, LinearHead(weight), torch.full((128,), 1 / 128, device=DEVICE)
     trained, frozen = (
@@ -162,7 +186,7 @@ def test_scores_match_float64(monkeypatch, launches, classes, cap):
 
 def test_rows_that_start_past_two_to_the_31():
     """The rows lie far apart in memory that is otherwise never touched."""
-    stride, classes = 1 << 30, 600
+    stride, classes = 1 << 30, 640
     products = torch.empty(2 * stride + classes, dtype=torch.float16, device=DEVICE).as_strided(
         (3, classes), (stride, 1)
     )
@@ -211,13 +235,13 @@ def test_the_trainer_trains_and_evaluates_through_it(tmp_path, launches, family,
     logits, targets = tiny.logits_and_targets(model, rows)
     expected = tiny.expected_gradients(model, dense_loss(logits, targets, 0.1))
     settings = {"label_smoothing_factor": 0.1, "learning_rate": 0.0, "use_cpu": DEVICE == "cpu"}
-    settings |= {"torch_compile_backend": "aot_eager"} if compiles else {}
+    settings |= {"torch_compile_backend": "aot_eager", "tf32": False} if compiles else {}
     trainer, gradients = tiny.trained_gradients(tmp_path, model, rows, **settings)
     torch.testing.assert_close(gradients, expected, rtol=1e-4, atol=1e-5, check_device=False)
     metrics = trainer.evaluate(rows)
     for name, value in hard_label_metrics(logits.detach(), targets).items():
         assert metrics[f"eval_{name}"] == pytest.approx(value, rel=1e-4)
-    assert launches[-2:] == [metrics["eval_tokens"]] * 2
+    assert launches[-3:] == [metrics["eval_tokens"], 4, metrics["eval_tokens"]]  # Its scores have a check too.
 
 
 def compile_every_variant(capability):
@@ -226,14 +250,17 @@ def compile_every_variant(capability):
 
     from hf_calib.losses.kernel import row_kernel
 
-    for dtype, *flags in itertools.product(("fp32", "bf16", "fp16"), *[(False, True)] * 3):
-        types = dict.fromkeys(("prior", "bias", "offset", "gradient_scale", "figures"), "*fp32")
+    for dtype, shifts, caps, gradient in itertools.product(("fp32", "bf16", "fp16"), *[(False, True)] * 3):
+        types = dict.fromkeys(
+            ("prior", "smoothing", "gradient_scale", "figures", *("bias", "offset") * shifts), "*fp32"
+        )
         types |= {"products": f"*{dtype}", "labels": "*i64", "predicted": "*i64"}
-        types |= dict.fromkeys(("row_stride", "num_classes", "figure_stride"), "i32")
-        types |= dict.fromkeys(("smoothing", "scale", "cap"), "fp32")
+        types |= dict.fromkeys(("row_stride", "width", "num_classes", "figure_stride"), "i32")
+        types |= dict.fromkeys(("scale", *["cap"] * caps), "fp32")
         # The smallest block too, once for each type.
-        for settings in map(accelerated.launch_settings, [256_000, 2] if all(flags) else [256_000]):
-            constants = dict(zip(("SHIFTS", "CAPS", "GRADIENT"), flags, strict=True), BLOCK=settings["BLOCK"])
+        for settings in map(accelerated.launch_settings, [256_000, 2] if shifts and caps and gradient else [256_000]):
+            constants = {name: None for name in row_kernel.arg_names if name not in types}
+            constants |= {"GRADIENT": gradient, "BLOCK": settings["BLOCK"]}
             signature = {name: types.get(name, "constexpr") for name in row_kernel.arg_names}
             source = triton.compiler.ASTSource(row_kernel, signature, constants)
             built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": settings["num_warps"]})

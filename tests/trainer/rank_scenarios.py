@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCallback
 
 from hf_calib import CalibArguments, CalibTrainer
-from hf_calib.run.ranks import from_all, from_main
+from hf_calib.errors import TrainingError
+from hf_calib.run.ranks import from_all, from_main, summed_on_host
 from hf_calib.run.sharing import made_once
 from tests import tiny
+from tests.pretend_cuda import pretend_cuda
 
 RANKS, RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 
@@ -184,8 +186,11 @@ def mixing_differs(folder):
     return not torch.equal(first, second) and [first, second]
 
 
-def collectives_of_an_update(folder):
-    """One for the counts, and one for whether to stop. DDP's own do not pass through Python."""
+def collectives_of_an_update(folder, **more):
+    """Small ones on the host: for the counts, for whether to stop, and for whether to go on with graphs.
+
+    DDP's own do not pass through Python. In place of them, replayed steps share their gradients once.
+    """
     calls, marks = [], []
 
     class Mark(TrainerCallback):
@@ -193,7 +198,7 @@ def collectives_of_an_update(folder):
             marks.append(len(calls))
 
     settings = {"max_steps": 3, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}
-    trainer = tiny.trainer(folder, tiny.model("t5"), tiny.rows("t5", 24), callbacks=[Mark()], **settings)
+    trainer = tiny.trainer(folder, tiny.model("t5"), tiny.rows("t5", 24), callbacks=[Mark()], **settings | more)
     with ExitStack() as stack:
         for name in ("all_reduce", "all_gather_object", "all_gather", "all_gather_into_tensor", "broadcast", "barrier"):
             noting = partial(lambda name, real, *args, **kwargs: calls.append(name) or real(*args, **kwargs), name)
@@ -201,7 +206,68 @@ def collectives_of_an_update(folder):
                 patch.object(torch.distributed, name, partial(noting, getattr(torch.distributed, name)))
             )
         trainer.train()
-    return calls[marks[0] : marks[1]] == ["all_reduce"] * 2 * (RANKS > 1)
+    expected = ["all_gather", "all_gather", "all_reduce", "all_gather"] if more else ["all_gather"] * 2
+    return calls[marks[0] : marks[1]] == expected * (RANKS > 1)
+
+
+def replayed(scenario, folder, **settings):
+    """Two ranks replay what one process does eagerly."""
+    if RANKS == 1:
+        return scenario(folder, **settings)
+    with pretend_cuda() as cuda:
+        found = scenario(folder, cuda_graphs=True, **settings)
+    assert cuda.counts["replays"] > 1
+    return found
+
+
+def one_rank_gives_up_its_graphs(folder):
+    """DDP then takes over on both."""
+
+    class Hook(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            if state.global_step == 5 and RANK == RANKS - 1:
+                model.encoder.register_forward_hook(lambda *_: None)
+
+    rows, sizes = tiny.rows("t5", 12), {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // RANKS}
+    settings = {"max_steps": 16, "optim": "sgd", "learning_rate": 0.02, "train_sampling_strategy": "sequential"}
+    with pretend_cuda() if RANKS > 1 else nullcontext() as cuda:
+        trainer = tiny.trainer(folder, tiny.model("t5"), rows, callbacks=[Hook()], **sizes, **settings)
+        trainer.train()
+    assert not trainer.uses_cuda_graphs and (RANKS == 1 or cuda.counts["replays"] > 1)
+    return trainer.model.state_dict()
+
+
+def nan_on_one_rank(folder):
+    class Spoil(TrainerCallback):
+        def on_step_begin(self, args, state, control, model, **kwargs):
+            model.final_logits_bias[0, 5] = torch.nan if (state.global_step, RANK) == (4, RANKS - 1) else 0.0
+
+    with pretend_cuda():
+        settings = {"max_steps": 40, "cuda_graphs": True, "fused_loss": False, "callbacks": [Spoil()]}
+        trainer = tiny.trainer(folder, tiny.model("marian"), tiny.rows("marian", 32), **settings)
+        try:
+            trainer.train()
+        except TrainingError as error:
+            return "of step 5 is NaN" in str(error) and all(
+                each.isfinite().all() for each in trainer.model.parameters()
+            )
+    return False
+
+
+def cards_of_unequal_memory(folder):
+    """The ranks still deal out one list of batches."""
+    rows = tiny.rows("t5", 300)
+    with pretend_cuda() as cuda:
+        cuda.free = (1 + 7 * RANK) << 20
+        trainer = tiny.trainer(folder, tiny.model("t5"))
+        scored = trainer.score_rows(rows)
+        assert trainer.map_batches(list, range(300), [len(row["input_ids"]) for row in rows]) == [*range(300)]
+    return [row.nll for row in scored.scores]
+
+
+def counts_meet_on_the_host_beside_nccl(folder):
+    with patch.object(torch.distributed, "get_backend", lambda: "nccl"):
+        return summed_on_host([1 / RANKS, 2.0 * (RANK == 0)], torch.device("meta"))
 
 
 def data_is_made_once(folder):
@@ -229,6 +295,19 @@ def long_wait(folder):
 
 SCENARIOS = {
     "collectives": collectives_of_an_update,
+    "collectives, replayed": partial(replayed, collectives_of_an_update),
+    "replayed": partial(replayed, partial(epoch, family="t5", num_train_epochs=2)),
+    "replayed, accumulated": partial(replayed, partial(epoch, family="gpt2", accumulation=2, num_train_epochs=3)),
+    "replayed, token budget, clipped": partial(
+        replayed,
+        partial(
+            epoch, family="t5", rows=lopsided("t5", 13), max_tokens_per_batch=45, num_train_epochs=2, max_grad_norm=0.5
+        ),
+    ),
+    "one rank gives up its graphs": one_rank_gives_up_its_graphs,
+    "NaN on one rank": nan_on_one_rank,
+    "cards of unequal memory": cards_of_unequal_memory,
+    "counts beside NCCL": counts_meet_on_the_host_beside_nccl,
     "one copy of the data": data_is_made_once,
     "normalised head": normalised_head,
     "mixup": mixing_differs,

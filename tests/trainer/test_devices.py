@@ -96,7 +96,7 @@ def test_a_step_waits_for_the_device_no_more_often_than_stock(tmp_path, case):
     # A teacher is a second model, whose own code may wait too.
     ours = [place for place in ours if "teacher" not in settings or "/transformers/" not in place]
     assert len(ours) <= len(stock), ours
-    assert sum("/hf_calib/" in place for place in ours) == 2
+    assert sum("/hf_calib/" in place for place in ours) == 1  # Only on CUDA can the guard against NaN go without.
 
 
 @pytest.mark.parametrize("in_place", [False, True])

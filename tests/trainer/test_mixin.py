@@ -43,9 +43,12 @@ class At(TrainerCallback):
     [
         (
             lambda model: model.encoder.final_layer_norm.register_forward_hook(lambda *given: given[2] * torch.nan),
-            "loss of step 4",
+            "loss or the gradient of step 4",
         ),
-        (lambda model: model.shared.weight.register_hook(lambda gradient: gradient * torch.nan), "NaN after step 4"),
+        (
+            lambda model: model.shared.weight.register_hook(lambda gradient: gradient * torch.nan),
+            "gradient of step 4 is NaN",
+        ),
     ],
 )
 def test_nan_stops_the_run_and_keeps_the_last_good_checkpoint(tmp_path, spoil, message):

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hf_calib.losses import classes
@@ -36,6 +35,7 @@ class ClassObjective(TokenObjective):
     ) -> None:
         super().__init__(model, behaviour, prior, teacher, args.distill_weight, args.distill_temperature)
         self.args, self.pixel_format, self.class_weights = args, pixel_format, class_weights
+        self._class_weights_on_device = class_weights
 
     def count_targets(self, batch: Mapping[str, Any]) -> int:
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
@@ -45,8 +45,9 @@ class ClassObjective(TokenObjective):
     def _distributions(self, batch: Mapping[str, Any], real: Tensor) -> Tensor:
         """`[real targets, classes]`."""
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
-            return batch["labels"][real].float()
-        return F.one_hot(self.targets(batch).flatten()[real].long(), self.behaviour.num_classes).float()
+            return batch["labels"][real].float().clamp_min(0)
+        targets = self.targets(batch).flatten()[real]
+        return (targets[:, None] == torch.arange(self.behaviour.num_classes, device=targets.device)).float()
 
     def tally(self, batch: Mapping[str, Any]) -> Tensor:
         count, weight, faults = super().tally(batch)
@@ -56,13 +57,19 @@ class ClassObjective(TokenObjective):
                 check_soft_labels(labels, self.behaviour.num_classes)
             faults = faults + ~are_distributions(labels)
         if self.class_weights is not None:
-            self.class_weights = self.class_weights.to(count.dtype).to(count.device)
+            of_classes = self.class_weights.to(count.dtype).to(count.device)
             if labels.is_floating_point():
-                weights = labels.to(count.dtype) @ self.class_weights
+                weights = labels.to(count.dtype) @ of_classes
             else:
-                weights = self.class_weights[targets.clamp(0, self.behaviour.num_classes - 1)]
+                weights = of_classes[targets.clamp(0, self.behaviour.num_classes - 1)]
             weight = weights.masked_fill(targets == IGNORE_INDEX, 0).sum()
         return torch.stack([count, weight, faults])
+
+    def _class_weights_like(self, logits: Tensor, step: Step) -> Tensor | None:
+        if self._class_weights_on_device is None:
+            return None
+        self._class_weights_on_device = self._class_weights_on_device.to(logits.dtype).to(logits.device)
+        return self._class_weights_on_device / step.mean_weight
 
     def _mixed(
         self, batch: Mapping[str, Any], labels: Tensor, real: Tensor, generator: np.random.Generator
@@ -108,11 +115,7 @@ class ClassObjective(TokenObjective):
 
         logits = at_real(all_logits[: len(targets)])
         log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
-        weights = (
-            None
-            if self.class_weights is None
-            else (self.class_weights / step.mean_weight).to(logits.dtype).to(logits.device)
-        )
+        weights = self._class_weights_like(logits, step)
         prior = prior_like(self.prior, logits.shape[-1], logits)
         smoothed = classes.smoothed_targets(labels, step.smoothing, prior, weights)
         weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, args.focal_gamma))}
@@ -131,10 +134,12 @@ class ClassObjective(TokenObjective):
                 args.consistency_weight,
                 classes.divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
             )
-        loss = torch.stack([weight * values.sum() for weight, values in weighted.values()]).sum()
+        is_ignored = (targets.flatten()[real] == IGNORE_INDEX).to(logits.device)  # Only in a step that is replayed.
+        sums = {name: values.masked_fill(is_ignored, 0).sum() for name, (_, values) in weighted.items()}
+        loss = torch.stack([weight * sums[name] for name, (weight, _) in weighted.items()]).sum()
         parts = {"nll": classes.label_loss(log_probs.detach(), labels).sum()}
         if len(weighted) > 1:
-            parts |= {name: values.sum() for name, (_, values) in weighted.items()}
+            parts |= sums
         return self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, both), outputs
 
 

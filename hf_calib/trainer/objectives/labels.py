@@ -36,10 +36,12 @@ class LabelsObjective(TokenObjective):
         count, weight, faults = super().tally(batch)
         return torch.stack([count, weight, faults + self._faults(batch["labels"]).sum()])
 
-    def _losses(self, logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    def _losses(self, logits: Tensor, labels: Tensor, smoothing: float | Tensor) -> Tensor:
         """0 where there is no label."""
         labels = labels.to(logits)
-        prior = 0.5 if self._frequencies is None else self._frequencies.to(logits)
+        if self._frequencies is not None:  # Kept on the device, since a copy to it makes the host wait.
+            self._frequencies = self._frequencies.to(logits.dtype).to(logits.device)
+        prior = 0.5 if self._frequencies is None else self._frequencies
         targets = (1 - smoothing) * labels.clamp_min(0) + smoothing * prior
         return F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * (labels != IGNORE_INDEX)
 

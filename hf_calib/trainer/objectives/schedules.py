@@ -8,6 +8,8 @@ _MOST_SMOOTHING = 0.3
 _FEWEST_PROBES, _MOST_PROBES = 4, 100
 # The tokens that probes may read, for each token of training. A probe costs up to 60% as much for each token.
 _PROBING_SHARE = 0.075
+# On a GPU, a probe costs as much as several replayed steps however few its tokens. Every device steers alike.
+_FEWEST_STEPS_PER_PROBE = 50
 # A slice of this many targets has its correction halved, since its gap is mostly noise.
 _NOISY_TARGETS = 200
 # A model that is still learning is underconfident whatever it will end as, and loses perplexity if ε falls for that.
@@ -50,7 +52,8 @@ class Steering:
     def planned(
         cls, start: float, rows: int, slice_tokens: float, training_tokens: float, max_steps: int
     ) -> "Steering":
-        probes = min(max(int(_PROBING_SHARE * training_tokens / slice_tokens), _FEWEST_PROBES), _MOST_PROBES)
+        affordable = min(int(_PROBING_SHARE * training_tokens / slice_tokens), max_steps // _FEWEST_STEPS_PER_PROBE)
+        probes = min(max(affordable, _FEWEST_PROBES), _MOST_PROBES)
         steps = {round(number * max_steps / (probes + 1)) for number in range(1, probes + 1)}
         return cls(rows, sorted(steps - {0, max_steps}), [[0, start]])
 

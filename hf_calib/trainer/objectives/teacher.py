@@ -14,6 +14,7 @@ from hf_calib.io.labels import class_order
 from hf_calib.losses.head import LinearHead
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits, without_labels
 from hf_calib.modeling.capture import HeadCapture
+from hf_calib.modeling.gpu_kernels import drop_hub_kernels_that_fail
 from hf_calib.vision.pixels import PixelFormat
 
 logger = logging.getLogger(__name__)
@@ -28,9 +29,11 @@ class Teacher:
                 "ZeRO-3 partitioned the teacher as it was loaded, so it cannot run. Use ZeRO stage 2 or FSDP2, or load "
                 "the teacher before creating the training arguments."
             )
-        self.model = without_wrappers(model).requires_grad_(False).eval()
+        self.model = without_wrappers(model).requires_grad_(False)
         if getattr(model, "hf_device_map", None) is None:
             self.model.to(args.device)
+        drop_hub_kernels_that_fail(self.model)
+        self.model.eval()
         self._device = device_of(self.model)
         self._precision = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(args.mixed_precision)
         self._arguments = forward_arguments(self.model)

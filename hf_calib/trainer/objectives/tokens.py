@@ -46,11 +46,14 @@ class Step(NamedTuple):
 
     `targets` is the number of the batch's real targets, if they were counted and checked. Nothing is then read back
     from the device, and a failure shows as a loss of NaN, which `TokenObjective.explain_nan` can explain.
+
+    A step that is replayed has its numbers in tensors on the device, and gives the number of all positions as its
+    `targets`. The ignored ones then go through the loss too, and add nothing to it.
     """
 
-    smoothing: float
+    smoothing: float | Tensor
     seed: tuple[int, ...] = ()
-    mean_weight: float = 1.0
+    mean_weight: float | Tensor = 1.0
     targets: int | None = None
 
 

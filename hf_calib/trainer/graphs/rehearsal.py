@@ -1,0 +1,118 @@
+"""Before training, find out on one batch whether a replay is exact and pays. It leaves no trace in the model."""
+
+import gc
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from hf_calib.modeling.memory import free_bytes
+from hf_calib.modeling.trials import trial
+from hf_calib.trainer.graphs.capture import NotReplayable, without_the_host
+from hf_calib.trainer.graphs.padding import Batch
+from hf_calib.trainer.graphs.replay import Replay, values_in
+from hf_calib.trainer.objectives.tokens import Step
+
+_STEP = Step(smoothing=0.1)
+# The graphs keep the memory of a pass for good. Eager passes and the optimiser need as much again, each.
+_SHARE_OF_MEMORY = 1 / 3
+# A GPU that still has this much to do when the host has launched a pass is not waiting for the host.
+_BUSY_SHARE, _BUSY_SECONDS = 0.1, 0.005
+# The same kernels differ only in the order of their sums. At other shapes, half precision also rounds otherwise.
+_TOLERANCE, _TOLERANCE_IN_HALF_PRECISION = 0.01, 0.1
+
+Results = dict[str, Tensor]
+
+
+def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precision: bool, must_pay: bool) -> None:
+    """Make `replay` ready for training, or raise."""
+    # An autograd graph of an earlier pass would tie the weights to the default stream, which cannot be captured.
+    gc.collect()
+    try:
+        _check_costs(replay, replay.padded(batch), device, must_pay)
+        if replay.padding is not None:
+            plain, padded = (_without_dropout(replay, each) for each in replay.padding.trial_pair(batch))
+            if _differ(plain, padded, _TOLERANCE_IN_HALF_PRECISION if is_half_precision else _TOLERANCE):
+                replay.padding = None
+        _check_first_replay(replay, batch)
+    finally:
+        replay.model.zero_grad()
+        replay.drop_graphs()
+
+
+def _check_costs(replay: Replay, batch: Batch, device: torch.device, must_pay: bool) -> None:
+    inputs = _loaded(replay, batch)
+    torch.cuda.empty_cache()
+    reserved = torch.cuda.memory_reserved(device)
+    _results(replay, partial(replay.run_eagerly, inputs))  # It sets up whatever is made on first use.
+    needed = max(1, torch.cuda.memory_reserved(device) - reserved)
+    replay.model.zero_grad()
+    with trial(replay.model, gradients=True):
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        with without_the_host():
+            replay.run_eagerly(inputs)
+        launched = time.perf_counter()
+        torch.cuda.synchronize(device)
+        end = time.perf_counter()
+    if must_pay:
+        if end - launched > max(_BUSY_SECONDS, _BUSY_SHARE * (end - start)):
+            raise NotReplayable("the GPU is busy without them")
+        replay.most_values = values_in(batch) * _SHARE_OF_MEMORY * free_bytes(device) / needed
+        if replay.most_values < values_in(batch):
+            raise NotReplayable("they would hold too much of the GPU's memory")
+
+
+def _check_first_replay(replay: Replay, batch: Batch) -> None:
+    """Both passes start from one seed, so they draw the same dropout masks."""
+    inputs = _loaded(replay, replay.padded(batch))
+    eager = _results(replay, partial(replay.run_eagerly, inputs))
+    replay.adopt_gradients()
+    replay.gradients.attach()
+    with trial(replay.model, gradients=True):
+        graph = replay.capture(inputs)
+
+    def replayed() -> None:
+        replay.gradients.attach()
+        graph.replay()
+
+    if name := _differ(eager, _results(replay, replayed), _TOLERANCE):
+        raise NotReplayable(f"a replay gave another {name} than an eager pass")
+
+
+def _loaded(replay: Replay, batch: Batch) -> Batch:
+    inputs = replay.new_inputs(batch)
+    replay.load(inputs, batch, _STEP, scale=1.0)
+    return inputs
+
+
+def _without_dropout(replay: Replay, batch: Batch) -> Results:
+    inputs = _loaded(replay, batch)
+
+    def in_evaluation_mode() -> None:
+        replay.model.eval()
+        replay.run_eagerly(inputs)
+
+    return _results(replay, in_evaluation_mode)
+
+
+def _results(replay: Replay, run_pass: Callable[[], None]) -> Results:
+    model: nn.Module = replay.model
+    model.zero_grad()
+    with trial(model, gradients=True):
+        run_pass()
+    gradients = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    return {"loss": replay.terms()["loss"], **{f"gradient of {name}": values for name, values in gradients.items()}}
+
+
+def _differ(expected: Results, found: Results, tolerance: float) -> str:
+    """The name of the first result that differs, or empty."""
+    names = list(expected)
+    sizes = torch.stack([expected[name].norm() for name in names])
+    errors = torch.stack([(expected[name] - found.get(name, 0)).norm() for name in names])
+    # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding noise.
+    noise = 0.01 * sizes[1:].max()
+    is_close = (errors <= tolerance * (sizes + noise)).tolist()
+    return next((name for name, close in zip(names, is_close, strict=True) if not close), "")
