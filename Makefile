@@ -19,9 +19,9 @@ test-slow: $(DEV)
 test-floors: $(DEV)
 	bash .ci/test-floors
 
-# With the machine's own Python, whose torch has CUDA. It installs nothing.
+# With the machine's own Python, whose torch has CUDA. It installs nothing. FLAGS go to the script.
 gpu:
-	$(PYTHON) benchmarks/gpu.py
+	$(PYTHON) benchmarks/gpu.py $(FLAGS)
 
 lint: $(DEV)
 	$(BIN)/ruff check .

@@ -1,7 +1,7 @@
 """The output layer and the loss, forward and backward, as each library does it. Only torch is required."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import torch
@@ -15,6 +15,7 @@ SMOOTHING = 0.1
 # Tokens, width, vocabulary, share of padding, type.
 GPU_SHAPE = (8192, 2304, 256_000, 0.0, torch.bfloat16)
 OURS, STOCK, BARE = "hf_calib, uniform", "stock smoother", "three bare products, real targets"
+PADDED = "three bare products, padded to 128 words"
 COMPILED, CUT = "F.cross_entropy, compiled, real targets", "Cut Cross-Entropy (no smoothing)"
 LIGER = {"Liger": None, "Liger, summing in float32": torch.float32}
 
@@ -23,11 +24,14 @@ def plain_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight).float(), labels, label_smoothing=SMOOTHING)
 
 
-def contenders(tokens: int, width: int, classes: int, padding: float, dtype: torch.dtype) -> dict[str, Callable]:
-    """Those that are installed, and run on this device."""
+def contenders(
+    tokens: int, width: int, classes: int, padding: float, dtype: torch.dtype, has_master_weight: bool = False
+) -> dict[str, Callable]:
+    """Those that are installed, and run on this device. A master weight is float32, and runs under autocast."""
     torch.manual_seed(0)
     hidden = torch.randn(tokens, width, device=DEVICE, dtype=dtype, requires_grad=True)
-    weight = (torch.randn(classes, width, device=DEVICE, dtype=dtype) / width**0.5).requires_grad_()
+    padded = torch.randn(-(-classes // 128) * 128, width, device=DEVICE, dtype=dtype) / width**0.5
+    weight = padded[:classes].to(torch.float32 if has_master_weight else dtype, copy=True).requires_grad_()
     real = torch.randperm(tokens, device=DEVICE) >= padding * tokens
     labels = torch.randint(classes, (tokens,), device=DEVICE).masked_fill(~real, -100)
     unigram, compiled = 1 / torch.arange(1, classes + 1), torch.compile(plain_loss, dynamic=False)
@@ -61,10 +65,15 @@ def contenders(tokens: int, width: int, classes: int, padding: float, dtype: tor
                 losses[CUT] = partial(linear_cross_entropy, hidden, weight, labels)
 
     @torch.no_grad()
-    def bare_products() -> object:
-        rows = hidden[real]
+    def bare_products(weight: Tensor) -> object:
+        rows = hidden[real] if padding else hidden
         logits = rows @ weight.T
         return logits @ weight, logits.T @ rows
 
-    runs = {name: lambda loss=loss: torch.autograd.grad(loss(), [hidden, weight]) for name, loss in losses.items()}
-    return runs | {BARE: bare_products}
+    def forward_and_backward(loss: Callable[[], Tensor]) -> object:
+        with torch.autocast(DEVICE, dtype) if has_master_weight else nullcontext():
+            value = loss()
+        return torch.autograd.grad(value, [hidden, weight])
+
+    runs = {name: partial(forward_and_backward, loss) for name, loss in losses.items()}
+    return runs | {BARE: partial(bare_products, padded[:classes]), PADDED: partial(bare_products, padded)}

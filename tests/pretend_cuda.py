@@ -25,6 +25,7 @@ from hf_calib.modeling import memory
 from hf_calib.trainer.graphs import capture
 
 aten = torch.ops.aten
+_LARGE = 1 << 18
 LATENESS = 3  # A copy to the host arrives when so many more have been asked for.
 
 
@@ -99,7 +100,7 @@ class _Graph:
         outputs = [tensor.detach() for tensor in _tensors(result)]
         for output in outputs:
             if output.untyped_storage().data_ptr() not in self._earlier:
-                self._made[output.untyped_storage().data_ptr()] = output
+                self._made[output.untyped_storage().data_ptr()] = output, output.untyped_storage().nbytes()
         self._steps.append((operation, *given, outputs))
         return result
 
@@ -117,8 +118,12 @@ class _Graph:
         self._cuda.counts["captures"] += 1
 
     def scramble(self):
-        for tensor in self._made.values():
-            tensor.untyped_storage().fill_(255 if tensor.dtype != torch.bool else 0)
+        """Large tensors give their memory back, as they would to the pool."""
+        for tensor, size in self._made.values():
+            if size > _LARGE:
+                tensor.untyped_storage().resize_(0)
+            else:
+                tensor.untyped_storage().fill_(255 if tensor.dtype != torch.bool else 0)
 
     def replay(self):
         self._cuda.counts["replays"] += 1
@@ -127,6 +132,9 @@ class _Graph:
         if (latest := self._pool.latest()) not in (None, self):
             latest.scramble()
         self._pool.latest = weakref.ref(self)
+        for tensor, size in self._made.values():
+            if tensor.untyped_storage().nbytes() != size:
+                tensor.untyped_storage().resize_(size)
         with torch.no_grad(), torch._C.DisableTorchFunction():
             for operation, args, kwargs, outputs in self._steps:
                 for output, result in zip(outputs, _tensors(operation(*args, **kwargs)), strict=True):

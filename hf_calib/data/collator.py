@@ -88,12 +88,16 @@ class CalibCollator:
             return self._packed(rows)
         per_token = _per_token_columns(rows, task)
         salt = int(torch.randint(1 << 31, ())) if task == "masked" else 0
+        ends = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id  # Each look at them takes microseconds.
         for row in rows:
-            attended = np.flatnonzero(row.setdefault("attention_mask", np.ones_like(row["input_ids"])))
+            mask = row.setdefault("attention_mask", np.ones(len(row["input_ids"]), np.int64))
             # Other models may count on the positions as they are, as the spans of question answering do.
-            if len(attended) and task != "other":
+            if task != "other" and len(mask) and not (mask[0] and mask[-1]) and len(attended := np.flatnonzero(mask)):
                 row.update({name: row[name][attended[0] : attended[-1] + 1] for name in per_token})
-            self._label(row, task, "labels" in per_token, salt)
+            if "labels" in per_token or ("labels" not in row and task in ("causal", "masked")):
+                self._label(row, task, salt)
+            elif "labels" in row and row["labels"].ndim == 1 and task in ("seq2seq", "causal"):
+                row["labels"] = _without_trailing_padding(row["labels"], *ends)
         if "labels" not in features[0] and task in ("causal", "masked") and rows[0]["labels"].ndim == 1:
             per_token.add("labels")
         return self._stack(rows, per_token | {"attention_mask"})
@@ -106,14 +110,11 @@ class CalibCollator:
         is_flash = self.model is not None and "flash" in (attention_of(base_model(self.model).config) or "")
         return {name: values.reshape(1, -1) for name, values in batch.items()} if is_flash else batch
 
-    def _label(self, row: Row, task: Architecture, labels_follow_input: bool, salt: int) -> None:
-        made_here = "labels" not in row and task in ("causal", "masked")
+    def _label(self, row: Row, task: Architecture, salt: int) -> None:
+        """For labels that follow the input, token by token."""
+        made_here = "labels" not in row
         if made_here:
             row["labels"] = row["input_ids"]
-        elif not labels_follow_input:
-            if "labels" in row and row["labels"].ndim == 1 and task in ("seq2seq", "causal"):
-                row["labels"] = self._without_trailing_padding(row["labels"])
-            return
         counts = row["attention_mask"] != 0
         for name in TARGET_MASK_COLUMNS if self.completion_only else ():
             counts &= row.get(name, 1) != 0
@@ -122,13 +123,6 @@ class CalibCollator:
         row["labels"] = np.where(counts, row["labels"], IGNORE_INDEX)
         if made_here and task == "causal" and not self._model_shifts_labels:
             row["labels"] = np.append(row["labels"][1:], IGNORE_INDEX)
-
-    def _without_trailing_padding(self, labels: np.ndarray) -> np.ndarray:
-        """Mask the padding that a tokenizer left in a target. Where EOS pads, the first of the run is the real EOS."""
-        pad = self.tokenizer.pad_token_id
-        real = np.flatnonzero((labels != pad) & (labels != IGNORE_INDEX))
-        end = (real[-1] + 1 if len(real) else 0) + (pad == self.tokenizer.eos_token_id)
-        return np.where(np.arange(len(labels)) < end, labels, IGNORE_INDEX)
 
     def _mask_tokens(self, row: Row, allowed: np.ndarray, salt: int) -> np.ndarray:
         """Choose tokens to predict, and hide them as BERT does: 80% masked, 10% random, 10% unchanged."""
@@ -196,6 +190,15 @@ def _as_arrays(feature: Mapping[str, Any]) -> Row:
                 f"The column {name} must hold numbers, but a row has {str(value)[:40]!r}. Encode it first."
             )
     return row
+
+
+def _without_trailing_padding(labels: np.ndarray, pad: int | None, eos: int | None) -> np.ndarray:
+    """Mask the padding that a tokenizer left in a target. Where EOS pads, the first of the run is the real EOS."""
+    if len(labels) and int(labels[-1]) not in (pad, IGNORE_INDEX):
+        return labels
+    real = np.flatnonzero((labels != pad) & (labels != IGNORE_INDEX))
+    end = (real[-1] + 1 if len(real) else 0) + (pad == eos)
+    return np.where(np.arange(len(labels)) < end, labels, IGNORE_INDEX)
 
 
 def _per_token_columns(rows: list[Row], task: Architecture) -> set[str]:

@@ -13,13 +13,16 @@ from dataclasses import dataclass
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from hf_calib.data.source import Source, seeded
 from hf_calib.losses.checks import IGNORE_INDEX
 
 FILLER = "is_filler_batch"
+_MOST_BYTES_IN_A_MESSAGE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -46,8 +49,29 @@ def _as_filler(batch: Any) -> dict[str, Any]:
     return {**batch, **masked, FILLER: True}
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+class _InOneMessage:
+    """A batch of small tensors on its way from a worker. Each tensor would otherwise take shared memory of its own."""
+
+    def __init__(self, batch: dict[str, Tensor]) -> None:
+        self._arrays = {name: values.numpy() for name, values in batch.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _as_tensors, (self._arrays,)
+
+
+def _as_tensors(arrays: dict[str, np.ndarray]) -> dict[str, Tensor]:
+    return {name: torch.from_numpy(values) for name, values in arrays.items()}
+
+
+def _to_send(batch: Any) -> Any:
+    """It arrives as the batch itself."""
+    if get_worker_info() is None or type(batch) is not dict:
+        return batch
+    is_small = all(
+        isinstance(values, Tensor) and values.dtype == torch.int64 and values.nbytes <= _MOST_BYTES_IN_A_MESSAGE
+        for values in batch.values()
+    )
+    return _InOneMessage(batch) if is_small else batch
 
 
 class _Jobs:
@@ -147,7 +171,7 @@ def planned_loader(
     source: Source, plan: Callable[[int], Sequence[Sequence[int]]], num_batches: int, shard: Shard, **options: Any
 ) -> DataLoader:
     """`plan(epoch)` lists the row numbers of each batch, for all ranks together."""
-    return DataLoader(_Rows(source), batch_sampler=_Jobs(plan, num_batches, shard), collate_fn=_unchanged, **options)
+    return DataLoader(_Rows(source), batch_sampler=_Jobs(plan, num_batches, shard), collate_fn=_to_send, **options)
 
 
 def stream_loader(
@@ -155,4 +179,4 @@ def stream_loader(
 ) -> DataLoader:
     kind = _SizedStream if hasattr(source.dataset, "__len__") and max_rows is None else Stream
     stream = kind(source, batch_size, shard, drop_last, max_rows)
-    return DataLoader(stream, batch_size=None, collate_fn=_unchanged, **options)
+    return DataLoader(stream, batch_size=None, collate_fn=_to_send, **options)
