@@ -135,7 +135,7 @@ def recipe(tiny: bool) -> Results:
         raise FileNotFoundError("HF_CALIB_DATA names no folder with multi30k in it.")
     flags = "--from_scratch --num_train_epochs 40 --max_tokens_per_batch 8192 --dropout 0.3 --learning_rate 2e-3"
     if tiny:
-        flags += " --max_steps 1 --max_train_samples 50 --max_eval_samples 4 --max_predict_samples 4 --hidden_size 8"
+        flags += " --max_steps 1 --max_train_samples 50 --max_eval_samples 4 --max_predict_samples 4 --hidden_size 16"
     files = [
         f"--{flag}_file={data / name}"
         for flag, name in (("train", "train"), ("validation", "val"), ("test", "test2016"))
@@ -143,7 +143,8 @@ def recipe(tiny: bool) -> Results:
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, ROOT / "recipes" / "translate.py", *flags.split(), *files, "--output_dir", folder]
         start = time.perf_counter()
-        subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)})
+        if status := subprocess.run(command, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}).returncode:
+            sys.exit(status)  # Its own last words say why.
         yield "seconds", time.perf_counter() - start
         figures = json.loads(Path(folder, "all_results.json").read_text("utf-8"))
     yield from ((name, figures[name]) for name in ("train_runtime", "test_bleu", "test_nll"))

@@ -1,6 +1,7 @@
 """What rules a replay out. A graph runs none of the Python that it was captured from, and sees no change to it."""
 
 from collections.abc import Callable, Iterator
+from inspect import isfunction
 from operator import attrgetter
 from typing import Any
 
@@ -66,9 +67,9 @@ def _own_step(trainer: Trainer) -> str:
 
 
 def hook_in(model: nn.Module) -> str:
-    """Those of Transformers and PEFT are let through, since they do nothing but work on the pass's tensors."""
+    """The libraries' own functions are let through, since they do the same in every pass."""
     for place, hook in _hooks(model):
-        if not getattr(hook, "__module__", "").startswith(("transformers.", "peft.")) or not hasattr(hook, "__name__"):
+        if not (isfunction(hook) and hook.__module__.startswith(("transformers.", "peft.", "hf_calib."))):
             return f"{place} has a hook"
     return ""
 

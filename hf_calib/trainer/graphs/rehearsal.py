@@ -3,13 +3,16 @@
 import gc
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from types import MethodType
 
 import torch
 from torch import Tensor, nn
 
+from hf_calib.data.models import attention_of
 from hf_calib.modeling.memory import free_bytes
-from hf_calib.modeling.trials import trial
+from hf_calib.modeling.trials import shadowed, trial
 from hf_calib.trainer.graphs.capture import NotReplayable, without_the_host
 from hf_calib.trainer.graphs.padding import Batch
 from hf_calib.trainer.graphs.replay import Replay, values_in
@@ -20,8 +23,9 @@ _STEP = Step(smoothing=0.1)
 _SHARE_OF_MEMORY = 1 / 3
 # A GPU that still has this much to do when the host has launched a pass is not waiting for the host.
 _BUSY_SHARE, _BUSY_SECONDS = 0.1, 0.005
-# The same kernels differ only in the order of their sums. At other shapes, half precision also rounds otherwise.
-_TOLERANCE, _TOLERANCE_IN_HALF_PRECISION = 0.01, 0.1
+# Of each weight's gradient; the loss gets a tenth. A replay differs from an eager pass only in the order of its sums.
+# Another shape rounds otherwise throughout, and in bfloat16 that moves some gradients of a real model by a quarter.
+_TOLERANCE, _OF_A_REPLAY_IN_BFLOAT16, _OF_PADDING_IN_BFLOAT16 = 0.01, 0.1, 0.5
 
 Results = dict[str, Tensor]
 
@@ -32,11 +36,9 @@ def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precisi
     gc.collect()
     try:
         _check_costs(replay, replay.padded(batch), device, must_pay)
-        if replay.padding is not None:
-            plain, padded = (_without_dropout(replay, each) for each in replay.padding.trial_pair(batch))
-            if _differ(plain, padded, _TOLERANCE_IN_HALF_PRECISION if is_half_precision else _TOLERANCE):
-                replay.padding = None
-        _check_first_replay(replay, batch)
+        if replay.padding is not None and _sees_padding(replay, *replay.padding.trial_pair(batch)):
+            replay.padding = None
+        _check_first_replay(replay, batch, _OF_A_REPLAY_IN_BFLOAT16 if is_half_precision else _TOLERANCE)
     finally:
         replay.model.zero_grad()
         replay.drop_graphs()
@@ -65,7 +67,18 @@ def _check_costs(replay: Replay, batch: Batch, device: torch.device, must_pay: b
             raise NotReplayable("they would hold too much of the GPU's memory")
 
 
-def _check_first_replay(replay: Replay, batch: Batch) -> None:
+def _sees_padding(replay: Replay, plain: Batch, padded: Batch) -> bool:
+    """In float32 where the model can run so, since autocast would hide a small difference."""
+    model = replay.model
+    has_flash = "flash" in (attention_of(getattr(model, "config", None)) or "")
+    in_float32 = not has_flash and all(weight.dtype == torch.float32 for weight in model.parameters())
+    # Accelerate has put its autocast around the instance's `forward`.
+    with shadowed(model, forward=MethodType(type(model).forward, model)) if in_float32 else nullcontext():
+        results = _without_dropout(replay, plain), _without_dropout(replay, padded)
+    return bool(_differ(*results, _TOLERANCE if in_float32 else _OF_PADDING_IN_BFLOAT16))
+
+
+def _check_first_replay(replay: Replay, batch: Batch, tolerance: float) -> None:
     """Both passes start from one seed, so they draw the same dropout masks."""
     inputs = _loaded(replay, replay.padded(batch))
     eager = _results(replay, partial(replay.run_eagerly, inputs))
@@ -78,7 +91,7 @@ def _check_first_replay(replay: Replay, batch: Batch) -> None:
         replay.gradients.attach()
         graph.replay()
 
-    if name := _differ(eager, _results(replay, replayed), _TOLERANCE):
+    if name := _differ(eager, _results(replay, replayed), tolerance):
         raise NotReplayable(f"a replay gave another {name} than an eager pass")
 
 
@@ -114,5 +127,6 @@ def _differ(expected: Results, found: Results, tolerance: float) -> str:
     errors = torch.stack([(expected[name] - found.get(name, 0)).norm() for name in names])
     # A gradient that is zero in theory, such as that of attention's key bias, holds only rounding noise.
     noise = 0.01 * sizes[1:].max()
-    is_close = (errors <= tolerance * (sizes + noise)).tolist()
+    allowed = tolerance * torch.cat([sizes[:1] / 10, sizes[1:] + noise])
+    is_close = (errors <= allowed).tolist()
     return next((name for name, close in zip(names, is_close, strict=True) if not close), "")

@@ -138,6 +138,20 @@ def test_a_model_that_sees_its_padding_keeps_each_batchs_own_shape(tmp_path, cud
     assert cuda.counts["replays"] > 3
 
 
+@pytest.mark.parametrize("leak", [0.0, 3.0])
+def test_under_bfloat16_a_small_leak_from_the_padding_is_told_from_rounding(tmp_path, cuda, leak):
+    padded = []
+
+    class Look(TrainerCallback):
+        def on_train_begin(self, *args, **kwargs):
+            padded.append(trainer._graphs.replay.padding is not None)
+
+    pooling = with_factor(lambda _, values: 1 + leak * values.mean(1, keepdim=True))
+    trainer = trainer_for(tmp_path, "llama", pooling, cuda_graphs=True, bf16=True, callbacks=[Look()])
+    trainer.train()
+    assert padded == [not leak]
+
+
 def at_step_6(change):
     class Meddle(TrainerCallback):
         def on_step_begin(self, args, state, control, model, optimizer, **kwargs):

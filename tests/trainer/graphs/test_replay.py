@@ -9,6 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 
 from hf_calib.losses import accelerated
+from hf_calib.tasks.classes.model import freeze_backbone
 from tests import tiny
 from tests.oracles import dense_loss
 from tests.trainer.graphs.runs import IMAGE_FAMILIES, assert_same, outcome, trainer_for
@@ -42,6 +43,7 @@ CASES = {
     "left padding": ("gpt2", {"processing_class": tiny.tokenizer(padding_side="left")}),
     "the stock collator": ("bart", {"data_collator": DataCollatorForSeq2Seq(tiny.tokenizer())}),
     "evaluations and checkpoints": ("t5", ADAM | {"eval_strategy": "epoch", "save_strategy": "epoch", "max_steps": 16}),
+    "a frozen backbone": ("resnet", {"prepare": freeze_backbone}),
     "class weights": ("bert/SequenceClassification", RAMP | {"class_weights": [1, 5, 2], "confidence_penalty": 0.1}),
     "soft labels": ("vit", {"rows": SOFT, "focal_gamma": 1.0, "macs": True, "consistency_weight": 0.0}),
     "a prior for each class": ("vit", {"prior": 1 - torch.eye(4)}),
