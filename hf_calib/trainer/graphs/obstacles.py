@@ -16,6 +16,7 @@ from hf_calib.trainer.objectives.tokens import TokenObjective
 from hf_calib.vision.head import SharedBatchNorm
 
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_SET_BY_SAVING = ("architectures", "dtype", "transformers_version")
 _STEP_METHODS = (
     "training_step",
     "compute_loss",
@@ -95,15 +96,18 @@ class Snapshot:
 
     def __init__(self, model: nn.Module, args: Any) -> None:
         settings = [vars(args), *(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)]
+        configs = set()
         for module in model.modules():
             settings.append(vars(module))
             for name, value in vars(module).items():
                 if isinstance(value, PreTrainedConfig):
                     settings.append(vars(value))
+                    configs.add(id(vars(value)))
                 elif isinstance(value, dict) and (value or name in _HOOKS):
                     settings.append(value)
         self._settings = list({id(each): each for each in settings}.values())
         self._copies = [dict(each) for each in self._settings]
+        self._configs = [pair for pair in zip(self._settings, self._copies, strict=True) if id(pair[0]) in configs]
         self._tensors = [*model.parameters(), *model.buffers()]
         self._places = self._current_places()
 
@@ -112,6 +116,8 @@ class Snapshot:
         return list(map(Tensor.data_ptr, self._tensors)), list(map(is_trained_and_hooks, self._tensors))
 
     def still_holds(self) -> bool:
+        for config, copy in self._configs:
+            copy.update({name: config[name] for name in _SET_BY_SAVING if name in config})
         try:
             return self._settings == self._copies and self._current_places() == self._places
         except (RuntimeError, ValueError):  # An array was replaced, and comparing the two gives no single answer.

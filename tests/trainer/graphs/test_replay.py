@@ -121,8 +121,9 @@ def test_a_checkpoint_resumes_with_or_without_graphs(tmp_path, cuda, first, then
     assert [(type(group["lr"]), group["capturable"]) for group in stored] == [(float, False)] * 2
 
 
-def test_the_optimiser_is_replayed_too(tmp_path, cuda):
-    trainer_for(tmp_path, "vit", cuda_graphs=True, per_device_train_batch_size=4, **ADAM).train()
+def test_the_optimiser_is_replayed_too_and_the_graphs_outlast_an_epochs_end(tmp_path, cuda):
+    settings = ADAM | {"eval_strategy": "epoch", "save_strategy": "epoch", "head_temperature": 2.0}
+    trainer_for(tmp_path, "vit", cuda_graphs=True, per_device_train_batch_size=4, **settings).train()
     assert cuda.counts["replays"] == 1 + 2 * 7  # The rehearsal, and all but the first step.
 
 
