@@ -12,7 +12,7 @@ import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hf_calib.losses.accelerated import KernelSweep
 from hf_calib.modeling import memory
-from hf_calib.trainer.graphs import capture
+from hf_calib.trainer.graphs import capture, rehearsal
 
 aten = torch.ops.aten
 _LARGE = 1 << 18
@@ -260,11 +260,13 @@ def pretend_cuda(device="cpu"):
         "current_device": lambda: 0,
         "default_generators": [cuda.generator],
         "memory_reserved": lambda device: 0,
-        "memory_allocated": lambda device=None: 0,
         "mem_get_info": lambda device: (cuda.free, cuda.free),
     }
     with (
         patch.multiple(torch.cuda, **functions),
+        patch.multiple(torch._C, create=True, _cuda_clearCublasWorkspaces=Mock(), _cuda_endAllocateToPool=Mock()),
+        # A busy processor could otherwise pass for a busy GPU.
+        patch.object(rehearsal, "time", SimpleNamespace(perf_counter=lambda: 0.0)),
         patch.object(memory, "CUDA_DEVICES", (device,)),
         patch.object(capture, "_host_random_state", host_random_state),
         patch.object(KernelSweep, "launch", recorded_launch),

@@ -22,7 +22,7 @@ from hf_calib.data.source import Source, seeded
 from hf_calib.losses.checks import IGNORE_INDEX
 
 FILLER = "is_filler_batch"
-_MOST_BYTES_IN_A_MESSAGE = 1 << 16
+_MOST_BYTES_IN_A_MESSAGE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class _InOneMessage:
     """A batch of small tensors on its way from a worker. Each tensor would otherwise take shared memory of its own."""
 
     def __init__(self, batch: dict[str, Tensor]) -> None:
-        self._arrays = {name: values.numpy() for name, values in batch.items()}
+        self._arrays = {name: values.detach().numpy() for name, values in batch.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _as_tensors, (self._arrays,)
@@ -68,7 +68,9 @@ def _to_send(batch: Any) -> Any:
     if get_worker_info() is None or type(batch) is not dict:
         return batch
     is_small = all(
-        isinstance(values, Tensor) and values.dtype == torch.int64 and values.nbytes <= _MOST_BYTES_IN_A_MESSAGE
+        isinstance(values, Tensor)
+        and values.dtype in (torch.int64, torch.float32)
+        and values.nbytes <= _MOST_BYTES_IN_A_MESSAGE
         for values in batch.values()
     )
     return _InOneMessage(batch) if is_small else batch

@@ -27,9 +27,9 @@ def is_cuda(device: torch.device) -> bool:
 
 
 def free_bytes(device: torch.device) -> int:
-    """With what PyTorch has cached and does not use."""
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    """PyTorch's cache is emptied first. Counting it would count the pools of CUDA graphs too, which are not free."""
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
 
 
 @dataclass(frozen=True)

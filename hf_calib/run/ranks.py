@@ -80,20 +80,22 @@ def summed(values: Tensor) -> Tensor:
     return values
 
 
-def summed_on_host(numbers: Sequence[float], device: torch.device) -> list[float]:
+def summed_on_host(numbers: Sequence[float], args: Any) -> list[float]:
     """Over all ranks. On one machine they meet through Gloo, so that no host waits for its device.
 
-    Between machines Gloo may lack a route that NCCL has, so there the numbers go through the `device`.
+    Between machines Gloo may lack a route that NCCL has, so there the numbers go through the device.
     """
     if not is_distributed():
         return list(numbers)
     group, values = None, torch.tensor(numbers, dtype=torch.float64)
     if dist.get_backend() != "gloo":
         if int(os.environ.get("LOCAL_WORLD_SIZE", "1")) < dist.get_world_size():
-            values = values.to(device)
+            values = values.to(args.device)
         else:
             if dist.group.WORLD not in _host_groups:
-                _host_groups[dist.group.WORLD] = dist.new_group(backend="gloo")
+                _host_groups[dist.group.WORLD] = dist.new_group(
+                    backend="gloo", timeout=timedelta(seconds=args.ddp_timeout)
+                )
             group = _host_groups[dist.group.WORLD]
     parts = [torch.empty_like(values) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, values, group)

@@ -156,18 +156,14 @@ class Evaluator:
             return rows, None, None
         size, sort = trainer.args.eval_batch_size, may_sort and not source.is_flattened
         capacity = self._capacity(objective, generates) if sort else None
+        kept = {} if self._loaders is None else self._loaders
         # A loader holds on to its source, whose id therefore stays its own.
-        key, known = (
-            (id(source), size, sort, generates, capacity is None),
-            {} if self._loaders is None else self._loaders,
-        )
-        if key not in known:
-            keeps_workers = self._loaders is not None and len(known) < _MOST_KEPT_LOADERS
-            planned = single_pass_loader(trainer, source, size, sort, capacity=capacity, keeps_workers=keeps_workers)
-            known = known if keeps_workers else {}
-            known[key] = planned
-        loader, order = known[key]
-        return loader, source, order
+        key = (id(source), size, sort, generates, capacity is None)
+        keeps = self._loaders is not None and len(kept) < _MOST_KEPT_LOADERS
+        planned = kept.get(key) or single_pass_loader(trainer, source, size, sort, None, capacity, keeps)
+        if keeps:
+            kept[key] = planned
+        return planned[0], source, planned[1]
 
     def _capacity(self, objective: TokenObjective | None, generates: bool) -> Capacity | None:
         """Another loss than ours is a mean over the batch, so its batches stay as they are."""

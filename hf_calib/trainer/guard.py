@@ -101,7 +101,7 @@ class Guard(TrainerCallback):
         if self._brake is not None:
             self._brake.note(is_bad)
         is_known_bad = bool(is_bad) if self._brake is None else self._brake.is_known_to_be_on
-        bad_ranks, signals = ranks.summed_on_host([is_known_bad, self._signal is not None], args.device)
+        bad_ranks, signals = ranks.summed_on_host([is_known_bad, self._signal is not None], args)
         self._is_stopping = bool(signals)
         self._bad_steps = self._bad_steps + 1 if bad_ranks else 0
         if bad_ranks:

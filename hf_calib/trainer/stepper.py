@@ -100,7 +100,7 @@ class Stepper:
         except Exception as error:
             failure, tallies = error, [[0, 0, 1]]
         own = [sum(tally[column] for tally in tallies) for column in range(3)]
-        *shared, faults, all_tokens = ranks.summed_on_host([*own, tokens], args.device)
+        *shared, faults, all_tokens = ranks.summed_on_host([*own, tokens], args)
         targets, weight = shared if args.average_tokens_across_devices else own[:2]
         if faults:
             with ranks.failing_together():

@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import datasets
@@ -267,7 +268,7 @@ def cards_of_unequal_memory(folder):
 
 def counts_meet_on_the_host_beside_nccl(folder):
     with patch.object(torch.distributed, "get_backend", lambda: "nccl"):
-        return summed_on_host([1 / RANKS, 2.0 * (RANK == 0)], torch.device("meta"))
+        return summed_on_host([1 / RANKS, 2.0 * (RANK == 0)], SimpleNamespace(device="meta", ddp_timeout=60))
 
 
 def data_is_made_once(folder):

@@ -63,9 +63,9 @@ def test_a_gpu_changes_neither_the_steps_nor_what_is_learned_and_saves_less_ofte
     assert len(saved["cpu"]) == 9 and saved["gpu"] == saved["cpu"][-1:]
 
 
-def test_steering_costs_a_fiftieth_of_the_steps_at_most():
+def test_steering_costs_at_most_one_probe_in_40_steps():
     plan = Steering.planned(0.1, rows=200, slice_tokens=6000, training_tokens=1180 * 8192, max_steps=1180)
-    assert len(plan.probe_steps) == 23
+    assert len(plan.probe_steps) == 29
 
 
 def batch_sizes(model, run):

@@ -5,7 +5,7 @@ import random
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -88,7 +88,8 @@ class GraphPool:
     def capture(self, work: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Record `work`, which does not run until the graph is replayed. It must have run eagerly before."""
         graph = torch.cuda.CUDAGraph()
-        with on_capture_stream(self._device), _without_collecting_garbage():
+        with on_capture_stream(self._device), _without_collecting_garbage(), _with_its_own_workspace():
+            torch.cuda.empty_cache()  # During a capture, the allocator cannot give cached memory back to get more.
             # A loader's thread pins memory meanwhile, which the usual mode would take for an error.
             graph.capture_begin(self._handle, capture_error_mode="thread_local")
             try:
@@ -103,9 +104,22 @@ class GraphPool:
             graph.capture_end()
         except RuntimeError:
             # The generator still takes itself to be in a capture, and every later dropout would raise. A copy does not.
-            generator = torch.cuda.default_generators[torch.cuda.current_device()]
+            index = torch.cuda.current_device()
+            generator = torch.cuda.default_generators[index]
             generator.graphsafe_set_state(generator.clone_state())
+            with suppress(RuntimeError):  # Newer versions of PyTorch have told the allocator already.
+                torch._C._cuda_endAllocateToPool(index, self._handle)
             raise
+
+
+@contextmanager
+def _with_its_own_workspace() -> Iterator[None]:
+    """cuBLAS then takes one from the pool. The stream's is freed with any graph, though the others still use it."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

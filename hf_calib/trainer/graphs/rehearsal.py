@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
 from types import MethodType
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
 
 from hf_calib.data.models import attention_of
 from hf_calib.modeling.memory import free_bytes
@@ -21,8 +23,9 @@ from hf_calib.trainer.objectives.tokens import Step
 _STEP = Step(smoothing=0.1)
 # The graphs keep the memory of a pass for good. Eager passes and the optimiser need as much again, each.
 _SHARE_OF_MEMORY = 1 / 3
-# A GPU that still has this much to do when the host has launched a pass is not waiting for the host.
-_BUSY_SHARE, _BUSY_SECONDS = 0.1, 0.005
+# A GPU that still has this much to do when the host has launched a pass is not waiting for the host. Its queue
+# holds only the last part of a long pass, so that share is kept within these times.
+_BUSY_SHARE, _FEWEST_BUSY_SECONDS, _MOST_BUSY_SECONDS = 0.1, 0.005, 0.02
 # Of each weight's gradient; the loss gets a tenth. A replay differs from an eager pass only in the order of its sums.
 # Another shape rounds otherwise throughout, and in bfloat16 that moves some gradients of a real model by a quarter.
 _TOLERANCE, _OF_A_REPLAY_IN_BFLOAT16, _OF_PADDING_IN_BFLOAT16 = 0.01, 0.1, 0.5
@@ -32,8 +35,10 @@ Results = dict[str, Tensor]
 
 def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precision: bool, must_pay: bool) -> None:
     """Make `replay` ready for training, or raise."""
-    # An autograd graph of an earlier pass would tie the weights to the default stream, which cannot be captured.
     gc.collect()
+    if any(_is_in_an_autograd_graph(weight) for weight in replay.model.parameters() if weight.requires_grad):
+        # It ties the weights to the default stream, which cannot be captured.
+        raise NotReplayable("the output of an earlier pass, or an earlier DDP wrapper, still holds the model's weights")
     try:
         _check_costs(replay, replay.padded(batch), device, must_pay)
         if replay.padding is not None and _sees_padding(replay, *replay.padding.trial_pair(batch)):
@@ -42,6 +47,16 @@ def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precisi
     finally:
         replay.model.zero_grad()
         replay.drop_graphs()
+
+
+def _is_in_an_autograd_graph(weight: Tensor) -> bool:
+    """The node that adds up its gradient lasts only as long as something holds it. So does a mark on that node."""
+
+    def marks() -> Any:
+        return get_gradient_edge(weight).node.metadata
+
+    marks()[__name__] = True
+    return marks().pop(__name__, False)
 
 
 def _check_costs(replay: Replay, batch: Batch, device: torch.device, must_pay: bool) -> None:
@@ -60,7 +75,7 @@ def _check_costs(replay: Replay, batch: Batch, device: torch.device, must_pay: b
         torch.cuda.synchronize(device)
         end = time.perf_counter()
     if must_pay:
-        if end - launched > max(_BUSY_SECONDS, _BUSY_SHARE * (end - start)):
+        if end - launched > min(max(_BUSY_SHARE * (end - start), _FEWEST_BUSY_SECONDS), _MOST_BUSY_SECONDS):
             raise NotReplayable("the GPU is busy without them")
         replay.most_values = values_in(batch) * _SHARE_OF_MEMORY * free_bytes(device) / needed
         if replay.most_values < values_in(batch):

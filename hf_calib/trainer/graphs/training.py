@@ -111,7 +111,7 @@ class GraphedTraining:
         if self.replay is None:
             return None
         self.replay.follow_the_model()
-        if starts_update and ranks.summed_on_host([bool(self.replay.obstacle)], self._args.device)[0]:
+        if starts_update and ranks.summed_on_host([bool(self.replay.obstacle)], self._args)[0]:
             self.why_eager = next(filter(None, ranks.from_all(self.replay.obstacle)))
             self.close()
             if self._args.cuda_graphs is True:

@@ -9,7 +9,7 @@ _FEWEST_PROBES, _MOST_PROBES = 4, 100
 # The tokens that probes may read, for each token of training. A probe costs up to 60% as much for each token.
 _PROBING_SHARE = 0.075
 # On a GPU, a probe costs as much as several replayed steps however few its tokens. Every device steers alike.
-_FEWEST_STEPS_PER_PROBE = 50
+_FEWEST_STEPS_PER_PROBE = 40
 # A slice of this many targets has its correction halved, since its gap is mostly noise.
 _NOISY_TARGETS = 200
 # A model that is still learning is underconfident whatever it will end as, and loses perplexity if ε falls for that.

@@ -2,7 +2,7 @@
 
 import logging
 import random
-import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -107,6 +107,17 @@ def test_a_replay_that_differs_from_an_eager_pass_is_not_used(tmp_path, cuda):
         trainer.train()
 
 
+def test_an_output_that_is_still_held_is_named_and_the_next_training_replays(tmp_path, cuda, caplog):
+    trainer = trainer_for(tmp_path, "llama", **LONG_ENOUGH)
+    output = trainer.model(torch.tensor([[4, 5]], device=trainer.args.device))
+    trainer.train()
+    assert "the output of an earlier pass" in caplog.text and not trainer.uses_cuda_graphs
+    del output
+    for _ in range(2):
+        trainer.train()
+        assert trainer.uses_cuda_graphs
+
+
 def test_auto_replays_a_run_that_is_long_enough(tmp_path, cuda, caplog):
     short, long = trainer_for(tmp_path, "t5"), trainer_for(tmp_path, "t5", **LONG_ENOUGH)
     short.train(), long.train()
@@ -118,9 +129,8 @@ def test_auto_replays_a_run_that_is_long_enough(tmp_path, cuda, caplog):
 @pytest.mark.parametrize("reason", ["the GPU is busy", "too much of the GPU's memory"])
 def test_auto_leaves_out_what_would_not_pay(tmp_path, cuda, caplog, monkeypatch, reason):
     if "busy" in reason:
-        clock = iter([0.0, 0.06, 0.16])  # The host has launched the pass long before the device is done.
-        monkeypatch.setattr(rehearsal, "time", type(time)("time"))
-        rehearsal.time.perf_counter = lambda: next(clock)
+        clock = iter([0.0, 1.9, 2.0])  # The host has launched the pass a while before the device is done.
+        monkeypatch.setattr(rehearsal, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
     else:
         reserved = iter([0, 30 << 30])
         monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: next(reserved, 0))

@@ -3,7 +3,6 @@
 import runpy
 import sys
 
-from hf_calib import CalibTrainer  # noqa: F401  Transformers must have seen the real `torch.cuda`.
 from tests.pretend_cuda import pretend_cuda
 
 if __name__ == "__main__":
