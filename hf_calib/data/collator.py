@@ -87,20 +87,25 @@ class CalibCollator:
         if LENGTHS in rows[0]:
             return self._packed(rows)
         per_token = _per_token_columns(rows, task)
+        self._prepare(rows, task, per_token)
+        if "labels" not in features[0] and task in ("causal", "masked") and rows[0]["labels"].ndim == 1:
+            per_token.add("labels")
+        return self._stack(rows, per_token | {"attention_mask"})
+
+    def _prepare(self, rows: list[Row], task: Architecture, per_token: set[str]) -> None:
+        """Give each row its mask and its labels, and take away any padding that it came with."""
         salt = int(torch.randint(1 << 31, ())) if task == "masked" else 0
         ends = self.tokenizer.pad_token_id, self.tokenizer.eos_token_id  # Each look at them takes microseconds.
         for row in rows:
-            mask = row.setdefault("attention_mask", np.ones(len(row["input_ids"]), np.int64))
+            if "attention_mask" not in row:
+                row["attention_mask"] = np.ones(len(row["input_ids"]), np.int64)
             # Other models may count on the positions as they are, as the spans of question answering do.
-            if task != "other" and len(mask) and not (mask[0] and mask[-1]) and len(attended := np.flatnonzero(mask)):
-                row.update({name: row[name][attended[0] : attended[-1] + 1] for name in per_token})
+            elif task != "other":
+                _strip_padding(row, per_token)
             if "labels" in per_token or ("labels" not in row and task in ("causal", "masked")):
                 self._label(row, task, salt)
             elif "labels" in row and row["labels"].ndim == 1 and task in ("seq2seq", "causal"):
                 row["labels"] = _without_trailing_padding(row["labels"], *ends)
-        if "labels" not in features[0] and task in ("causal", "masked") and rows[0]["labels"].ndim == 1:
-            per_token.add("labels")
-        return self._stack(rows, per_token | {"attention_mask"})
 
     def _packed(self, rows: list[Row]) -> dict[str, Tensor]:
         if self.task != "causal" or not self._model_shifts_labels:
@@ -190,6 +195,12 @@ def _as_arrays(feature: Mapping[str, Any]) -> Row:
                 f"The column {name} must hold numbers, but a row has {str(value)[:40]!r}. Encode it first."
             )
     return row
+
+
+def _strip_padding(row: Row, per_token: set[str]) -> None:
+    mask = row["attention_mask"]
+    if len(mask) and not (mask[0] and mask[-1]) and len(attended := np.flatnonzero(mask)):
+        row.update({name: row[name][attended[0] : attended[-1] + 1] for name in per_token})
 
 
 def _without_trailing_padding(labels: np.ndarray, pad: int | None, eos: int | None) -> np.ndarray:

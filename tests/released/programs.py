@@ -114,8 +114,12 @@ def record():
         output_of(f"export {run} {run}_export")
         outputs[f"predict {run}_export"] = predictions_of(f"{run}_export", run, f"data/{run}_export.jsonl")
     outputs |= {query: json.loads(output_of(f"{query} --json")) for query in QUERIES}
+    store(outputs, ["data", "bert", "t5", "gpt2", "classes/checkpoint-30"])
+
+
+def store(outputs, unwanted_folders):
     Path("outputs.json").write_text(json.dumps(outputs) + "\n")
-    for made in ("data", "bert", "t5", "gpt2", "classes/checkpoint-30"):
+    for made in unwanted_folders:
         shutil.rmtree(made)
     # Pages and pictures are large, and one run's stand for all.
     for path in [*Path().glob("*/report.html"), *Path().glob("*/reliability.png")]:

@@ -5,7 +5,6 @@ To pin a release, run `python -m tests.released.programs_4 FOLDER` with that rel
 
 import contextlib
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -138,13 +137,7 @@ def record():
         output_of(f"export {run} {run}_export")
         outputs |= {f"predict {model}": predictions_of(model, run) for model in (run, f"{run}_export")}
         outputs[f"report {run}"] = json.loads(output_of(f"report {run} --json"))
-    Path("outputs.json").write_text(json.dumps(outputs) + "\n")
-    for made in (*inputs, *Path().glob("*/checkpoint-12")):
-        shutil.rmtree(made)
-    # Pages and pictures are large, and one run's stand for all.
-    for path in [*Path().glob("*/report.html"), *Path().glob("*/reliability.png")]:
-        if path.parent.name != "classes":
-            path.unlink()
+    programs.store(outputs, [*inputs, *Path().glob("*/checkpoint-12")])
 
 
 if __name__ == "__main__":
