@@ -118,7 +118,7 @@ def loss(tiny: bool, compiled: bool) -> Results:
 
 def tests(tiny: bool) -> Results:
     """Those that are marked `gpu`. Without one, they run on its stand-in and in Triton's interpreter."""
-    chosen = ["-k", "bfloat16 and under"] if tiny else []
+    chosen = ["-k", "test_the_optimiser_is_replayed"] if tiny else []
     command = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *chosen, "tests/losses", "tests/trainer/graphs"]
     done = subprocess.run(
         command, cwd=ROOT, env=os.environ | {"HF_CALIB_TEST_GPU": "1"}, capture_output=True, text=True

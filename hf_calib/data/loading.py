@@ -164,7 +164,8 @@ def start_worker(number: int, then: Callable[[int], None] | None = None) -> None
 
 def _end_when_the_loader_says() -> None:
     parent = multiprocessing.parent_process()
-    while parent is not None and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+    assert parent is not None
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
         pass
     os._exit(0)
 

@@ -24,9 +24,10 @@ def folder(tmp_path_factory):
         yield
 
 
-def assert_same_weights(folder, released):
+def assert_same_weights(folder, released, but=()):
     weights = [load_file(next(Path(each).glob("*model.safetensors"))) for each in (folder, released)]
-    torch.testing.assert_close(*weights, rtol=2e-3, atol=2e-3)
+    kept = [{name: values for name, values in each.items() if not name.endswith(but)} for each in weights]
+    torch.testing.assert_close(*kept, rtol=2e-3, atol=2e-3)
 
 
 @pytest.mark.parametrize("run", RUNS)
@@ -56,4 +57,7 @@ def test_a_recipe_ends_with_the_released_weights(run, resumes):
     if resumes:
         shutil.copytree(f"{run}/{CHECKPOINT}", f"{new}/{CHECKPOINT}")
     output_of(f"{RUNS[run][0]} --output_dir {new} --resume_from_checkpoint {resumes}")
-    assert_same_weights(new, run)
+    # Their gradient is zero in theory, so Adam moves them by the processor's rounding: a key's bias, and the one that
+    # BatchNorm takes out again, which is then folded into the head's.
+    noise = ("key.bias", "k_proj.bias", *("vit.layernorm.bias", "classifier.bias") * (run == "images"))
+    assert_same_weights(new, run, but=noise)

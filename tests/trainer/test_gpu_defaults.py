@@ -63,6 +63,11 @@ def test_a_gpu_changes_neither_the_steps_nor_what_is_learned_and_saves_less_ofte
     assert len(saved["cpu"]) == 9 and saved["gpu"] == saved["cpu"][-1:]
 
 
+def test_graphs_that_are_insisted_on_are_refused_on_the_cpu(tmp_path):
+    with pytest.raises(ValueError, match=r"cuda_graphs is true.*the device is cpu"):
+        tiny.trainer(tmp_path, tiny.model("t5"), tiny.rows("t5"), cuda_graphs="True").train()
+
+
 def test_steering_costs_at_most_one_probe_in_40_steps():
     plan = Steering.planned(0.1, rows=200, slice_tokens=6000, training_tokens=1180 * 8192, max_steps=1180)
     assert len(plan.probe_steps) == 29

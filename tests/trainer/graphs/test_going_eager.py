@@ -246,8 +246,3 @@ def test_batches_with_other_columns_end_the_replay(tmp_path, cuda, caplog):
     )
     assert_same(outcome(replayed), outcome(eager))
     assert "differ in their columns" in caplog.text
-
-
-def test_true_is_refused_on_the_cpu(tmp_path):
-    with pytest.raises(InputError, match="the device is cpu"):
-        trainer_for(tmp_path, "t5", cuda_graphs=True, use_cpu=True).train()
