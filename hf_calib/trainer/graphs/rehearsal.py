@@ -1,6 +1,7 @@
 """Before training, find out on one batch whether a replay is exact and pays. It leaves no trace in the model."""
 
 import gc
+import logging
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -20,6 +21,8 @@ from hf_calib.trainer.graphs.padding import Batch
 from hf_calib.trainer.graphs.replay import Replay, values_in
 from hf_calib.trainer.objectives.tokens import Step
 
+logger = logging.getLogger(__name__)
+
 _STEP = Step(smoothing=0.1)
 # The graphs keep the memory of a pass for good. Eager passes and the optimiser need as much again, each.
 _SHARE_OF_MEMORY = 1 / 3
@@ -28,7 +31,7 @@ _SHARE_OF_MEMORY = 1 / 3
 _BUSY_SHARE, _FEWEST_BUSY_SECONDS, _MOST_BUSY_SECONDS = 0.1, 0.005, 0.02
 # Of each weight's gradient; the loss gets a tenth. A replay differs from an eager pass only in the order of its sums.
 # Another shape rounds otherwise throughout, and in bfloat16 that moves some gradients of a real model by a quarter.
-_TOLERANCE, _OF_A_REPLAY_IN_BFLOAT16, _OF_PADDING_IN_BFLOAT16 = 0.01, 0.1, 0.5
+_IN_FLOAT32, _IN_TF32, _OF_A_REPLAY_IN_BFLOAT16, _OF_PADDING_IN_BFLOAT16 = 0.01, 0.1, 0.1, 0.5
 
 Results = dict[str, Tensor]
 
@@ -42,11 +45,16 @@ def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precisi
     try:
         _check_costs(replay, replay.padded(batch), device, must_pay)
         if replay.padding is not None and _sees_padding(replay, *replay.padding.trial_pair(batch)):
+            logger.info("The model's gradients depend on its padding, so only batches of one shape share a graph.")
             replay.padding = None
-        _check_first_replay(replay, batch, _OF_A_REPLAY_IN_BFLOAT16 if is_half_precision else _TOLERANCE)
+        _check_first_replay(replay, batch, _OF_A_REPLAY_IN_BFLOAT16 if is_half_precision else _float32_tolerance())
     finally:
         replay.model.zero_grad()
         replay.drop_graphs()
+
+
+def _float32_tolerance() -> float:
+    return _IN_TF32 if torch.backends.cuda.matmul.fp32_precision == "tf32" else _IN_FLOAT32
 
 
 def _is_in_an_autograd_graph(weight: Tensor) -> bool:
@@ -90,7 +98,7 @@ def _sees_padding(replay: Replay, plain: Batch, padded: Batch) -> bool:
     # Accelerate has put its autocast around the instance's `forward`.
     with shadowed(model, forward=MethodType(type(model).forward, model)) if in_float32 else nullcontext():
         results = _without_dropout(replay, plain), _without_dropout(replay, padded)
-    return bool(_differ(*results, _TOLERANCE if in_float32 else _OF_PADDING_IN_BFLOAT16))
+    return bool(_differ(*results, _float32_tolerance() if in_float32 else _OF_PADDING_IN_BFLOAT16))
 
 
 def _check_first_replay(replay: Replay, batch: Batch, tolerance: float) -> None:

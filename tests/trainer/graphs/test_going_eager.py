@@ -149,17 +149,10 @@ def test_a_model_that_sees_its_padding_keeps_each_batchs_own_shape(tmp_path, cud
 
 
 @pytest.mark.parametrize("leak", [0.0, 3.0])
-def test_under_bfloat16_a_small_leak_from_the_padding_is_told_from_rounding(tmp_path, cuda, leak):
-    padded = []
-
-    class Look(TrainerCallback):
-        def on_train_begin(self, *args, **kwargs):
-            padded.append(trainer._graphs.replay.padding is not None)
-
+def test_under_bfloat16_a_small_leak_from_the_padding_is_told_from_rounding(tmp_path, cuda, caplog, leak):
     pooling = with_factor(lambda _, values: 1 + leak * values.mean(1, keepdim=True))
-    trainer = trainer_for(tmp_path, "llama", pooling, cuda_graphs=True, bf16=True, callbacks=[Look()])
-    trainer.train()
-    assert padded == [not leak]
+    trainer_for(tmp_path, "llama", pooling, cuda_graphs=True, bf16=True).train()
+    assert ("depend on its padding" in caplog.text) == bool(leak)
 
 
 def at_step_6(change):
