@@ -22,10 +22,10 @@ def test_it_settles_where_confidence_meets_accuracy(accuracy, expected):
 
 
 def test_early_underconfidence_does_not_lower_it():
-    steering = Steering.planned(0.1, rows=100, slice_tokens=1, training_tokens=1e6, max_steps=1010)
+    steering = Steering.planned(0.1, rows=100, slice_tokens=1, training_tokens=1e6, max_steps=4040)
     for step in steering.probe_steps:
         steering = steering.corrected(step, 0.2, 0.3, 3000)
-    assert [steering.smoothing_at(step) for step in (10, 750, 770)] == [0.1, 0.1, 0]
+    assert [steering.smoothing_at(step) for step in (40, 3000, 3080)] == [0.1, 0.1, 0]
 
 
 @pytest.mark.parametrize("family", ["t5", "gpt2"])
