@@ -17,8 +17,7 @@ from hf_calib.reporting.results import Results
 from hf_calib.run.saved import load_saved_weights
 from hf_calib.tasks import task_of_results
 from hf_calib.trainer.run import Run
-from tests import tiny
-from tests.released import programs
+from tests.released import programs, programs_4
 from tests.released.programs import GENERATING, QUICK, TEXTS, files, output_of
 
 # For each task: its recipe, the file to predict, and what `save_report` is asked for.
@@ -41,7 +40,7 @@ CASES = {
         {},
     ),
     "completion": (programs.RUNS["completion"][0], "pairs.csv", {}),
-    "chat": (f"language-model --model_name_or_path chat {QUICK} {files('chats.jsonl')}", "chats.jsonl", {}),
+    "chat": (f"language-model --model_name_or_path llama {QUICK} {files('chats.jsonl')}", "chats.jsonl", {}),
     "masked": (
         f"language-model --model_name_or_path bert {QUICK} {files('pairs.csv')} --text_column en --mlm_probability 0.5",
         "pairs.csv",
@@ -53,13 +52,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     with contextlib.chdir(folder := tmp_path_factory.mktemp("inputs")):
-        programs.write_inputs()
-        for part in (tiny.model("llama"), tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE)):
-            part.save_pretrained("chat")
-        for split in ("train", "validation", "test"):
-            pairs = pd.read_csv(f"data/{split}_pairs.csv").itertuples()
-            chats = [[{"role": "user", "content": en}, {"role": "assistant", "content": de}] for _, en, de in pairs]
-            pd.DataFrame({"messages": chats}).to_json(f"data/{split}_chats.jsonl", orient="records", lines=True)
+        programs_4.write_inputs()
     return folder
 
 

@@ -61,9 +61,9 @@ def _is_unusual(weight: Tensor) -> bool:
 
 def _own_step(trainer: Trainer) -> str:
     for kind in type(trainer).__mro__:
-        if kind is not Trainer and not kind.__module__.startswith("hf_calib."):
-            for name in (name for name in _STEP_METHODS if name in vars(kind)):
-                return f"{kind.__name__} has its own {name}"
+        own = [name for name in _STEP_METHODS if name in vars(kind)]
+        if own and kind is not Trainer and not kind.__module__.startswith("hf_calib."):
+            return f"{kind.__name__} has its own {own[0]}"
     return next((f"the trainer's {name} was replaced" for name in _STEP_METHODS if name in vars(trainer)), "")
 
 
