@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from hf_calib.calibration.record import Calibration
 from hf_calib.metrics.predictions import Predictions
@@ -23,3 +24,8 @@ def text_estimates(measures, outputs, references, language=""):
     return measures(Predictions(rows, rows, rows, texts=texts, about={"target_language": language})).compute(
         TEXT_METRICS
     )
+
+
+def slow_but_for(cases, *quick):
+    """A matrix over the tasks, of which only some run in `make test`."""
+    return [pytest.param(case, marks=() if case in quick else pytest.mark.slow) for case in cases]

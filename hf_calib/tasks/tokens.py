@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -29,7 +28,6 @@ from hf_calib.run.views import repaired
 if TYPE_CHECKING:
     from hf_calib.run.saved import SavedModel
 
-logger = logging.getLogger(__name__)
 
 GENERATING_USAGE = """from transformers import AutoModelFor{0}, AutoTokenizer
 

@@ -1,6 +1,5 @@
 """The stock trainer's hooks. Each hands over to a part."""
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
@@ -50,8 +49,6 @@ from hf_calib.trainer.precision import keep_master_weights
 from hf_calib.trainer.saver import Saver, record_of
 from hf_calib.trainer.stepper import Stepper
 from hf_calib.trainer.upstream import source_of
-
-logger = logging.getLogger(__name__)
 
 
 class CalibMixin(CalibratingTrainer):

@@ -19,6 +19,7 @@ from hf_calib.tasks import task_of_results
 from hf_calib.trainer.run import Run
 from tests.released import programs, programs_4
 from tests.released.programs import GENERATING, QUICK, TEXTS, files, output_of
+from tests.shortcuts import slow_but_for
 
 # For each task: its recipe, the file to predict, and what `save_report` is asked for.
 CASES = {
@@ -72,7 +73,7 @@ def assert_page_and_card_agree(folder):
     assert on_card == pytest.approx({name: figures[f"test_{name}"] for name in on_card})
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but_for(CASES, "translation", "image_classes"))
 @pytest.mark.draws
 def test_every_way_gives_the_same_decisions_and_figures(case, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))

@@ -11,6 +11,7 @@ import pytest
 from hf_calib.calibration.record import Record
 from hf_calib.cli import main
 from tests import tiny
+from tests.shortcuts import slow_but_for
 
 QUICK = "--use_cpu --disable_tqdm --learning_rate 0.02 --max_steps 60 --eval_strategy no --save_strategy no"
 TAGS = ["O", "B-PER", "B-LOC"]
@@ -102,7 +103,7 @@ def checked(capsys):
     return outcome
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but_for(CASES, next(iter(CASES))))
 def test_the_loop(case, tmp_path, monkeypatch, run, say, checked):
     monkeypatch.chdir(tmp_path)
     recipe, row_of = CASES[case]
