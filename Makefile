@@ -28,6 +28,7 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	bash .ci/check-size
 	! $(BIN)/radon cc --min D --show-complexity hf_calib recipes | grep .
 
 $(RUNTIME): pyproject.toml .ci/constraints.txt

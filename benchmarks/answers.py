@@ -20,14 +20,14 @@ import numpy as np
 import hf_calib
 from hf_calib.calibration.abstention import RiskCurve
 from hf_calib.calibration.request import Request
+from hf_calib.calibration.results import Results
 from hf_calib.cli import main as hf_calib_command
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.intervals import Bootstrap, Estimate
+from hf_calib.reporting.analysis import analyse
 from hf_calib.reporting.names import in_words
-from hf_calib.reporting.results import Results
-from hf_calib.run.analysis import analyse
-from hf_calib.run.fitting import fit
-from hf_calib.tasks import task_of_results
+from hf_calib.runs.fitting import fit
+from hf_calib.tasks.registry import task_of_results
 
 MAX_ERROR, SPLITS = 0.2, ("validation", "test")
 ARMS = {"0": "--label_smoothing_factor 0", "0.1": "--label_smoothing_factor 0.1", "steered": ""}
@@ -121,7 +121,8 @@ def answer_figures(run: Path) -> dict[str, dict[str, Estimate]]:
     results = replace(results, calibration=results.calibration.without_promises())
     results = replace(results, calibration=fit(task, results, Request(max_error=MAX_ERROR)))
     analyses = {
-        split: analyse(task, replace(results, predictions={split: results.predictions[split]})) for split in SPLITS
+        split: analyse(task.outputs, replace(results, predictions={split: results.predictions[split]}))
+        for split in SPLITS
     }
     return {
         split: {name: analysis.judged["answers"].metrics[name] for name in ("accuracy", "brier")}

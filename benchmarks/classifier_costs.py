@@ -13,10 +13,10 @@ import torch
 from measuring import hardware, median_seconds, now
 
 from hf_calib import CalibArguments, CalibTrainer, cumulative_spectral_gradient
-from hf_calib.tasks.classes.data import encoded_labels
-from hf_calib.tasks.images.data import ProcessedImages, read_images
-from hf_calib.tasks.images.model import image_collator, small_vit
-from hf_calib.tasks.images.options import ImageOptions
+from hf_calib.tasks.class_data import encoded_labels
+from hf_calib.tasks.image_data import ProcessedImages, read_images
+from hf_calib.tasks.image_models import image_collator, small_vit
+from hf_calib.tasks.options import ImageOptions
 
 BATCH = 64
 

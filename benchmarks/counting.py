@@ -19,9 +19,8 @@ from torch.utils._pytree import tree_leaves
 from transformers.trainer_pt_utils import LabelSmoother
 
 from hf_calib.losses.accelerated import KernelSweep
-from hf_calib.losses.head import LinearHead
+from hf_calib.losses.head import LinearHead, Sweep
 from hf_calib.losses.linear import swept_sums
-from hf_calib.losses.sweep import Sweep
 from hf_calib.reporting.tables import text_table
 
 

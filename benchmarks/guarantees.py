@@ -8,6 +8,7 @@ they came from, so a promise can be checked without noise. Everything goes throu
 
 import argparse
 import logging
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,23 +17,25 @@ import numpy as np
 from hf_calib.calibration.drift import Drift
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
+from hf_calib.calibration.results import Results
 from hf_calib.io.prediction_files import read_predictions
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.reporting.results import Results
+from hf_calib.outputs.base import repaired
 from hf_calib.reporting.tables import text_table
-from hf_calib.run.fitting import fit
-from hf_calib.run.views import repaired
-from hf_calib.tasks.classes.task import Classes
+from hf_calib.runs.fitting import fit
+from hf_calib.tasks.task import Task
 
 MAX_ERROR, ROWS = 0.05, 300
 KINDS = ("independent", "repeated", "grouped")
 
 
 def fitted(rows: Predictions, request: Request, foreign: Predictions | None = None) -> Calibration:
-    def scores(calibration: Calibration) -> np.ndarray:
-        return repaired(foreign, calibration).confidence
-
-    return fit(Classes(), Results(Path(), predictions={"validation": rows}), request, None, foreign and scores)
+    results = Results(Path(), predictions={"validation": rows})
+    if foreign is None:
+        return fit(Task(), results, request)
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(path := Path(folder, "foreign.npz"), logits=foreign.log_probs())
+        return fit(Task(), results, replace(request, out_of_scope_file=str(path)))
 
 
 def drawn(population: Predictions, generator: np.random.Generator, kind: str) -> Predictions:

@@ -17,7 +17,7 @@ from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import bootstrap_for, top_label_bins
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.tables import text_table
-from hf_calib.tasks import task_of_predictions
+from hf_calib.tasks.registry import task_of_predictions
 
 
 def draw(generator: np.random.Generator, rows: int, classes: int) -> tuple[np.ndarray, np.ndarray]:
@@ -68,7 +68,7 @@ def coverage(rows: int, classes: int, temperature: float, trials: int, truth_row
         logits, labels = draw(np.random.default_rng(seed), rows, classes)
         found = Predictions.from_logits(temperature * logits, labels)
         bootstrap = bootstrap_for(found, seed)
-        figures = task_of_predictions(found).measures(found)(found, bootstrap).compute()
+        figures = task_of_predictions(found).outputs(found).measures(found, bootstrap).compute()
         calibrated = top_label_bins(Predictions.from_logits(logits, labels), bootstrap).ece()
         figures["ece, less a calibrated model's"] = difference(figures["ece"], calibrated, -1)
         for name, value in truth.items():

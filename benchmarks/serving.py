@@ -17,9 +17,8 @@ from measuring import hardware, median_seconds
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, pipeline
 
 import hf_calib
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.modeling.scored_generation import generate_scored
+from hf_calib.calibration.repairs import Repair, Temperature
+from hf_calib.modeling.generation import generate_scored
 
 TRANSLATOR = "google-t5/t5-small"
 PARTS = ("checks", "throughput", "translating", "scores")
@@ -58,7 +57,7 @@ def throughput(export: str, texts: list[str], rounds: int) -> None:
 def translating(run: str, lines: list[str], rounds: int) -> None:
     """Transformers has no pipeline for this any more, so the stock way is a loop over `generate`."""
     predictor = hf_calib.load(run)
-    model, tokenizer, task = predictor.saved.model, predictor.saved.processing_class, predictor.task
+    model, tokenizer, task = predictor.saved.model, predictor.saved.processor, predictor.task
 
     def stock(size: int) -> None:
         for start in range(0, len(lines), size):

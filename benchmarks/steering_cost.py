@@ -10,8 +10,8 @@ from typing import Any
 from unittest.mock import patch
 
 from hf_calib import cli
-from hf_calib.trainer.mixin import CalibMixin
 from hf_calib.trainer.stepper import Stepper
+from hf_calib.trainer.trainer import CalibMixin
 
 seconds: dict[str, float] = defaultdict(float)
 

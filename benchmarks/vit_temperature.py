@@ -21,11 +21,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoModel, get_cosine_schedule_with_warmup
 
-from hf_calib import analytic_temperature, cumulative_spectral_gradient, steps
+from hf_calib import analytic_temperature, cumulative_spectral_gradient
 from hf_calib.flags import ImageOptions
+from hf_calib.metrics.comparison import difference_over_seeds
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.logistic import fit_logistic
-from hf_calib.metrics.seeds import difference_over_seeds
+from hf_calib.tasks.class_data import encoded_labels
+from hf_calib.tasks.image_data import open_image, pixel_values, read_image_splits
 from hf_calib.vision.head import NormalisedHead
 
 MODELS = {"DINOv2-S": "facebook/dinov2-small", "ViT-B": "google/vit-base-patch16-224"}
@@ -77,7 +79,7 @@ class LastLayer(nn.Module):
 def frozen_outputs(model: Any, data: Path, dataset: str) -> dict[str, Tensor]:
     """What reaches the last layer, and the features, with the splits one after another."""
     files = {f"{split}_file": str(data / dataset / f"{split}.parquet") for split in SPLITS if dataset != "digits"}
-    tables, names = steps.read_image_splits(ImageOptions(**files))
+    tables, names = read_image_splits(ImageOptions(**files))
     tables = {split: tables[split].select(range(count)) for split, count in zip(SPLITS, ROWS[dataset], strict=True)}
     sizes = {"size": {"height": SIDE, "width": SIDE}, "do_center_crop": False}
     processor, (layer, before, _), parts = (
@@ -88,7 +90,7 @@ def frozen_outputs(model: Any, data: Path, dataset: str) -> dict[str, Tensor]:
     seen: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, given: seen.append(given[0])):
         for batch in (batch for rows in tables.values() for batch in rows.iter(BATCH)):
-            pixels = steps.pixel_values(processor, list(map(steps.open_image, batch["image"], batch["input"])))
+            pixels = pixel_values(processor, list(map(open_image, batch["image"], batch["input"])))
             resizes = {"interpolate_pos_encoding": True} if model.config.model_type == "vit" else {}
             features, states = model(pixels, **resizes).last_hidden_state[:, 0].clone(), seen.pop()
             keys, values = (
@@ -98,7 +100,7 @@ def frozen_outputs(model: Any, data: Path, dataset: str) -> dict[str, Tensor]:
             torch.testing.assert_close(LastLayer(model)(states[:, 0], keys, values), features, atol=2e-3, rtol=1e-3)
             parts.append((states[:, 0].clone(), keys, values, features, F.adaptive_avg_pool2d(pixels, 32).flatten(1)))
     columns = (torch.cat(column).contiguous() for column in zip(*parts, strict=True))
-    labels = torch.from_numpy(np.concatenate(list(steps.encoded_labels(tables, names).values())))
+    labels = torch.from_numpy(np.concatenate(list(encoded_labels(tables, names).values())))
     return dict(zip(("token", "keys", "values", "features", "pixels"), columns, strict=True)) | {"labels": labels}
 
 

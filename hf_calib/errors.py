@@ -3,10 +3,7 @@
 import io
 import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
-
-_programs: list[ExitStack] = []
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
@@ -48,9 +45,7 @@ def entry_point() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # A Windows console has no ε.
     try:
-        with ExitStack() as held:
-            _programs.append(held)
-            yield
+        yield
     except FlagError as error:
         print(f"Error: {error}", file=sys.stderr)
         raise _BadFlags(str(error)) from None
@@ -59,17 +54,6 @@ def entry_point() -> Iterator[None]:
     except KeyboardInterrupt:
         print("\nStopped. Whatever was saved is whole.", file=sys.stderr)
         sys.exit(130)
-    finally:
-        _programs.pop()
-
-
-def hold_until_the_end(resource: AbstractContextManager[Any]) -> None:
-    """Enter `resource`, and leave it when the enclosing `entry_point` ends. Outside of one, only try it."""
-    if _programs:
-        _programs[-1].enter_context(resource)
-    else:
-        with resource:
-            pass
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The steps that a recipe is made of: reading data, loading a model, and the run itself.
+"""What a recipe is made of, and what a task of your own needs.
 
 `steps.pyi` lists them. Each is imported on first use, so a recipe's `--help` waits for none.
 """

@@ -12,13 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from hf_calib import steps
-from hf_calib.flags import (
-    ImageOptions,
-    InputError,
-    entry_point,
-    option,
-    parse,
-)
+from hf_calib.flags import ImageOptions, entry_point, option, parse
 
 
 @dataclass
@@ -26,6 +20,8 @@ class Options(ImageOptions):
     """Distil an image classifier under mixup. With no arguments it trains a teacher on the digits first."""
 
     example = "distill --teacher_name_or_path runs/teacher --train_file photos/train"
+    default_architecture = "vit"
+    allows_several_labels = False
 
     teacher_name_or_path: str | None = option(None, "The teacher: a classifier for the same classes.")
     hidden_size: int = option(48, "The width of the small ViT that is built when no student is given.")
@@ -49,54 +45,31 @@ def defaults(options: Options) -> dict[str, Any]:
 @entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = steps.Run(options, args)
-    tables, names = steps.read_image_splits(options, allows_several_labels=False)
-    tables = run.arrange(tables)
-
-    if options.teacher_name_or_path:
-        teacher = steps.load_model("image", options.teacher_name_or_path, trains=False, dtype=options.dtype)
-        teacher_processor = steps.load_image_processor(options.teacher_name_or_path)
-    elif options.has_data or not args.do_train:
-        raise InputError("Give --teacher_name_or_path. recipes/classify_images.py trains one.")
-    else:
-        teacher, teacher_processor = steps.trained_teacher(run, options, tables["train"], names)
-    steps.class_order(names, teacher.config.id2label, "teacher")  # Other classes are refused now, before any long work.
-
-    if options.model_name_or_path:
-        model, processor, names = steps.load_image_classifier(options.model_name_or_path, names, options, args.do_train)
-    elif args.do_train:
-        build = steps.small_image_model if options.architecture else steps.small_vit
-        model, processor = build(tables["train"], names, options)
-    else:
-        steps.examine_teacher(run, options, teacher, teacher_processor, tables)
-        return
-    if options.freeze_backbone:
-        steps.freeze_backbone(model)
-    elif options.model_name_or_path and "learning_rate" not in options.given:
-        args.learning_rate = 5e-4 if options.use_lora else steps.usual_rate(model, is_pretrained=True)
-    rows = steps.process_images(tables, names, processor, args)
-    run.count_overlap(tables, "image", "an image")
-    task = steps.task_for(model)
-    if options.use_lora:
-        model = steps.with_lora(model, "image", options.lora_r, options.lora_target_modules)
-
-    trainer = steps.CalibTrainer(
-        model,
-        args,
-        steps.image_collator(processor, options, args),
-        rows.get("train"),
-        rows.get("validation"),
-        processor,
-        compute_metrics=steps.macro_f1,
-        prior=steps.prior_from_files(options, args, names),
-        teacher=teacher,
-        teacher_processing_class=teacher_processor,
-    )
-    splits = steps.labelled_splits(rows, tables, "input")
-    with steps.prepared_head(run, trainer, task, splits):
-        run.train_and_measure(trainer, task, splits)
-    steps.compare_with_teacher(run, trainer, teacher_processor, rows, options)
-    run.finish(dataset=None if options.has_data else steps.DIGITS_NAME)
+    with steps.Recipe(options, args) as recipe:
+        data = recipe.arrange(steps.ImageClasses.load_dataset(options))
+        teacher, teacher_processor = steps.load_teacher(recipe, options.teacher_name_or_path, data)
+        if not args.do_train and not options.model_name_or_path:
+            steps.examine_teacher(recipe, options, teacher, teacher_processor, data)
+            return
+        loaded = steps.ImageClasses.load_model(options, args, data)
+        if options.model_name_or_path and not options.freeze_backbone:
+            recipe.suggest(learning_rate=loaded.learning_rate)
+        encoded = loaded.task.encode(loaded, data, options, args)
+        trainer = steps.CalibTrainer(
+            model=loaded.model,
+            args=args,
+            data_collator=encoded.collator,
+            train_dataset=encoded.train,
+            eval_dataset=encoded.validation,
+            processing_class=loaded.processor,
+            compute_metrics=encoded.compute_metrics,
+            prior=encoded.prior,
+            teacher=teacher,
+            teacher_processing_class=teacher_processor,
+        )
+        recipe.train(trainer, loaded.task, encoded)
+        steps.compare_with_teacher(recipe, options, teacher_processor)
+        recipe.save_report()
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 from hf_calib.errors import InputError, entry_point
 
 if TYPE_CHECKING:
-    from hf_calib.tools.study_runs import StudyPlan
+    from hf_calib.tools.study_plan import StudyPlan
 
 SHIPPED = Path(__file__).parent / "studies"
 
@@ -56,9 +56,8 @@ def run_all(plan: "StudyPlan", launcher: list[str]) -> None:
 def main(argv: Sequence[str] | None) -> None:
     flags = parser().parse_args(argv)
     # Only now, so that --help answers at once.
-    from hf_calib.tools.study_file import read_overrides, read_study
+    from hf_calib.tools.study_plan import StudyPlan, read_overrides, read_study
     from hf_calib.tools.study_results import write_results
-    from hf_calib.tools.study_runs import StudyPlan
 
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError(

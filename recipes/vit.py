@@ -26,6 +26,8 @@ class Options(ImageOptions):
         "learning_rate": "by the kind of model",
         "num_train_epochs": "2, or 30 from scratch",
     }
+    default_architecture = "vit"
+    allows_several_labels = False
 
     from_scratch: bool = option(False, "Train a small ViT from nothing.")
 
@@ -56,36 +58,25 @@ def defaults(options: Options) -> dict[str, Any]:
 @entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = steps.Run(options, args)
-    tables, names = steps.read_image_splits(options, allows_several_labels=False)
-    tables = run.arrange(tables)
-
-    if options.model_name_or_path:
-        model, processor, names = steps.load_image_classifier(options.model_name_or_path, names, options, args.do_train)
-    elif args.do_train:
-        model, processor = steps.small_vit(tables["train"], names, options)
-    else:
-        raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
-    model = steps.ready_to_train(model, options, args)
-    rows = steps.process_images(tables, names, processor, args)
-    run.count_overlap(tables, "image", "an image")
-
-    trainer = steps.CalibTrainer(
-        model,
-        args,
-        steps.image_collator(processor, options, args),
-        rows.get("train"),
-        rows.get("validation"),
-        processor,
-        compute_metrics=steps.macro_f1,
-        prior=steps.prior_from_files(options, args, names),
-    )
-    task, splits = steps.ImageClasses(), steps.labelled_splits(rows, tables, "input")
-    with steps.prepared_head(run, trainer, task, splits):
-        run.train_and_measure(trainer, task, splits)
-    if options.corruptions or options.corruptions_dir:
-        steps.add_robustness(run, trainer, rows, options)
-    run.finish(dataset=None if options.has_data else steps.DIGITS_NAME)
+    with steps.Recipe(options, args) as recipe:
+        data = recipe.arrange(steps.ImageClasses.load_dataset(options))
+        loaded = steps.ImageClasses.load_model(options, args, data)
+        recipe.suggest(learning_rate=loaded.learning_rate)
+        encoded = loaded.task.encode(loaded, data, options, args)
+        trainer = steps.CalibTrainer(
+            model=loaded.model,
+            args=args,
+            data_collator=encoded.collator,
+            train_dataset=encoded.train,
+            eval_dataset=encoded.validation,
+            processing_class=loaded.processor,
+            compute_metrics=encoded.compute_metrics,
+            prior=encoded.prior,
+        )
+        recipe.train(trainer, loaded.task, encoded)
+        if options.corruptions or options.corruptions_dir:
+            steps.add_robustness(recipe, options)
+        recipe.save_report()
 
 
 if __name__ == "__main__":

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from hf_calib.calibration.record import Calibration
+from hf_calib.calibration.results import Results
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.texts import TEXT_METRICS
-from hf_calib.reporting.results import Results
-from hf_calib.run.fitting import fit
-from hf_calib.tasks import task_of_predictions
+from hf_calib.runs.fitting import fit
+from hf_calib.tasks.registry import task_of_predictions
 
 
 def calibration_for(request, validation, stored=None):

@@ -13,11 +13,7 @@ from hypothesis import strategies as st
 from hf_calib import CalibrationMeter, linear_smoothed_cross_entropy
 from hf_calib.calibration.abstention import Abstention
 from hf_calib.calibration.record import Calibration, Record
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.platt import Platt
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.calibration.repairs.top_label import TopLabel
-from hf_calib.calibration.repairs.vector import Vector
+from hf_calib.calibration.repairs import Platt, Repair, Temperature, TopLabel, Vector
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.io.files import read_table

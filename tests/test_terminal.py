@@ -6,7 +6,7 @@ import pytest
 
 from hf_calib import cli
 from hf_calib.cli.commands import RECIPES
-from hf_calib.run.models import load_pretrained
+from hf_calib.modeling.loading import load_pretrained
 from tests import tiny
 
 

@@ -6,7 +6,7 @@ out too, unless the squared error says otherwise. A classifier may give back som
 for a top confidence that is clearly better by both other measures.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -14,22 +14,49 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from scipy.interpolate import BarycentricInterpolator
 
-from hf_calib.calibration.folds import FOLDS, Relations, Rows
-from hf_calib.calibration.repairs.base import REPAIRS, Repair
-from hf_calib.calibration.repairs.temperature import MATCHED, Temperature
-from hf_calib.calibration.repairs.top_label import TopLabel
-from hf_calib.calibration.temperature import match_confidence
+from hf_calib.calibration.repairs import MATCHED, REPAIRS, Repair, Temperature, TopLabel, match_confidence
 from hf_calib.errors import InputError
 from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import top_label_bins
 from hf_calib.metrics.predictions import Predictions
 
+FOLDS = 5
+Rows = np.ndarray
 _FEWEST_EXAMPLES = 20
 # The probabilities that a choice, and then the last fit, look at. More would cost time and change nothing.
 _CHOICE_VALUES, _FIT_VALUES, _ALWAYS_ROWS = 300_000, 2_000_000, 5000
 # A lower calibration error is worth this many nats, which is 1% of perplexity.
 _AFFORDABLE_NLL = 0.01
 _UNSEEN_MISTAKES = 3  # Where up to this many are to be expected, it is no surprise to see none.
+
+
+def first_equals(keys: Iterable[Hashable | None]) -> np.ndarray:
+    """For each row, the number of the first with the same key. None equals nothing."""
+    firsts: dict[Hashable, int] = {}
+    return np.array([row if key is None else firsts.setdefault(key, row) for row, key in enumerate(keys)], int)
+
+
+@dataclass(frozen=True)
+class Relations:
+    """A number for each row: one that equal `inputs` share, and one that the rows of a group do."""
+
+    inputs: np.ndarray
+    groups: np.ndarray | None = None
+
+    @property
+    def units(self) -> np.ndarray:
+        """What is drawn independently."""
+        return self.inputs if self.groups is None else self.groups
+
+    def folds(self, rows: Rows) -> list[tuple[Rows, Rows]]:
+        """For each fold of `rows`: those to fit on, and those that are held out."""
+        units, unit_of = np.unique(self.units[rows], return_inverse=True)
+        fold_of = (np.random.default_rng(0).permutation(len(units)) % FOLDS)[unit_of]
+        inputs = self.inputs[rows]
+        return [
+            (rows[~np.isin(inputs, inputs[fold_of == fold])], rows[fold_of == fold])
+            for fold in range(min(FOLDS, len(units)))
+        ]
 
 
 class Candidate(NamedTuple):

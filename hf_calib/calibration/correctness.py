@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, log_expit
 
-from hf_calib.calibration.repairs.base import LEAST_SCALE, logistic_fit
-from hf_calib.metrics.answers import Answers, Signals
+from hf_calib.calibration.repairs import LEAST_SCALE, logistic_fit
+from hf_calib.metrics.answers import GradedAnswers, Signals
 
 _FOLDS, _FEWEST_TO_CHOOSE, _MOST_TO_CHOOSE = 5, 60, 5000
 _FEWEST_MISTAKES, _CLEARLY = 5, 2.0  # To overrule a repaired probability: in standard errors of the held-out NLL.
@@ -42,7 +42,7 @@ class Correctness:
     squares: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def fit(cls, answers: Answers, is_probability: bool, may_bend: bool = True) -> "Correctness":
+    def fit(cls, answers: GradedAnswers, is_probability: bool, may_bend: bool = True) -> "Correctness":
         """Where the confidence `is_probability` of being right already, it stays unless a fit is clearly better.
 
         With `may_bend`, it also gets the signals' squares if those do better on held-out answers.
@@ -64,7 +64,7 @@ class Correctness:
         return np.minimum(expit(self.log_odds(signals)), np.where(is_broken, self.broken, 1.0))
 
 
-def _fitted(answers: Answers, is_probability: bool, form: _Form, broken: float = 1.0) -> Correctness:
+def _fitted(answers: GradedAnswers, is_probability: bool, form: _Form, broken: float = 1.0) -> Correctness:
     names, right = list(answers.signals), answers.right
     values = np.column_stack(list(answers.signals.values()))
     middle = values.mean(0)
@@ -89,7 +89,7 @@ def _fitted(answers: Answers, is_probability: bool, form: _Form, broken: float =
     return Correctness(linear, float(bias), ranges, broken, len(right), quadratic)
 
 
-def _held_out(answers: Answers, is_probability: bool, form: _Form) -> np.ndarray:
+def _held_out(answers: GradedAnswers, is_probability: bool, form: _Form) -> np.ndarray:
     """Each answer's log-likelihood under a fit to the others."""
     sign, found = np.where(answers.right, 1, -1), np.zeros(len(answers.right))
     # Each fold gets its share of the right answers. On few rows, an uneven split would decide the comparison.
@@ -100,18 +100,18 @@ def _held_out(answers: Answers, is_probability: bool, form: _Form) -> np.ndarray
     return found
 
 
-def _has_both_kinds(answers: Answers) -> bool:
+def _has_both_kinds(answers: GradedAnswers) -> bool:
     return min(answers.right.sum(), (~answers.right).sum()) >= _FEWEST_MISTAKES
 
 
-def _best_form(answers: Answers, is_probability: bool) -> _Form:
+def _best_form(answers: GradedAnswers, is_probability: bool) -> _Form:
     if len(answers.signals) == 1 or len(answers.right) < _FEWEST_TO_CHOOSE or not _has_both_kinds(answers):
         return _FORMS[0]
     sample = answers.select(np.random.default_rng(0).permutation(len(answers.right))[:_MOST_TO_CHOOSE])
     return max(_FORMS, key=lambda form: _held_out(sample, is_probability, form).mean())
 
 
-def _fit_is_better(answers: Answers) -> bool:
+def _fit_is_better(answers: GradedAnswers) -> bool:
     if not _has_both_kinds(answers):
         return False
     as_it_comes = log_expit(np.where(answers.right, 1, -1) * answers.signals["confidence"])

@@ -1,37 +1,42 @@
 """`calibration.json` and the arrays beside it. Only this file reads or writes them. See `docs/formats.md`."""
 
+import ast
 import json
 import logging
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
+import yaml
 from safetensors import SafetensorError
 from safetensors import numpy as safetensors
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
 from hf_calib.calibration.choosing import Choice
 from hf_calib.calibration.correctness import Correctness
-from hf_calib.calibration.familiarity import Familiarity
-from hf_calib.calibration.migration import grader_of_promise, task_of_version_1, with_training_facts
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.desmoothing import Desmoothing
-from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.drift import MahalanobisDetector
+from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.errors import InputError
-from hf_calib.io.atomic import json_text
-from hf_calib.io.folder import RECORD_NAME, RunFolder
+from hf_calib.io.atomic import json_text, read_json
+from hf_calib.io.folder import CARD_NAME, RECORD_NAME, RunFolder
+from hf_calib.metrics.answers import ANSWERS, Answers
 from hf_calib.metrics.graders import Grader
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.types import Json
 from hf_calib.vision.temperature import temperature_in_words
 
 logger = logging.getLogger(__name__)
 
 PRIOR_NAME = "calibration/prior.safetensors"  # In a subfolder: some servers load every such file beside the weights.
 FAMILIARITY_NAME = "calibration/familiarity.safetensors"
+RECORD_FILES = [RECORD_NAME, PRIOR_NAME, FAMILIARITY_NAME]
 FORMAT_VERSION = 4
+_OWN_TAGS = ("hf_calib", "label-smoothing", "generated_from_trainer")
+# That release's defaults. Only a classifier's own limit was kept, by its tokenizer.
+_PAIR_LENGTH, _BLOCK_LENGTH = 256, 512
 
 
 def fingerprint(repaired: Predictions) -> list[float]:
@@ -106,7 +111,34 @@ class Calibration:
         """The column that a threshold is for."""
         if self.abstention is not None:
             return self.abstention.on
-        return "p_correct" if len(self.correctness.get("answers", Correctness()).weights) > 1 else "confidence"
+        return "p_correct" if len(self.correctness.get(ANSWERS, Correctness()).weights) > 1 else "confidence"
+
+    def p_correct(self, answers: Answers, level: str = ANSWERS) -> np.ndarray | None:
+        """Each answer's chance of being right. Until that is fitted it is the model's own, if the model has one."""
+        if not self.has_p_correct_for(answers, level):
+            return answers.own_chance
+        return self.correctness[level].chance(answers.signals, answers.broken)
+
+    def has_p_correct_for(self, answers: Answers, level: str = ANSWERS) -> bool:
+        return level in self.correctness and self.correctness[level].weights.keys() <= answers.signals.keys()
+
+    def scores(self, answers: Answers, on: str) -> np.ndarray:
+        """What a threshold `on` "confidence" or "p_correct" is compared with; −inf where none may accept the answer."""
+        scores: np.ndarray | None = answers.confidence
+        if on == "p_correct":
+            scores = self.p_correct(answers) if self.has_p_correct_for(answers) else None
+        if scores is None:
+            return np.full(len(answers.confidence), -np.inf)
+        return np.where(answers.refused, -np.inf, scores)
+
+    def foldable_repairs(self, head_has_bias: bool) -> list[Repair]:
+        """Those that weights can hold, best first. Without a bias, that is a temperature at most."""
+        foldable = []
+        for repair in (self.remaining_repair, *self.fallbacks):
+            affine = repair.affine()
+            if affine is not None and (affine.bias is None or head_has_bias):
+                foldable.append(repair)
+        return foldable or [Repair()]
 
     def was_fitted_on(self, repaired: Predictions) -> bool:
         """Whether these are the rows that the repair was fitted on. Where that is unknown, they are taken to be."""
@@ -161,24 +193,20 @@ class Record:
         format_version: That of the file which it was read from. It is always written in the latest.
     """
 
-    objective: dict[str, Any] = field(default_factory=dict)
+    objective: Json = field(default_factory=dict)
     prior: np.ndarray | None = field(default=None, compare=False)
     smoothing: float | None = None
     head_temperature: float | None = None
     calibration: Calibration = field(default_factory=Calibration)
-    task: dict[str, Any] = field(default_factory=dict)
-    familiarity: Familiarity | None = field(default=None, compare=False)
+    task: Json = field(default_factory=dict)
+    familiarity: MahalanobisDetector | None = field(default=None, compare=False)
     format_version: int = field(default=FORMAT_VERSION, compare=False)
 
     @property
-    def is_of_older_run(self) -> bool:
-        """Whether version 0.2 or earlier began this run. It then goes on under the defaults of that version."""
-        return self.format_version < 3 or bool(self.task.get("is_older_run"))
-
-    @property
-    def began_before_version_4(self) -> bool:
-        """Whether version 0.3 or earlier began this run."""
-        return self.format_version < 4 or bool(self.task.get("began_before_version_4"))
+    def age(self) -> dict[str, bool]:
+        """Whether version 0.2 or earlier began this run, and whether 0.3 or earlier did. `task` carries that on."""
+        marks = {"is_older_run": self.format_version < 3, "began_before_version_4": self.format_version < 4}
+        return {name: True for name, is_old in marks.items() if is_old or self.task.get(name)}
 
     @property
     def head_in_words(self) -> str:
@@ -215,7 +243,7 @@ class Record:
         with RunFolder(folder).saving("model", RECORD_NAME) as staging:
             self.write(staging)
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         fitted = self.calibration
         repair = fitted.repair and fitted.repair.as_json() | {
             "folded": fitted.folded,
@@ -283,7 +311,7 @@ class Record:
         return cls.load(folder) if Path(folder, RECORD_NAME).exists() else None
 
     @classmethod
-    def _from_json(cls, content: dict[str, Any], folder: Path) -> "Record":
+    def _from_json(cls, content: Json, folder: Path) -> "Record":
         """Later versions only added keys and repairs, so earlier ones are read by their absence."""
         objective, temperatures = dict(content["objective"]), content["temperatures"]
         # From its bytes: Windows cannot replace a file that is mapped into memory.
@@ -304,7 +332,7 @@ class Record:
         )
 
 
-def _calibration_in(content: dict[str, Any]) -> Calibration:
+def _calibration_in(content: Json) -> Calibration:
     temperatures, repair = content["temperatures"], content.get("repair") or {}
     return Calibration(
         temperature=temperatures["temperature"],
@@ -330,8 +358,78 @@ def _calibration_in(content: dict[str, Any]) -> Calibration:
     )
 
 
-def _familiarity_in(content: dict[str, Any], folder: Path) -> Familiarity | None:
+def _familiarity_in(content: Json, folder: Path) -> MahalanobisDetector | None:
     if not content.get("familiarity_file"):
         return None
     arrays = safetensors.load((folder / FAMILIARITY_NAME).read_bytes())
-    return Familiarity(arrays["means"].copy(), arrays["covariance"].copy(), float(arrays["limit"][0]))
+    return MahalanobisDetector(arrays["means"].copy(), arrays["covariance"].copy(), float(arrays["limit"][0]))
+
+
+def task_of_version_1(folder: Path) -> Json:
+    """The input's length and prefix, and the card's facts, as later records hold them under `task`."""
+    config, task = read_json(folder / "config.json"), {}
+    if "SequenceClassification" in "".join(config.get("architectures") or ()):
+        truncation = read_json(folder / "tokenizer.json").get("truncation") or {}
+        task["max_length"] = truncation.get("max_length", _PAIR_LENGTH)
+    elif (folder / "tokenizer_config.json").is_file():
+        is_seq2seq = config.get("is_encoder_decoder") or (
+            read_json(folder / "adapter_config.json").get("task_type") == "SEQ_2_SEQ_LM"
+        )
+        task["max_length"] = _PAIR_LENGTH if is_seq2seq else _BLOCK_LENGTH
+
+    facts = _card_facts(_own_card(folder))
+    example = re.fullmatch(r"(.*)(A dog runs through the park\.|Berlin)", facts.get("example_input", ""), re.DOTALL)
+    if example and "translation" in facts.get("tags", ()):
+        task["prefix"] = example[1]
+    return task | ({"card": facts} if facts else {})
+
+
+def with_training_facts(task: Json, folder: Path) -> Json:
+    """Before records named their task, only the card had the training settings and the library."""
+    card = _own_card(folder)
+    rows = re.findall(
+        r"^\| (learning rate|\w+ in a batch, on each device|devices × .+|steps|epochs|seed) \| (.+) \|$", card, re.M
+    )
+    facts = {"training": dict(rows), "library": ("peft" if "\nlibrary_name: peft" in card else "")}
+    return (
+        task | {"card": {name: value for name, value in facts.items() if value} | task.get("card", {})}
+        if card
+        else task
+    )
+
+
+def _own_card(folder: Path) -> str:
+    card = (folder / CARD_NAME).read_text("utf-8", "replace") if (folder / CARD_NAME).is_file() else ""
+    return card if " with `hf_calib`" in card else ""
+
+
+def _card_facts(card: str) -> Json:
+    try:
+        metadata = dict(yaml.safe_load(card.removeprefix("---").partition("\n---\n")[0]))
+    except (yaml.YAMLError, TypeError, ValueError):
+        return {}  # Edited by hand, which must not keep the model from opening.
+    result = ((metadata.get("model-index") or [{}])[0].get("results") or [{}])[0]
+    dataset = result.get("dataset", {})
+    example = re.search(r"^inputs = tokenizer\((['\"].*['\"]), return_tensors", card, re.MULTILINE)
+    facts = {
+        "language": metadata.get("language"),
+        "license": metadata.get("license"),
+        "finetuned_from": metadata.get("base_model"),
+        "tags": [tag for tag in metadata.get("tags", ()) if tag not in _OWN_TAGS],
+        "tasks": result.get("task", {}).get("type"),
+        "dataset_tags": metadata.get("datasets"),
+        "dataset": [name for name in [dataset.get("name")] if name not in (None, "unnamed data")],
+        "dataset_args": dataset.get("config"),
+        "example_input": example and ast.literal_eval(example[1]),
+    }
+    return {name: value for name, value in facts.items() if value}
+
+
+def grader_of_promise(record: Json) -> Grader | None:
+    """Before version 4, only a promise said what counts as right."""
+    if (least := (record.get("abstention") or {}).get("min_quality")) is None:
+        return None
+    return Grader(
+        {"summary": "rouge_l", "transcript": "word_accuracy"}.get(record.get("task", {}).get("text_kind"), "chrf"),
+        least,
+    )

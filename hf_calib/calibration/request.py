@@ -15,7 +15,7 @@ _USUAL_OUT_OF_SCOPE = 0.2
 
 def check_repair_name(name: str) -> None:
     if name != "auto":
-        from hf_calib.calibration.repairs.base import REPAIRS  # Only now, since SciPy takes a second to load.
+        from hf_calib.calibration.repairs import REPAIRS  # Only now, since SciPy takes a second to load.
 
         known = [method for method, kind in REPAIRS.items() if kind.variants()]
         if name not in known:

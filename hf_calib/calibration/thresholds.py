@@ -9,10 +9,11 @@ import numpy as np
 from scipy.special import bdtr
 
 from hf_calib.calibration.abstention import Abstention
-from hf_calib.calibration.repairs.platt import has_enough_rows
+from hf_calib.calibration.repairs import has_enough_rows
 from hf_calib.errors import InputError
 from hf_calib.metrics.decisions import counts_by_score
 from hf_calib.metrics.intervals import ratio
+from hf_calib.types import Json
 
 
 class OutOfReach(InputError):
@@ -56,7 +57,7 @@ class ThresholdRule:
             raise InputError("--guaranteed goes with --min_recall or --min_precision. Give one of them.")
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "ThresholdRule":
+    def from_json(cls, content: Json) -> "ThresholdRule":
         costs: Any = content["costs"] and tuple(content["costs"])
         return cls(content["min_recall"], content["min_precision"], costs, content["guaranteed_at"])
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from hf_calib.cli.commands import RECIPES, parsed
+from hf_calib.cli.commands import MODULES, RECIPES, parsed
 from hf_calib.errors import entry_point
 
 
@@ -15,4 +15,4 @@ def main(argv: Sequence[str] | None = None) -> None:
         import_module(f"hf_calib.recipes.{recipe.replace('-', '_')}").main(words[1:])
     else:
         flags = parsed(words)
-        getattr(import_module(f"{__name__}.{words[0]}"), words[0])(flags)
+        getattr(import_module(f"{__name__}.{MODULES.get(words[0], words[0])}"), words[0])(flags)

@@ -9,17 +9,23 @@ from pathlib import Path
 import datasets
 
 from hf_calib.calibration.record import Record
-from hf_calib.cli.printing import show
+from hf_calib.cli.output import show
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import write_text
 from hf_calib.io.columns import PAIR_NAMES, candidates
-from hf_calib.io.outputs import check_page
-from hf_calib.io.writing import check_output
+from hf_calib.io.writing import check_output, check_page
 from hf_calib.reporting.page import render, suspects_section
 from hf_calib.reporting.suspects import suspects_table, write_suspects
 from hf_calib.reporting.tables import Table, bullets, text_table
-from hf_calib.tools.audit import Leakage, find_leakage, read_columns, split_paths, with_one_input
-from hf_calib.tools.wrong_labels import WrongLabels, wrong_labels
+from hf_calib.tools.audit import (
+    Leakage,
+    WrongLabels,
+    find_leakage,
+    read_columns,
+    split_paths,
+    with_one_input,
+    wrong_labels,
+)
 
 
 def audit(flags: Namespace) -> None:
@@ -43,7 +49,7 @@ def audit(flags: Namespace) -> None:
     lines = leakage.findings()
     if wrong.finding and leakage.label_column is not None:
         where = f" They are all in {flags.suspects}." if flags.suspects else " --suspects FILE writes them all out."
-        lines.append(wrong.finding + where * bool(wrong.suspects))
+        lines.append(wrong.finding + (where if wrong.suspects else ""))
     if flags.html:
         write_text(flags.html, render("Audit", lines, [suspects_section(wrong.suspects or [], wrong.pictures)]))
     if flags.json:

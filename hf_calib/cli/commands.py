@@ -6,8 +6,7 @@ from pathlib import Path
 
 from hf_calib.calibration.request import Request, ThresholdRequest
 from hf_calib.errors import FlagError
-from hf_calib.io.flags import Parser, suggestion
-from hf_calib.io.formats import FileFormat, PredictionFormat
+from hf_calib.io.flags import FileFormat, Parser, PredictionFormat, suggestion
 
 RECIPES = {
     "translate": "train a translation model",
@@ -213,7 +212,9 @@ def _add_robustness(robustness: Parser) -> None:
     robustness.add_switch("--json", "print JSON in place of tables")
 
 
-# Each is the function of its name, in the file of its name beside this one.
+# Each command is the function of its name, in this module beside this one, or else in that of its name.
+MODULES = dict.fromkeys(("calibrate", "export", "predict", "check", "robustness"), "models")
+MODULES |= dict.fromkeys(("report", "compare"), "reports")
 _COMMANDS = {
     "calibrate": (_add_calibrate, "give a model that you have a chance of being right, and a promise"),
     "report": (_add_report, "say whether a model's probabilities can be trusted, and what to do about it"),

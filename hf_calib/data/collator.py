@@ -1,5 +1,7 @@
 """Pad tokenised rows into a batch, and decide by position which labels count."""
 
+import bisect
+import logging
 import zlib
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
@@ -7,8 +9,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_calib.data.models import (
     Architecture,
@@ -18,15 +22,75 @@ from hf_calib.data.models import (
     needs_positions_when_left_padded,
     with_decoder_inputs,
 )
-from hf_calib.data.packing import LENGTHS, packed_batch
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.smoothing import IGNORE_INDEX
+from hf_calib.types import Collator, Example, MutableBatch
 
+logger = logging.getLogger(__name__)
+
+LENGTHS = "seq_lengths"  # Of the documents in a packed row. TRL has the same name.
+_MASKS = ("completion_mask", "assistant_masks")
 TARGET_MASK_COLUMNS = ("completion_mask", "assistant_masks")
 COLLATOR_COLUMNS = (*TARGET_MASK_COLUMNS, "special_tokens_mask", "attention_mask", "labels", LENGTHS)
 _USUAL_MLM_PROBABILITY = 0.15
 
 Row = dict[str, np.ndarray]
+
+
+def filled_rows(lengths: Sequence[int], size: int) -> list[list[int]]:
+    """The documents of each row. Longest first, each goes into the fullest row that has room for it."""
+    rows: list[list[int]] = []
+    rooms: list[int] = []  # The distinct amounts of room that are left, ascending.
+    rows_with: dict[int, list[int]] = {}
+    for document in np.argsort(-np.asarray(lengths), kind="stable").tolist():
+        place = bisect.bisect_left(rooms, lengths[document])
+        if place == len(rooms):
+            row, room = len(rows), size
+            rows.append([])
+        else:
+            row, room = rows_with[rooms[place]].pop(), rooms[place]
+            if not rows_with[room]:
+                del rooms[place]
+        rows[row].append(document)
+        room -= lengths[document]
+        if not rows_with.setdefault(room, []):
+            bisect.insort(rooms, room)
+        rows_with[room].append(row)
+    return rows
+
+
+def packed(documents: Dataset, size: int) -> Dataset:
+    lengths = [
+        len(tokens) for batch in documents.select_columns("input_ids").iter(1000) for tokens in batch["input_ids"]
+    ]
+
+    def joined(row: dict[str, list[int]]) -> MutableBatch:
+        parts = documents[row["documents"]]
+        labels = np.concatenate(parts.get("labels", parts["input_ids"]))
+        for name in _MASKS & parts.keys():
+            labels[np.concatenate(parts[name]) == 0] = IGNORE_INDEX
+        tokens = parts["input_ids"]
+        return {"input_ids": np.concatenate(tokens), "labels": labels, LENGTHS: list(map(len, tokens))}
+
+    rows = Dataset.from_dict({"documents": filled_rows(lengths, size)}).map(joined, remove_columns="documents")
+    logger.info(
+        f"Packed {len(documents):,} documents into {len(rows):,} rows, {sum(lengths) / size / len(rows):.0%} full."
+    )
+    return rows
+
+
+def packed_batch(rows: Sequence[Mapping[str, np.ndarray]], pad: int, multiple: int) -> dict[str, Tensor]:
+    """Positions start again with each document, and there is no attention mask: so Transformers keeps them apart."""
+    width = -(-max(len(row["input_ids"]) for row in rows) // multiple) * multiple
+    columns: dict[str, list[np.ndarray]] = {"input_ids": [], "labels": [], "position_ids": []}
+    for row in rows:
+        padding = width - len(row["input_ids"])
+        positions = np.concatenate([np.arange(length) for length in (*row[LENGTHS], padding)])
+        labels = np.pad(row.get("labels", row["input_ids"]), (0, padding), constant_values=IGNORE_INDEX)
+        columns["input_ids"].append(np.pad(row["input_ids"], (0, padding), constant_values=pad))
+        columns["labels"].append(np.where(positions == 0, IGNORE_INDEX, labels))
+        columns["position_ids"].append(positions)
+    return {name: torch.from_numpy(np.stack(values)) for name, values in columns.items()}
 
 
 @dataclass
@@ -48,7 +112,7 @@ class CalibCollator:
         loader = DataLoader(rows, batch_size=16, collate_fn=CalibCollator(tokenizer, model))
     """
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     model: Any = field(default=None, repr=False)
     _: KW_ONLY
     padding_side: str | None = None
@@ -69,7 +133,7 @@ class CalibCollator:
             if self.tokenizer.mask_token_id is None:
                 raise InputError("mlm_probability needs a tokenizer with a mask token. Leave it unset for a causal LM.")
 
-    def fit_to(self, model: Any, shifts_labels: bool = True) -> None:
+    def fit_to(self, model: PreTrainedModel, shifts_labels: bool = True) -> None:
         self.model, self._model_shifts_labels = model, shifts_labels
 
     @property
@@ -78,7 +142,7 @@ class CalibCollator:
             return "masked"
         return "causal" if self.model is None else architecture_of(self.model, self.tokenizer.mask_token_id is not None)
 
-    def __call__(self, features: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, features: Sequence[Example]) -> dict[str, Tensor]:
         rows, task = [_as_arrays(feature) for feature in features], self.task
         if any(row.keys() != rows[0].keys() for row in rows):
             raise InputError(f"Rows differ in their columns: {sorted({tuple(sorted(row)) for row in rows})}.")
@@ -179,7 +243,7 @@ class CalibCollator:
         return torch.from_numpy(padded)
 
 
-def _as_arrays(feature: Mapping[str, Any]) -> Row:
+def _as_arrays(feature: Example) -> Row:
     if "input_ids" not in feature:
         raise InputError(f"A row has no input_ids, only {sorted(feature)}. Tokenise the dataset first.")
     row = {}
@@ -225,21 +289,17 @@ def _per_token_columns(rows: list[Row], task: Architecture) -> set[str]:
 
 @dataclass
 class PaddingCollator:
-    """Pads every column on the right, and changes nothing else.
-
-    Example:
-        collator = PaddingCollator(processor.tokenizer.pad_token_id)
-    """
+    """Pads every column on the right, and changes nothing else."""
 
     pad_token: int
 
-    def __call__(self, rows: list[dict[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, rows: list[MutableBatch]) -> dict[str, Tensor]:
         fills = {"input_ids": self.pad_token, "decoder_input_ids": self.pad_token, "labels": IGNORE_INDEX}
         columns = {name: [torch.as_tensor(row[name]) for row in rows] for name in rows[0]}
         batch = {name: pad_sequence(values, True, fills.get(name, 0)) for name, values in columns.items()}
         return {name: values if values.is_floating_point() else values.long() for name, values in batch.items()}
 
 
-def without_augmentation(collator: Any) -> Any:
+def without_augmentation(collator: Collator) -> Any:
     """Our own collator of images can leave it out. A transform of the user's own stays."""
     return collator.without_augmentation() if hasattr(collator, "without_augmentation") else collator

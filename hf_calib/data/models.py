@@ -2,19 +2,21 @@
 
 import inspect
 from collections.abc import MutableMapping
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from accelerate.utils import extract_model_from_parallel
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.smoothing import IGNORE_INDEX
+from hf_calib.types import MutableBatch
 
 Architecture = Literal["seq2seq", "causal", "masked", "other"]
 
 
-def without_wrappers(model: nn.Module) -> Any:
+def without_wrappers(model: nn.Module) -> PreTrainedModel:
     """The model inside DDP, DataParallel and `torch.compile`. PEFT stays, since it changes what the model computes."""
     if not hasattr(model, "module") and not hasattr(model, "_orig_mod"):
         return model  # Accelerate would import DeepSpeed to find that out, which takes seconds and prints.
@@ -42,7 +44,7 @@ def is_sharded(model: nn.Module) -> bool:
     return any(isinstance(module, FSDPModule) for module in model.modules())
 
 
-def base_model(model: nn.Module) -> Any:
+def base_model(model: PreTrainedModel) -> PreTrainedModel:
     model = without_wrappers(model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
@@ -68,12 +70,12 @@ def is_speech_model(model: nn.Module) -> bool:
     return is_seq2seq(model) and getattr(base_model(model), "main_input_name", None) == "input_features"
 
 
-def takes_several_labels(model: Any) -> bool:
+def takes_several_labels(model: PreTrainedModel) -> bool:
     """`model` may be its config."""
     return getattr(getattr(model, "config", model), "problem_type", None) == "multi_label_classification"
 
 
-def architecture_of(model: nn.Module, has_mask_token: bool) -> Architecture:
+def architecture_of(model: PreTrainedModel, has_mask_token: bool) -> Architecture:
     model = base_model(model)
     if is_seq2seq(model):
         return "seq2seq"
@@ -96,13 +98,13 @@ def position_limit(model: nn.Module) -> int | None:
     return limit if limit and limit > 0 else None
 
 
-def with_documents_apart(model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+def with_documents_apart(model: nn.Module, batch: MutableBatch) -> MutableBatch:
     """With a cache, Transformers would let the documents of a packed row see each other."""
     is_packed = "position_ids" in batch and "attention_mask" not in batch
     return batch | {"use_cache": False} if is_packed and "use_cache" in forward_arguments(model) else batch
 
 
-def with_decoder_inputs(model: nn.Module, batch: dict[str, Any]) -> dict[str, Any]:
+def with_decoder_inputs(model: nn.Module, batch: MutableBatch) -> MutableBatch:
     """Add the decoder inputs that an encoder-decoder model would make from the labels, if they are missing."""
     labels = batch.get("labels")
     if not isinstance(labels, Tensor) or labels.ndim != 2 or labels.is_floating_point() or not is_seq2seq(model):
@@ -112,7 +114,7 @@ def with_decoder_inputs(model: nn.Module, batch: dict[str, Any]) -> dict[str, An
     return {**batch, "decoder_input_ids": _shifted_right(base_model(model), labels)}
 
 
-def _shifted_right(model: Any, labels: Tensor) -> Tensor:
+def _shifted_right(model: PreTrainedModel, labels: Tensor) -> Tensor:
     pad = _decoder_setting(model.config, "pad_token_id")
     # mBART starts from a row's last real token, and fails on a row that has none.
     labels = labels.clone()
@@ -127,12 +129,12 @@ def _shifted_right(model: Any, labels: Tensor) -> Tensor:
     return shifted.masked_fill(shifted == IGNORE_INDEX, start if pad is None else pad)
 
 
-def _decoder_setting(config: Any, name: str) -> int | None:
+def _decoder_setting(config: PreTrainedConfig, name: str) -> int | None:
     value = getattr(config, name, None)
     return getattr(config.get_text_config(decoder=True), name, None) if value is None else value
 
 
-def in_its_precision(model: nn.Module, batch: Any) -> Any:
+def in_its_precision(model: nn.Module, batch: MutableBatch) -> MutableBatch:
     """Pixels and sound, for a model in half precision. Few models convert them themselves."""
     for name in {"pixel_values", "input_features"} & batch.keys():
         dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
@@ -141,7 +143,7 @@ def in_its_precision(model: nn.Module, batch: Any) -> Any:
     return batch
 
 
-def as_the_model_needs(model: nn.Module, batch: Any, pads_left: bool) -> Any:
+def prepare_model_inputs(model: nn.Module, batch: MutableBatch, pads_left: bool) -> MutableBatch:
     """Whichever collator made it: pixels and sound in the weights' precision, and positions that skip left padding.
 
     Only on the CPU is the mask looked at, since on a device that would mean waiting. There, `pads_left` decides.
@@ -161,10 +163,5 @@ def as_the_model_needs(model: nn.Module, batch: Any, pads_left: bool) -> Any:
     return batch
 
 
-def attention_of(config: Any) -> str | None:
+def attention_of(config: PreTrainedConfig) -> str | None:
     return getattr(config, "_attn_implementation", None)
-
-
-def commit_of(config: Any) -> str | None:
-    """The Hub's commit that a model was loaded from."""
-    return getattr(config, "_commit_hash", None)

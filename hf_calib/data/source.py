@@ -3,7 +3,7 @@
 import hashlib
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,8 @@ import torch
 from torch.utils.data import IterableDataset, Subset
 
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX, check_labels
+from hf_calib.losses.smoothing import IGNORE_INDEX, check_labels
+from hf_calib.types import Cell, Collator, Example, Examples, MutableBatch
 
 _SCAN_ROWS = 4096
 _SUSPECTS_TO_CONFIRM = _FINGERPRINT_ROWS = 64
@@ -42,21 +43,21 @@ def seeded(*keys: int) -> Iterator[None]:
 
 @dataclass
 class Source:
-    dataset: Any
-    collate: Callable[[list[Any]], Any]
+    dataset: Examples
+    collate: Collator
 
     @property
     def is_stream(self) -> bool:
         return isinstance(self.dataset, IterableDataset)
 
-    def rows(self, indices: Sequence[int]) -> list[Any]:
+    def rows(self, indices: Sequence[int]) -> list[Example]:
         indices = [int(index) for index in indices]
         if hasattr(self.dataset, "__getitems__"):
             return self.dataset.__getitems__(indices)
         return [self.dataset[index] for index in indices]
 
     @cached_property
-    def first_rows(self) -> list[Any]:
+    def first_rows(self) -> list[Example]:
         with seeded(0):
             rows = list(islice(self.dataset, 8)) if self.is_stream else self.rows(range(min(8, len(self.dataset))))
         if not rows:
@@ -88,7 +89,7 @@ class Source:
                 return Source(list(islice(self.dataset, len(indices))), self.collate)
         return Source(Subset(self.dataset, [int(index) for index in indices]), self.collate)
 
-    def batches(self, size: int) -> Iterator[Any]:
+    def batches(self, size: int) -> Iterator[Example]:
         """In order, and alike each time."""
         with seeded(0):
             rows = iter(self.dataset) if self.is_stream else None
@@ -102,7 +103,7 @@ class Source:
                 return
             yield batch
 
-    def _rows_between(self, start: int, end: int) -> list[Any]:
+    def _rows_between(self, start: int, end: int) -> list[Example]:
         return self.rows(range(start, min(end, len(self.dataset)))) if start < len(self.dataset) else []
 
     @property
@@ -110,7 +111,7 @@ class Source:
         """Whether the collator joins a batch's rows into one."""
         return self.is_tokenised and len(self.first_rows) > 1 and len(self.first_batch().get("input_ids", "..")) == 1
 
-    def fingerprint(self) -> dict[str, Any]:
+    def fingerprint(self) -> MutableBatch:
         """The number of rows, and a digest of each column: of all stored tokens, and otherwise of a sample of rows."""
         size = None if self.is_stream else len(self.dataset)
         if self.is_tokenised and self._is_stored:
@@ -193,7 +194,7 @@ def _numbers(column: pa.Array) -> np.ndarray:
     return np.concatenate([*lengths, values]).astype(np.float64)
 
 
-def _rounded(value: Any) -> np.ndarray:
+def _rounded(value: Cell) -> np.ndarray:
     """In half precision if it is a float, so that another machine's rounding hardly shows."""
     if isinstance(value, torch.Tensor):
         return (value.half() if value.is_floating_point() else value.long()).cpu().numpy()

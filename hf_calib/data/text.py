@@ -1,16 +1,22 @@
 """Tokenise text for seq2seq, causal and masked models."""
 
+from __future__ import annotations
+
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
 
 from hf_calib.errors import InputError
 from hf_calib.io.files import CONTINUED, pieces
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.smoothing import IGNORE_INDEX
+from hf_calib.types import Cell, Processor
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +24,7 @@ _LINES_AT_ONCE = 1000
 _MOST_UNKNOWN = 0.1
 
 
-def bare(texts: Sequence[str], tokenizer: Any) -> list[str]:
+def bare(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Without the tokens that open and close a text, where it has them already: they are about to be added."""
     starts = tokenizer.convert_ids_to_tokens(special_tokens_around(tokenizer)[0])
     ends = [token for token in (tokenizer.eos_token, tokenizer.sep_token) if token]
@@ -30,20 +36,34 @@ def bare(texts: Sequence[str], tokenizer: Any) -> list[str]:
     return [stripped(text) for text in texts]
 
 
-def tokenise_pairs(pairs: Dataset, name: str, tokenizer: Any, prefix: str, max_source: int, max_target: int) -> Dataset:
-    def encode(argument: str, texts: list[str], limit: int) -> tuple[list[list[int]], list[bool]]:
-        texts = bare(texts, tokenizer)
-        rows = tokenizer(**{argument: texts}, verbose=False).input_ids
-        cut = [len(row) > limit for row in rows]
-        for place in np.flatnonzero(cut):
-            # Through the tokenizer, which keeps the closing special tokens.
-            rows[place] = tokenizer(**{argument: texts[place]}, truncation=True, max_length=limit).input_ids
-        return rows, cut
+def truncated(
+    tokenizer: Processor, limit: int, **texts: Sequence[str]
+) -> tuple[dict[str, list[list[int]]], list[bool]]:
+    """The tokenizer's columns, of at most `limit` tokens a row, and whether each row was cut.
 
-    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        sources, source_cut = encode("text", [prefix + text for text in batch["source"]], max_source)
-        targets, target_cut = encode("text_target", batch["target"], max_target)
-        return {"input_ids": sources, "labels": targets, "cut": np.logical_or(source_cut, target_cut).tolist()}
+    `texts` are the tokenizer's own arguments: `text`, with any `text_pair`, or `text_target`.
+    """
+    texts = {name: bare(values, tokenizer) for name, values in texts.items()}
+    columns = dict(tokenizer(**texts, verbose=False))
+    cut = [len(row) > limit for row in columns["input_ids"]]
+    for place in np.flatnonzero(cut).tolist():
+        # Through the tokenizer, which keeps the closing special tokens.
+        row = tokenizer(**{name: values[place] for name, values in texts.items()}, truncation=True, max_length=limit)
+        for name, rows in columns.items():
+            rows[place] = row[name]
+    if any(cut):  # A fast tokenizer keeps the limit of its last call, and would be saved with it.
+        tokenizer("a")
+    return columns, cut
+
+
+def tokenise_pairs(
+    pairs: Dataset, name: str, tokenizer: PreTrainedTokenizerBase, prefix: str, max_source: int, max_target: int
+) -> Dataset:
+    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Cell]]:
+        sources, source_cut = truncated(tokenizer, max_source, text=[prefix + text for text in batch["source"]])
+        targets, target_cut = truncated(tokenizer, max_target, text_target=batch["target"])
+        cut = np.logical_or(source_cut, target_cut).tolist()
+        return {"input_ids": sources["input_ids"], "labels": targets["input_ids"], "cut": cut}
 
     rows = mapped(pairs, encode_both, name, "pairs", f"limits: {max_source} source and {max_target} target tokens")
     check_known(_tokens_of(rows, "labels"), tokenizer, f"{name} targets", are_learned=True)
@@ -61,7 +81,7 @@ def _tokens_of(rows: Dataset, column: str) -> Iterator[np.ndarray]:
         yield batch[column].combine_chunks().flatten().to_numpy()
 
 
-def check_known(tokens: Iterable[np.ndarray], tokenizer: Any, what: str, are_learned: bool) -> None:
+def check_known(tokens: Iterable[np.ndarray], tokenizer: PreTrainedTokenizerBase, what: str, are_learned: bool) -> None:
     """A model that is taught to write `<unk>` gets a fine loss and produces nothing."""
     if tokenizer.unk_token_id in (None, tokenizer.eos_token_id):
         return
@@ -74,13 +94,13 @@ def check_known(tokens: Iterable[np.ndarray], tokenizer: Any, what: str, are_lea
         logger.warning(fault)
 
 
-def special_tokens_around(tokenizer: Any) -> tuple[list[int], list[int]]:
+def special_tokens_around(tokenizer: PreTrainedTokenizerBase) -> tuple[list[int], list[int]]:
     encoded = tokenizer("a", return_special_tokens_mask=True)
     text = np.flatnonzero(np.array(encoded.special_tokens_mask) == 0)
     return encoded.input_ids[: text[0]], encoded.input_ids[text[-1] + 1 :]
 
 
-def _token_streams(texts: Dataset, tokenizer: Any, keeps_apart: bool) -> list[np.ndarray]:
+def _token_streams(texts: Dataset, tokenizer: PreTrainedTokenizerBase, keeps_apart: bool) -> list[np.ndarray]:
     """Rows that end in a line break are running text. Any other row is a document, and is closed by EOS or SEP.
 
     With `keeps_apart` every row is a document, and a stream of its own.
@@ -116,7 +136,7 @@ def strided_windows(length: int, size: int, stride: int) -> Iterator[tuple[int, 
 def tokenise_text(
     texts: Dataset,
     name: str,
-    tokenizer: Any,
+    tokenizer: PreTrainedTokenizerBase,
     block_size: int,
     stride: int | None,
     masked: bool,
@@ -144,7 +164,7 @@ def tokenise_text(
     return Dataset.from_dict(rows)
 
 
-def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: int) -> Dataset:
+def tokenise_completions(rows: Dataset, name: str, tokenizer: PreTrainedTokenizerBase, block_size: int) -> Dataset:
     """Prompt and completion are tokenised apart, as they are when the model is used. Only the completion is learned."""
     before = special_tokens_around(tokenizer)[0]
     closing = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
@@ -152,8 +172,8 @@ def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: i
     def encode(texts: Sequence[str]) -> list[list[int]]:
         return tokenizer(texts, add_special_tokens=False, verbose=False).input_ids
 
-    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        columns: dict[str, list[Any]] = {"input_ids": [], "completion_mask": [], "cut": []}
+    def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Cell]]:
+        columns: dict[str, list[Cell]] = {"input_ids": [], "completion_mask": [], "cut": []}
         for prompt, completion in zip(encode(batch["prompt"]), encode(batch["completion"]), strict=True):
             prompt = prompt[len(before) :] if prompt[: len(before)] == before else prompt
             completion += [] if completion[-1:] == closing else closing
@@ -170,19 +190,16 @@ def tokenise_completions(rows: Dataset, name: str, tokenizer: Any, block_size: i
     return encoded
 
 
-def check_known_targets(rows: Dataset, mask_column: str, tokenizer: Any, what: str) -> None:
+def check_known_targets(rows: Dataset, mask_column: str, tokenizer: PreTrainedTokenizerBase, what: str) -> None:
     pairs = zip(_tokens_of(rows, "input_ids"), _tokens_of(rows, mask_column), strict=True)
     check_known((tokens[mask == 1] for tokens, mask in pairs), tokenizer, what, are_learned=True)
 
 
-def tokenise_texts(rows: Dataset, name: str, tokenizer: Any, limit: int) -> Dataset:
-    def encode(batch: dict[str, list[str]]) -> dict[str, list[Any]]:
-        texts = [bare(batch[column], tokenizer) for column in ("text", "pair") if column in batch]
-        whole = tokenizer(*texts, verbose=False).input_ids
-        return {
-            **tokenizer(*texts, truncation=True, max_length=limit),
-            "cut": [len(row) > limit for row in whole],
-        }
+def tokenise_texts(rows: Dataset, name: str, tokenizer: PreTrainedTokenizerBase, limit: int) -> Dataset:
+    def encode(batch: dict[str, list[str]]) -> dict[str, list[Cell]]:
+        second = {"text_pair": batch["pair"]} if "pair" in batch else {}
+        columns, cut = truncated(tokenizer, limit, text=batch["text"], **second)
+        return {**columns, "cut": cut}
 
     encoded = mapped(rows, encode, name, "texts", f"limit: {limit} tokens")
     check_known(_tokens_of(encoded, "input_ids"), tokenizer, f"{name} texts", are_learned=False)

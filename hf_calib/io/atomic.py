@@ -8,11 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import psutil
 
 from hf_calib.errors import InputError, StorageError
+from hf_calib.types import Json
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def write_text(path: Path, text: str) -> None:
         partial.write_text(text, encoding="utf-8")
 
 
-def json_text(content: Any) -> str:
+def json_text(content: object) -> str:
     return json.dumps(content, indent=2) + "\n"
 
 
@@ -74,7 +74,7 @@ def set_aside(path: Path) -> None:
     logger.warning(f"{path} was in the way, and hf_calib did not write all of it. It is now {free.name}.")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> Json:
     """One of a run's own files; empty where it has none of that name."""
     try:
         return json.loads(path.read_bytes()) if path.is_file() else {}

@@ -6,10 +6,12 @@ names settles nothing: the evidence does, and the output says so, or the command
 
 import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from hf_calib.errors import InputError
 from hf_calib.io.delimited import plain_name
+from hf_calib.types import Cell, Cells
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +27,8 @@ PAIR_NAMES = (
     ("text_a", "text_b"),
     ("text1", "text2"),
 )
+AUDIO_NAMES = ("audio", "file_name", "path", "file")
+TOKEN_NAMES, TAG_NAMES = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner")
 IMAGE_NAMES = ("image", "img")
 LABEL_NAMES = ("label", "labels", "fine_label", "category", "class")
 NO_HEADER = "If the file has no header row, name its columns in order with --column_names."
@@ -46,7 +50,9 @@ def candidates(header: Iterable[str], names: Sequence[str]) -> list[str]:
     ]
 
 
-def settle(where: Any, role: str, columns: Sequence[str], cells_of: Callable[[str], Any] | None = None) -> str:
+def resolve_column(
+    where: str | Path, role: str, columns: Sequence[str], cells_of: Callable[[str], Any] | None = None
+) -> str:
     """The one column for a role. Of several, any will do only if they hold the same."""
     if len({*map(plain_name, columns)}) < len(columns):
         raise InputError(
@@ -71,7 +77,7 @@ def fitting_layouts(header: Iterable[str], layouts: Sequence[Layout]) -> list[di
 
 
 def require_columns(
-    where: Any, header: Sequence[str], layouts: Sequence[Layout], cells_of: Callable[[str], Any] | None = None
+    where: str | Path, header: Sequence[str], layouts: Sequence[Layout], cells_of: Callable[[str], Any] | None = None
 ) -> dict[str, str]:
     """Each role's column."""
     first, *others = _fitting_or_refused(where, header, layouts)
@@ -79,14 +85,16 @@ def require_columns(
         if other.keys() != first.keys():
             ways = f"{_as_flags(first)}, or with {_as_flags(other)}"
             raise InputError(f"{where} can be read in two ways. Choose one with {ways}.")
-    chosen = {role: settle(where, role, columns, cells_of) for role, columns in first.items()}
+    chosen = {role: resolve_column(where, role, columns, cells_of) for role, columns in first.items()}
     had_rivals = any(len(columns) > 1 for columns in first.values())
     if had_rivals or any(chosen[role] not in columns for other in others for role, columns in other.items()):
         logger.info(f"{where}: using {' and '.join(f'{column!r} as the {role}' for role, column in chosen.items())}.")
     return chosen
 
 
-def _fitting_or_refused(where: Any, header: Sequence[str], layouts: Sequence[Layout]) -> list[dict[str, list[str]]]:
+def _fitting_or_refused(
+    where: str | Path, header: Sequence[str], layouts: Sequence[Layout]
+) -> list[dict[str, list[str]]]:
     first_choices = fitting_layouts(header, [layout for layout in layouts if not isinstance(layout, LastResort)])
     last_resorts = fitting_layouts(header, [layout for layout in layouts if isinstance(layout, LastResort)])
     if not first_choices and not last_resorts:
@@ -94,7 +102,7 @@ def _fitting_or_refused(where: Any, header: Sequence[str], layouts: Sequence[Lay
     return first_choices or last_resorts
 
 
-def _missing_columns(where: Any, header: Sequence[str], layouts: Sequence[Layout]) -> InputError:
+def _missing_columns(where: str | Path, header: Sequence[str], layouts: Sequence[Layout]) -> InputError:
     # A layout that is only part of another, and has the rest in columns of any name, would read as a riddle.
     whole = [layout for layout in layouts if not any(layout.keys() < other.keys() for other in layouts)]
     wanted = dict.fromkeys(" and ".join(repr(names[0]) for names in layout.values()) for layout in whole)
@@ -110,10 +118,10 @@ def _as_flags(roles: Mapping[str, Sequence[str]]) -> str:
     return " and ".join(f"--{role}_column {columns[0]}" for role, columns in roles.items())
 
 
-def cell_named(cells: Mapping[str, Any], name: str) -> Any:
+def cell_named(cells: Cells, name: str) -> Any:
     return next((cells[column] for column in candidates(cells, [name])), None)
 
 
-def joined(cells: Iterable[Any]) -> str:
+def joined(cells: Iterable[Cell]) -> str:
     """Several texts of a row as one, each on a line of its own."""
     return "\n".join(str(cell) for cell in cells if cell is not None and str(cell).strip())

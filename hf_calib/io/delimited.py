@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hf_calib.errors import InputError
-from hf_calib.io.formats import UTF_8, FileFormat
+from hf_calib.io.flags import UTF_8, FileFormat
 from hf_calib.io.opening import suffix_of, text_lines
+from hf_calib.types import Cell
 
 _SEPARATORS = (",", "\t", ";", "|")
 LINES_ABOVE_HEADER = 20
@@ -21,7 +22,7 @@ _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
 class Row(NamedTuple):
     number: int
-    cells: list[Any]
+    cells: list[Cell]
     fault: str = ""
 
 

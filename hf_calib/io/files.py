@@ -12,11 +12,11 @@ from datasets import Dataset, load_dataset
 from hf_calib.errors import InputError
 from hf_calib.io.columns import NO_HEADER, Layout, candidates, fitting_layouts, joined, require_columns
 from hf_calib.io.delimited import is_index_column, plain_name
-from hf_calib.io.formats import UTF_8, FileFormat
-from hf_calib.io.json_rows import JSON_SUFFIXES, nested_text
+from hf_calib.io.flags import UTF_8, FileFormat
 from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of, text_lines
 from hf_calib.io.run_predictions import OTHER_COLUMN
-from hf_calib.io.tables import ABSENT, TableFile, open_table
+from hf_calib.io.tables import ABSENT, JSON_SUFFIXES, TableFile, nested_text, open_table
+from hf_calib.types import Cell
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ def other_columns(rows: Dataset) -> dict[str, list[str]]:
     return {name.removeprefix(OTHER_COLUMN): [cell or "" for cell in rows[name][:]] for name in names}
 
 
-def other_column(rows: Dataset, name: str, where: Any) -> str:
+def other_column(rows: Dataset, name: str, where: str | Path) -> str:
     """The column that the file calls `name`, among those that have no role."""
     others = [column.removeprefix(OTHER_COLUMN) for column in rows.column_names if column.startswith(OTHER_COLUMN)]
     if not (matches := candidates(others, [name])):
@@ -75,7 +75,7 @@ def other_column(rows: Dataset, name: str, where: Any) -> str:
     return OTHER_COLUMN + matches[0]
 
 
-def with_joined(rows: Dataset, role: str, more: Sequence[str], where: Any) -> Dataset:
+def with_joined(rows: Dataset, role: str, more: Sequence[str], where: str | Path) -> Dataset:
     """With the text of `more` columns after that of the role's own."""
     if not more or not len(rows):
         return rows
@@ -109,7 +109,9 @@ def _rows_by_their_own_keys(table: TableFile, layouts: Sequence[Layout], keeps_o
     )
 
 
-def select_columns(dataset: Dataset, layouts: Sequence[Layout], where: Any, keeps_others: bool = False) -> Dataset:
+def select_columns(
+    dataset: Dataset, layouts: Sequence[Layout], where: str | Path, keeps_others: bool = False
+) -> Dataset:
     dataset = _flattened(dataset, layouts)
     chosen = require_columns(where, dataset.column_names, layouts, lambda name: dataset[name][:])
     roles = _with_others(chosen, plain_columns(dataset), keeps_others)
@@ -134,7 +136,7 @@ def as_json_text(dataset: Dataset, name: str) -> pa.Array:
     return pa.array([None if cell is None else nested_text(_without_nulls(cell)) for cell in cells], pa.large_string())
 
 
-def _without_nulls(cell: Any) -> Any:
+def _without_nulls(cell: Cell) -> Any:
     """Arrow gives each object the keys of all the others, as nulls."""
     if isinstance(cell, dict):
         return {name: _without_nulls(value) for name, value in cell.items() if value is not None}
@@ -147,7 +149,7 @@ def plain_columns(dataset: Dataset) -> list[str]:
     return [column.name for column in dataset.data.schema if any(is_kind(column.type) for is_kind in kinds)]
 
 
-def as_text(dataset: Dataset, name: str, where: Any) -> pa.Array:
+def as_text(dataset: Dataset, name: str, where: str | Path) -> pa.Array:
     """Class numbers become their names, where the dataset has those."""
     column = dataset.select_columns(name).with_format("arrow")[:][name]
     if pa.types.is_nested(column.type):
@@ -212,7 +214,7 @@ def numbered(dataset: Dataset) -> Dataset:
     )
 
 
-def without_blank_rows(dataset: Dataset, where: Any, may_be_blank: str = "") -> Dataset:
+def without_blank_rows(dataset: Dataset, where: str | Path, may_be_blank: str = "") -> Dataset:
     names = [
         name for name in dataset.column_names if name not in (LINE, may_be_blank) and not name.startswith(OTHER_COLUMN)
     ]

@@ -1,13 +1,15 @@
-"""The one parser of flags, for recipes and commands alike. It imports nothing heavy, so help is quick."""
+"""The one parser of flags, and the flags that say how a file is read. It imports nothing heavy."""
 
 import argparse
+import codecs
 import difflib
 from collections.abc import Iterable, Sequence
-from dataclasses import field, fields
+from dataclasses import dataclass, field, fields
 from itertools import pairwise
-from typing import Any, NoReturn, Self, get_args, get_origin, get_type_hints
+from typing import Any, NoReturn, Self, cast, get_args, get_origin, get_type_hints
 
-from hf_calib.errors import FlagError
+from hf_calib.errors import FlagError, InputError
+from hf_calib.types import Json
 
 _TRUE, _FALSE = ("true", "yes", "1", "t", "y"), ("false", "no", "0", "f", "n")
 
@@ -60,7 +62,7 @@ class Parser(argparse.ArgumentParser):
         group, hints = self.add_argument_group(title), get_type_hints(settings)
         for setting in fields(settings):
             kind: Any = (get_args(hints[setting.name]) or [hints[setting.name]])[0]
-            form: dict[str, Any] = {"type": kind}
+            form: Json = {"type": kind}
             if kind is bool:
                 form = {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
             elif get_origin(kind) is list:
@@ -91,3 +93,39 @@ class Parser(argparse.ArgumentParser):
                 f"Unknown flag {flag}. {suggestion(flag, (each for each in actions if '-' not in each[2:]))}"
             )
         return flags
+
+
+@dataclass
+class FileFormat(Flags):
+    encoding: str = option("utf-8", "The encoding of text files, such as latin-1, cp1252 or utf-16.")
+    column_names: list[str] | None = option(
+        None, "For a CSV or TSV file without a header: its columns' names, in order."
+    )
+    sheet: str | None = option(None, "In a workbook: the sheet to read, where several could be meant.")
+
+    def __post_init__(self) -> None:
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise InputError(
+                f"--encoding is {self.encoding!r}, which is unknown. Try utf-8, latin-1 or utf-16."
+            ) from None
+        if self.column_names and len(self.column_names) == 1:
+            self.column_names = self.column_names[0].split(",")
+
+
+@dataclass
+class PredictionFormat(FileFormat):
+    positive_label: str | None = option(None, "The label that a single column of probabilities refers to.")
+    label_column: str | None = option(None, "The column of true labels.")
+    prediction_column: str | None = option(None, "The column of predicted labels.")
+    confidence_column: str | None = option(None, "The column with the probability of the predicted label.")
+    probability_column: str | None = option(None, "The column with the probability of the positive one of two classes.")
+    class_columns: list[str] | None = option(None, "The columns with each class's probability, in the labels' order.")
+    quality_column: str | None = option(None, "For generated sentences: the column that says how good each is.")
+    labels: str | None = option(None, "For an .npy file of logits or probabilities: the .npy file of its labels.")
+    # `report` sets it, from --correct_column.
+    verdict_column = cast(str | None, None)
+
+
+UTF_8 = FileFormat()

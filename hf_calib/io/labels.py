@@ -8,23 +8,23 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from hf_calib.errors import InputError
+from hf_calib.types import Cell
 
 
-def spelling(value: Any) -> str:
+def spelling(value: object) -> str:
     """`é` as typed and as macOS stores it are the same."""
     return "" if value is None else unicodedata.normalize("NFC", str(value).strip())
 
 
-def class_key(value: Any) -> str:
+def class_key(value: object) -> str:
     """The same for `3`, `3.0` and `3,0`, and for `Cat` and `cat`."""
     text = spelling(value)
     return str(int(whole[1])) if (whole := re.fullmatch(r"([+-]?\d+)(?:[.,]0*)?", text)) else text.casefold()
 
 
-def match_classes(labels: Iterable[Any], names: Sequence[str]) -> dict[Any, int]:
+def match_classes(labels: Iterable[Cell], names: Sequence[str]) -> dict[Cell, int]:
     """For those of one file's distinct labels that name a known class, its place among `names`."""
     labels, exact = list(labels), {spelling(name): place for place, name in enumerate(names)}
     loose = {class_key(name): place for place, name in enumerate(names)}
@@ -38,7 +38,7 @@ def match_classes(labels: Iterable[Any], names: Sequence[str]) -> dict[Any, int]
     return places
 
 
-def counted_classes(labels: Iterable[Any], names: Sequence[str]) -> dict[Any, int]:
+def counted_classes(labels: Iterable[Cell], names: Sequence[str]) -> dict[Cell, int]:
     """Labels from 0 up may count classes that have names. Empty unless all of them do."""
     keys = {label: class_key(label) for label in labels}
     counts = len({*keys.values()}) == len(keys) and all(
@@ -51,7 +51,7 @@ def counted_classes(labels: Iterable[Any], names: Sequence[str]) -> dict[Any, in
     )
 
 
-def with_new_classes(names: Sequence[str], labels: Iterable[Any]) -> list[str]:
+def with_new_classes(names: Sequence[str], labels: Iterable[Cell]) -> list[str]:
     """`names`, and after them those of one file's labels that are none of them."""
     labels = list(dict.fromkeys(map(spelling, labels)))
     known, new = match_classes(labels, names), []
@@ -63,7 +63,7 @@ def with_new_classes(names: Sequence[str], labels: Iterable[Any]) -> list[str]:
     return [*names, *new]
 
 
-def check_one_spelling(labels: Iterable[Any], where: str) -> None:
+def check_one_spelling(labels: Iterable[Cell], where: str) -> None:
     """Within one file, `A` and `a` may be two classes or a slip."""
     seen: dict[str, str] = {}
     for label in map(spelling, labels):
@@ -87,11 +87,7 @@ def natural_order(name: str) -> tuple[list[str], str]:
 
 
 def class_order(wanted: list[str], id2label: Mapping[int, str], owner: str) -> list[int]:
-    """Where each wanted class is among a model's, by name.
-
-    Example:
-        order = class_order(names, teacher.config.id2label, "teacher")
-    """
+    """Where each wanted class is among a model's, by name."""
     names = [id2label[label] for label in range(len(id2label))]
     if names == wanted:
         return list(range(len(names)))

@@ -1,29 +1,30 @@
-"""Read predictions from a run, an `.npz` file or a table. Nothing is ever unpickled."""
+"""Read predictions from a run, an `.npz` file, a table or a program's arrays. Nothing is ever unpickled."""
 
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike
 
 from hf_calib.errors import InputError
-from hf_calib.io.formats import PredictionFormat
-from hf_calib.io.json_rows import JSON_SUFFIXES
+from hf_calib.io.columns import LABEL_NAMES, candidates, resolve_column
+from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.labels import class_key
 from hf_calib.io.opening import read_parquet, reading_parquet, require_file, suffix_of
-from hf_calib.io.output_tables import holds_outputs, read_outputs
-from hf_calib.io.prediction_tables import TWO_CLASSES, PredictionTable, is_header
+from hf_calib.io.prediction_tables import TWO_CLASSES, PredictionTable, is_header, number_in
 from hf_calib.io.run_predictions import METADATA_KEY, from_run_table
-from hf_calib.io.tables import ABSENT, open_table
-from hf_calib.metrics.checks import checked_labels, checked_logits, checked_probs
+from hf_calib.io.tables import ABSENT, JSON_SUFFIXES, nested_cell, open_table
 from hf_calib.metrics.measures import MOST_CLASSES
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import Predictions, Sentences, checked_labels, checked_logits, checked_probs
+from hf_calib.types import Cell
 
 _IGNORED_LABEL = -100
+_LOG_PROBS = ("log_probs", "logprobs", "token_logprobs")
 
 
 def run_file(folder: Path, *splits: str) -> Path | None:
@@ -110,7 +111,7 @@ def _read(path: Path, form: PredictionFormat) -> Predictions:
 
     def where(row: int) -> str:
         is_shifted = table.unit == "line" and suffix not in JSON_SUFFIXES
-        return table.where(numbers[row]) + f" (data row {row + 1})" * is_shifted
+        return table.where(numbers[row]) + (f" (data row {row + 1})" if is_shifted else "")
 
     if holds_outputs(table.header, form):
         return read_outputs(str(path), dict(zip(table.header, columns, strict=True)), where, form)
@@ -184,3 +185,139 @@ def _from_arrays(path: Path, kind: str, labels: np.ndarray, values: np.ndarray) 
     if kind == "logits":
         return Predictions.from_logits(checked_logits(values, where), labels, example=example)
     return Predictions.from_probs(checked_probs(values, where), labels, example=example)
+
+
+def holds_outputs(header: Sequence[str], form: PredictionFormat) -> bool:
+    def has(*names: str | None) -> bool:
+        return bool(candidates(header, [name for name in names if name]))
+
+    is_judged = has(form.quality_column or "quality", form.verdict_column or "correct") or (
+        has("reference") and has("prediction", "tokens")
+    )
+    is_asked = bool(form.quality_column or form.verdict_column)
+    is_of_classes = has(*LABEL_NAMES, "true_label", "y_true") and not is_asked and not has(*_LOG_PROBS)
+    return is_judged and has(form.confidence_column or "confidence", *_LOG_PROBS) and not is_of_classes
+
+
+def read_outputs(
+    name: str, columns: Mapping[str, Sequence[Cell]], where: Callable[[int], str], form: PredictionFormat
+) -> Predictions:
+    """Its `sentences` hold the outputs. It has no targets to measure."""
+
+    def cells(*names: str) -> Any:
+        matches = candidates(columns, names)
+        return columns[resolve_column(name, names[0], matches, columns.get)] if matches else None
+
+    count = len(next(iter(columns.values())))
+    if not count:
+        raise InputError(f"{name} is empty: it has a header and no rows.")
+    tokens, word_ok = ([*map(nested_cell, each)] if each else None for each in (cells("tokens"), cells("word_ok")))
+    listed = None if form.confidence_column else cells(*_LOG_PROBS)  # A column that the user names is the one to use.
+    log_probs = listed and [_log_probs(cell, where(row), tokens and tokens[row]) for row, cell in enumerate(listed)]
+    confidence = (
+        np.exp([each.mean() for each in log_probs])
+        if log_probs
+        else _numbers(cells(form.confidence_column or "confidence"), "confidence", where)
+    )
+    quality = (scores := cells(form.quality_column or "quality")) and _numbers(scores, "quality", where)
+    texts = {
+        role: [str(cell or "") for cell in found]
+        for role in ("source", "prediction", "reference")
+        if (found := cells(role))
+    }
+    if tokens and log_probs:
+        texts.setdefault("prediction", [*map(_joined, tokens)])
+    sentences = Sentences(confidence, quality, tokens if log_probs else None, log_probs, word_ok=word_ok)
+    return Predictions.from_texts(sentences, texts=texts, columns=_plain_columns(columns), about={"task": "outputs"})
+
+
+def _joined(tokens: Sequence[Cell]) -> str:
+    return "".join(map(str, tokens)).strip()
+
+
+def _plain_columns(columns: Mapping[str, Sequence[Cell]]) -> dict[str, Sequence[str]]:
+    return {
+        column.strip(): ["" if cell is None else str(cell) for cell in own]
+        for column, own in columns.items()
+        if not candidates([column], ("tokens", "word_ok", *_LOG_PROBS))
+    }
+
+
+def _numbers(cells: Sequence[Cell], name: str, where: Callable[[int], str]) -> np.ndarray:
+    numbers = np.array([number_in(cell) for cell in cells], float)
+    if not np.isfinite(numbers).all():
+        raise InputError(
+            f"{where(int(np.isfinite(numbers).argmin()))}: {name} is missing or not finite. Remove the row."
+        )
+    return numbers
+
+
+def _log_probs(cell: Cell, where: str, tokens: Any) -> np.ndarray:
+    listed = nested_cell(cell)
+    values = np.array([number_in(each) for each in listed] if isinstance(listed, list) else [], float)
+    if not len(values) or not (np.isfinite(values) & (values <= 1e-4)).all():
+        raise InputError(f"{where}: log_probs must be a list of numbers of 0 or less, one for each token.")
+    if tokens is not None and len(tokens) != len(values):
+        raise InputError(f"{where} has {len(tokens)} tokens and {len(values)} log_probs. Give one for each token.")
+    return np.minimum(values, 0)
+
+
+def predictions_of(probs: ArrayLike | None, logits: ArrayLike | None, labels: np.ndarray | None = None) -> Predictions:
+    """`labels` count from 0. A vector is the probability, or the log-odds, of the second of two classes."""
+    if (probs is None) == (logits is None):
+        raise InputError("Give either probabilities, or logits by keyword: logits=.")
+    given: Any = probs if logits is None else logits
+    try:
+        values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given, np.float64)
+    except (TypeError, ValueError):
+        raise InputError("The model's outputs must be numbers, with a row for each example.") from None
+    values = values[:, 0] if values.shape[1:] == (1,) else values
+    labels = np.zeros(values.shape[:1], int) if labels is None else labels
+    if values.ndim not in (1, 2) or not len(values) or labels.shape != values.shape[:1]:
+        raise InputError(
+            f"The outputs have the shape {values.shape}, and the labels {labels.shape}. Give [rows, "
+            "classes] and [rows]."
+        )
+
+    def where(row: int) -> str:
+        return f"Row {row} (counting from 0)"
+
+    if logits is None:
+        try:
+            return Predictions.from_probs(checked_probs(values, where), labels)
+        except InputError as error:
+            raise InputError(f"{error} If these are logits, give them as logits=.") from None
+    if (
+        values.min() >= 0
+        and values.max() <= 1
+        and (len(values) > 20 if values.ndim == 1 else np.allclose(values.sum(1), 1, atol=0.02))
+    ):
+        raise InputError(
+            "These logits look like probabilities. Give those as the first argument; for logits, "
+            "give their log_softmax."
+        )
+    return Predictions.from_logits(checked_logits(values, where), labels)
+
+
+def numbered_labels(labels: Any, count: int, classes: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Each label's column, and the classes. Names stand for the columns in sorted order, as in scikit-learn."""
+    labels = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
+    if classes is None:
+        are_columns = labels.dtype.kind in "iuf" and np.isin(labels, np.arange(count)).all()
+        classes = np.arange(count) if are_columns else np.unique(labels)
+    places = {name: place for place, name in enumerate(np.asarray(classes).tolist())}
+    if labels.ndim != 1 or len(places) != count or not {*labels.tolist()} <= places.keys():
+        raise InputError(
+            f"The outputs have {count} columns, and the labels do not say which is which. Give one label a row, as its "
+            "column's number from 0, or name the columns with classes=."
+        )
+    return np.array([places[label] for label in labels.tolist()], int), np.asarray(classes)
+
+
+def labelled_predictions(
+    probs: ArrayLike | None, logits: ArrayLike | None, labels: ArrayLike | None, classes: ArrayLike | None = None
+) -> tuple[Predictions, np.ndarray]:
+    if labels is None:
+        raise InputError("Give the true labels too.")
+    numbers, classes = numbered_labels(labels, predictions_of(probs, logits).num_classes, classes)
+    return replace(predictions_of(probs, logits, numbers), class_names=dict(enumerate(map(str, classes)))), classes

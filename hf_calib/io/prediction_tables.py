@@ -4,19 +4,18 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import logit
 
 from hf_calib.errors import InputError
-from hf_calib.io.columns import LABEL_NAMES, NO_HEADER, candidates, names_for, settle
+from hf_calib.io.columns import LABEL_NAMES, NO_HEADER, candidates, names_for, resolve_column
 from hf_calib.io.delimited import is_index_column, plain_name
-from hf_calib.io.formats import PredictionFormat
-from hf_calib.io.json_rows import nested_cell
+from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.labels import check_one_spelling, class_key, match_classes, spelling, with_new_classes
-from hf_calib.metrics.checks import Where, checked_logits, checked_probs
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.io.tables import nested_cell
+from hf_calib.metrics.predictions import Predictions, Where, checked_logits, checked_probs
+from hf_calib.types import Cell
 
 _USUAL_NAMES = {
     "label": ("label", "true_label", "labels", "y_true", "target", "y", "actual", "truth", "ground_truth", "gold"),
@@ -46,7 +45,7 @@ def is_header(plain_names: Sequence[str], form: PredictionFormat) -> bool:
 class PredictionTable:
     name: str
     header: Sequence[str]
-    columns: Sequence[Sequence[Any]]
+    columns: Sequence[Sequence[Cell]]
     where: Where
     form: PredictionFormat
     notes: list[str] = field(default_factory=list)
@@ -170,7 +169,7 @@ class PredictionTable:
                 f"The {role} was read from {possible[0]!r}, the only such column whose values could be one."
             )
             return self._places[possible[0]]
-        chosen = settle(self.name, role, roles[role], self._cells)
+        chosen = resolve_column(self.name, role, roles[role], self._cells)
         if len(roles[role]) > 1:
             self.notes.append(f"{' and '.join(map(repr, roles[role]))} hold the same, and {chosen!r} was read.")
         return self._places[chosen]
@@ -279,7 +278,7 @@ class PredictionTable:
                 )
         return np.array(numbers)
 
-    def _spellings(self, place: int) -> dict[Any, str]:
+    def _spellings(self, place: int) -> dict[Cell, str]:
         """Each distinct cell of a column of classes, with the class that it stands for."""
         keys = {cell: class_key(cell) for cell in dict.fromkeys(self.columns[place])}
         for cell, key in keys.items():
@@ -290,10 +289,10 @@ class PredictionTable:
                 )
         return keys
 
-    def _first(self, place: int, cell: Any) -> str:
+    def _first(self, place: int, cell: Cell) -> str:
         return self.where(next(row for row, each in enumerate(self.columns[place]) if each is cell or each == cell))
 
-    def _encoded(self, place: int, by_cell: dict[Any, int], advice: str) -> np.ndarray:
+    def _encoded(self, place: int, by_cell: dict[Cell, int], advice: str) -> np.ndarray:
         for cell in self._spellings(place):
             if cell not in by_cell:
                 raise InputError(f"{self._first(place, cell)}: the label {str(cell)[:40]!r} is unknown. {advice}")
@@ -336,11 +335,11 @@ class PredictionTable:
         values, class_names = np.stack([self._numbers(place) for place in places], axis=1), dict(enumerate(names))
         if prefix and prefix[1].startswith("logit"):
             return Predictions.from_logits(checked_logits(values, self.where), labels, class_names=class_names)
-        read_as = ", ".join(titles[:12]) + ", ..." * (len(titles) > 12)
+        read_as = ", ".join(titles[:12]) + (", ..." if len(titles) > 12 else "")
         probs = checked_probs(values, lambda row: f"{self.where(row)} (class columns: {read_as})")
         return Predictions.from_probs(probs, labels, class_names=class_names)
 
-    def _reading(self, label: int, names: list[str], titles: list[str]) -> dict[Any, int]:
+    def _reading(self, label: int, names: list[str], titles: list[str]) -> dict[Cell, int]:
         """The column of each label. Labels name one; or say what its name says; or else count the columns from 0."""
         cells = list(self._spellings(label))
         by_name = max((match_classes(cells, each) for each in (names, titles)), key=len)
@@ -359,7 +358,7 @@ class PredictionTable:
                 how = (
                     "count the class columns in order" if synonyms is counting else "were matched to the columns' names"
                 )
-                self.notes.append(f"The labels {how}: {meanings}{', and so on' * (len(names) > 3)}.")
+                self.notes.append(f"The labels {how}: {meanings}{(', and so on' if len(names) > 3 else '')}.")
                 return {cell: synonyms.index(class_key(cell)) for cell in cells}
         counted = {cell: int(class_key(cell)) for cell in cells if class_key(cell) in counting}
         return max(by_name, counted, key=len)
@@ -408,7 +407,7 @@ def _synonyms(names: list[str], positive_label: str | None) -> list[list[str]]:
     return []
 
 
-def number_in(cell: Any) -> float | None:
+def number_in(cell: Cell) -> float | None:
     """No probability or logit has thousands, so a comma can only be a decimal one."""
     text = str(cell).strip().replace(",", ".").replace("−", "-")
     try:

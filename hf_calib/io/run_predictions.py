@@ -3,16 +3,14 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_calib.errors import InputError
-from hf_calib.metrics.checks import Where, checked_labels, checked_logits, checked_probs
-from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.sentences import Sentences
+from hf_calib.metrics.predictions import Predictions, Sentences, Where, checked_labels, checked_logits, checked_probs
+from hf_calib.types import Json
 
 FORMAT_VERSION = 4
 METADATA_KEY = b"hf_calib"
@@ -66,7 +64,7 @@ def write_run_predictions(path: Path, predictions: Predictions) -> None:
 
 def _with_whole_logits(predictions: Predictions, versions: dict[str, Predictions]) -> dict[str, pa.Array]:
     """For several labels a row, and for the tags of words: lists with an entry for each label or word."""
-    lists: dict[str, Any] = {"label": predictions.labels, "baseline": predictions.baseline}
+    lists: Json = {"label": predictions.labels, "baseline": predictions.baseline}
     for prefix, version in versions.items():
         logits = version.log_probs().astype(np.float32)
         lists[f"{prefix}logits"] = pa.FixedSizeListArray.from_arrays(logits.ravel(), logits.shape[1])
@@ -88,7 +86,7 @@ def from_run_table(table: pa.Table, path: Path) -> Predictions:
         )
     texts = {each.name: table[each.name].to_pylist() for each in table.schema if pa.types.is_string(each.type)}
     others = [name for name in texts if name.startswith(OTHER_COLUMN)]
-    details: dict[str, Any] = {
+    details: Json = {
         "class_names": {int(label): name for label, name in about.pop("class_names").items()},
         "columns": {name.removeprefix(OTHER_COLUMN): texts.pop(name) for name in others},
         "texts": texts,
@@ -107,7 +105,7 @@ def from_run_table(table: pa.Table, path: Path) -> Predictions:
 
     def of_tokens(prefix: str) -> Predictions:
         example = np.repeat(np.arange(len(table)), table["token_label"].combine_chunks().value_lengths())
-        scores: dict[str, Any] = {name: flat(f"token_{prefix}{name}").astype(np.float64) for name in _SCORES}
+        scores: Json = {name: flat(f"token_{prefix}{name}").astype(np.float64) for name in _SCORES}
         scores["confidence"] = checked_probs(scores["confidence"], _rows_of(path, example))
         return Predictions(flat("token_label"), flat("token_predicted"), example=example, **scores, **details)
 

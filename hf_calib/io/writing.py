@@ -1,4 +1,4 @@
-"""Write rows as CSV, TSV, JSON Lines, Parquet or a workbook, a batch at a time, and whole or not at all."""
+"""A command's output files: where they may go, and writing rows as CSV, TSV, JSON Lines, Parquet or a workbook."""
 
 import base64
 import csv
@@ -13,8 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from hf_calib.errors import InputError
-from hf_calib.io.atomic import written_whole
-from hf_calib.io.outputs import check_is_no_input
+from hf_calib.io.atomic import is_our_page, written_whole
+from hf_calib.io.folder import LIST_NAME, RECORD_NAME, RunFolder
+from hf_calib.types import Cell, Cells
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +24,28 @@ _SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".parquet", ".xlsx")
 _FORMULA = re.compile(r"\s*(=|[+\-@].*?([^\W\d][\w.]*\(|\||(?<![\w.])\$?[A-Za-z]{1,3}\$?\d+\b))", re.DOTALL)
 _WORKBOOK_ROWS, _WORKBOOK_LETTERS = 1_048_575, 32_767
 
-Batches = Iterable[list[dict[str, Any]]]
+Batches = Iterable[list[Cells]]
+
+
+def check_is_no_input(output: Path, inputs: Iterable[str | Path | None]) -> None:
+    for given in inputs:
+        if given and output.exists() and Path(given).exists() and output.samefile(given):
+            raise InputError(f"{output} is an input, and would be written over. Choose another place for the output.")
+    place = output.resolve()
+    is_in_run = any((place.parent / name).is_file() for name in (LIST_NAME, RECORD_NAME))
+    if is_in_run and place.name in RunFolder(place.parent).files("model", "description", "result"):
+        raise InputError(f"{output} is part of a run, and would be written over. Choose another place for the output.")
+
+
+def check_page(path: Path | None, inputs: Iterable[str | Path | None]) -> None:
+    """A page may replace an earlier page, and nothing else."""
+    if path is None:
+        return
+    check_is_no_input(path, inputs)
+    if path.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"--html names the page to write, so {path} should end in .html.")
+    if path.exists() and not (path.is_file() and is_our_page(path)):
+        raise InputError(f"{path} exists, and hf_calib did not write it. Move it, or give --html another name.")
 
 
 def check_output(
@@ -56,7 +78,7 @@ def write_rows(path: Path, schema: pa.Schema, batches: Batches) -> None:
                     file.writelines(_as_json(row) + "\n" for batch in batches for row in batch)
 
 
-def _with_header(schema: pa.Schema, batches: Batches) -> Iterator[list[Any]]:
+def _with_header(schema: pa.Schema, batches: Batches) -> Iterator[list[Cell]]:
     yield schema.names
     for batch in batches:
         yield from ([row.get(name) for name in schema.names] for row in batch)
@@ -91,7 +113,7 @@ def _write_workbook(path: Path, schema: pa.Schema, batches: Batches) -> None:
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
 
-    def cell_of(value: Any, row: int) -> Any:
+    def cell_of(value: object, row: int) -> Any:
         # A workbook's numbers have 15 digits.
         if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 10**15):
             return value
@@ -112,13 +134,13 @@ def _write_workbook(path: Path, schema: pa.Schema, batches: Batches) -> None:
         book.save(path)  # It also removes the sheet's temporary file.
 
 
-def _as_json(value: Any) -> str:
+def _as_json(value: object) -> str:
     def plain(other: Any) -> str:
         return base64.b64encode(other).decode() if isinstance(other, bytes) else str(other)
 
     return json.dumps(value, ensure_ascii=False, default=plain)
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: object) -> str:
     text = _as_json(value) if isinstance(value, bool | list | dict) else str(value)
     return text.encode("utf-8", "backslashreplace").decode()

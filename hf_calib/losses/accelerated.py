@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hf_calib.losses.head import LinearHead, TiledHead
-from hf_calib.losses.sweep import Sweep
+from hf_calib.losses.head import LinearHead, Sweep, TiledHead
 
 logger = logging.getLogger(__name__)
 

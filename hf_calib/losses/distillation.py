@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_calib.losses.head import LinearHead, TiledHead, product_dtype
+from hf_calib.losses.head import LinearHead, Sweep, TiledHead, locate, product_dtype
 from hf_calib.losses.smoothing import exp_without_underflow
-from hf_calib.losses.sweep import Sweep, locate
 
 
 class Teaching(NamedTuple):

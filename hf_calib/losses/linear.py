@@ -17,11 +17,9 @@ from torch.autograd.function import once_differentiable
 
 from hf_calib.errors import InputError
 from hf_calib.losses.accelerated import KernelSweep, can_use_kernel
-from hf_calib.losses.checks import check_smoothing, real_rows
-from hf_calib.losses.head import LinearHead, TiledHead, product_dtype
+from hf_calib.losses.head import LinearHead, Sweep, TiledHead, product_dtype
 from hf_calib.losses.priors import as_prior, prior_like
-from hf_calib.losses.smoothing import LossSums, mean_over_targets
-from hf_calib.losses.sweep import Sweep
+from hf_calib.losses.smoothing import LossSums, check_smoothing, mean_over_targets, real_rows
 
 
 class _FusedLoss(torch.autograd.Function):

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hf_calib.errors import InputError
 
 
-def as_prior(weights: Any, num_classes: int | None = None) -> Tensor:
+def as_prior(weights: ArrayLike | Tensor, num_classes: int | None = None) -> Tensor:
     """Check non-negative weights, and scale them to sum to 1 in float64. A square matrix has a prior in each row."""
     prior = torch.as_tensor(weights.cpu() if isinstance(weights, Tensor) else weights, dtype=torch.float64).detach()
     if (prior.ndim != 1 and prior.shape != prior.shape[:1] * 2) or not prior.ndim:
@@ -52,7 +53,7 @@ def _over_other_classes(weights: Tensor) -> Tensor:
     return as_prior(weights.cpu().double().fill_diagonal_(0))
 
 
-def confusion_prior(confusion: Any, pseudo_count: float = 0.1) -> Tensor:
+def confusion_prior(confusion: ArrayLike | Tensor, pseudo_count: float = 0.1) -> Tensor:
     """Smooth each class toward those that it is mistaken for. `confusion` has counts, with true classes in rows."""
     return _over_other_classes(torch.as_tensor(confusion) + pseudo_count)
 
@@ -73,7 +74,7 @@ def hierarchy_prior(ancestors: Sequence[Sequence[str]], decay: float = 0.5) -> T
     return _over_other_classes(decay ** (depth - shared))
 
 
-def similarity_prior(embeddings: Any, temperature: float = 0.1) -> Tensor:
+def similarity_prior(embeddings: ArrayLike | Tensor, temperature: float = 0.1) -> Tensor:
     """Smooth toward like classes: a softmax over the cosines of their embeddings, which are in rows."""
     directions = torch.nn.functional.normalize(torch.as_tensor(embeddings).detach().cpu().double(), dim=1)
     return as_prior((directions @ directions.T / temperature).fill_diagonal_(-torch.inf).softmax(1))

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hf_calib.losses.checks import IGNORE_INDEX, check_smoothing, real_rows
+from hf_calib.errors import InputError
 from hf_calib.losses.priors import as_prior, for_labels, prior_like
 
 # Models rule a class out with -inf or their type's lowest number. No real logit comes near this.
 RULED_OUT = -1e30
+IGNORE_INDEX = -100
 
 
 class LossSums(NamedTuple):
@@ -79,3 +80,120 @@ def smoothed_cross_entropy(logits: Tensor, labels: Tensor, *, smoothing: float, 
     check_smoothing(smoothing)
     prior = None if prior is None else as_prior(prior, logits.shape[-1])
     return mean_over_targets(smoothed_loss_sums(logits, labels, smoothing, prior).loss, labels)
+
+
+def check_smoothing(smoothing: float, name: str = "smoothing") -> None:
+    if not 0 <= smoothing <= 1:
+        raise InputError(f"{name} is {smoothing}, but must lie in [0, 1]. The usual value is 0.1.")
+
+
+def outside_vocabulary(labels: Tensor, num_classes: int) -> Tensor:
+    if labels.is_floating_point():
+        raise InputError(f"Labels must be whole class numbers, but they have the type {labels.dtype}.")
+    labels = labels.long()
+    return (labels != IGNORE_INDEX) & ((labels < 0) | (labels >= num_classes))
+
+
+def check_labels(labels: Tensor, num_classes: int) -> None:
+    outside = outside_vocabulary(labels, num_classes)
+    if outside.any():
+        raise InputError(
+            f"Label {int(labels[outside][0])} is outside the model's vocabulary of {num_classes} classes "
+            f"(0 to {num_classes - 1}). Mark ignored positions with {IGNORE_INDEX}; "
+            "after adding tokens, call model.resize_token_embeddings."
+        )
+
+
+def real_places(labels: Tensor, count: int | None = None) -> Tensor:
+    """Where the flattened labels count. With their `count` known, the host need not wait for the device."""
+    if count == labels.numel():
+        return torch.arange(count, device=labels.device)
+    is_ignored = labels.flatten().long() == IGNORE_INDEX
+    return (~is_ignored).nonzero()[:, 0] if count is None else is_ignored.int().argsort(stable=True)[:count]
+
+
+def real_rows(values: Tensor, labels: Tensor, num_classes: int, count: int | None = None) -> tuple[Tensor, Tensor]:
+    """The rows of `values` (`[..., width]`) whose label counts, and those labels, both flattened.
+
+    Whoever gives `count`, the number of those labels, has also checked them. A step that is replayed gives the number
+    of all labels, and gets every row.
+    """
+    if values.shape[:-1] != labels.shape:
+        raise InputError(
+            f"Labels of shape {tuple(labels.shape)} do not fit a tensor of shape {tuple(values.shape)}. "
+            "Give one label for each position, and put classes or features on the last axis."
+        )
+    if count is None:
+        check_labels(labels, num_classes)
+    labels = labels.to(values.device).long().flatten()
+    values = values.reshape(-1, values.shape[-1])
+    kept = real_places(labels, count)
+    if len(kept) == len(labels):
+        return values, labels
+    return values.index_select(0, kept), labels[kept]
+
+
+def check_soft_labels(labels: Tensor, num_classes: int) -> None:
+    """Each row is a distribution over the classes, or all -100."""
+    if labels.ndim != 2 or labels.shape[1] != num_classes or not are_distributions(labels):
+        raise InputError(
+            f"Float labels must be rows of {num_classes} probabilities that sum to 1. For several labels at once, set "
+            "problem_type='multi_label_classification' in the model's config."
+        )
+
+
+def are_distributions(labels: Tensor) -> Tensor:
+    is_ignored, rows = (labels == IGNORE_INDEX).all(-1), labels.float()
+    return (is_ignored | ((rows >= 0).all(-1) & ((rows.sum(-1) - 1).abs() < 0.01))).all()
+
+
+def smoothed_targets(
+    labels: Tensor, smoothing: float | Tensor, prior: Tensor, class_weights: Tensor | None = None
+) -> Tensor:
+    """`prior` is a vector, or a matrix whose row `y` is the prior of class `y`.
+
+    Class weights scale a row by its true class. PyTorch scales each class's term instead, and the smoothed share of a
+    heavy class then pulls every row toward it.
+    """
+    if class_weights is not None:
+        labels = labels * class_weights
+        prior = prior if prior.ndim == 2 else prior.expand(len(prior), -1)
+    return (1 - smoothing) * labels + smoothing * (labels @ prior if prior.ndim == 2 else prior)
+
+
+def label_loss(log_probs: Tensor, targets: Tensor, focal_gamma: float = 0.0) -> Tensor:
+    """`−Σ_c t_c·(1 − p_c)^γ·log p_c`: the cross-entropy, with the focal factor of Lin et al."""
+    terms = -targets * log_probs
+    if focal_gamma:
+        # The floor keeps the gradient finite at p = 1 when γ < 1.
+        terms = terms * (-log_probs.expm1()).clamp_min(1e-12) ** focal_gamma
+    return terms.sum(-1)
+
+
+def negative_entropy(log_probs: Tensor) -> Tensor:
+    return (log_probs.exp() * log_probs).sum(-1)
+
+
+def divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """`KL(p ‖ q)`. A class that `p` rules out adds nothing."""
+    log_p, log_q = log_p.clamp_min(-1e30), log_q.clamp_min(-1e30)
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
+    """`τ²·KL(teacher ‖ student)`, both at temperature τ. The factor keeps the gradient's size as τ changes."""
+    return temperature**2 * divergence(
+        *((each.float() / temperature).log_softmax(-1) for each in (teacher_logits, logits))
+    )
+
+
+def margins(logits: Tensor) -> Tensor:
+    """For every class, its logit less the largest of the others."""
+    top, places = logits.topk(2, dim=-1)
+    is_top = torch.arange(logits.shape[-1], device=logits.device) == places[..., :1]
+    return logits - torch.where(is_top, top[..., 1:], top[..., :1])
+
+
+def margin_loss(logits: Tensor, labels: Tensor, margin: float) -> Tensor:
+    """The squared hinge of each label's margin, weighted by the label's share."""
+    return (labels * (margin - margins(logits)).relu().square()).sum(-1)

@@ -11,9 +11,8 @@ import evaluate
 import numpy as np
 
 from hf_calib.errors import InputError
-from hf_calib.metrics.checks import checked_labels, checked_probs
 from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import Predictions, checked_labels, checked_probs
 
 NAMES = (
     "nll",

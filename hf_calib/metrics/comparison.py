@@ -1,10 +1,11 @@
 """Compare two sets of predictions on the same examples, by the interval of their paired difference."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import bdtr
+from scipy.special import bdtr, stdtrit
 
 from hf_calib.errors import InputError
 from hf_calib.metrics.intervals import Estimate
@@ -138,3 +139,29 @@ def check_same_examples(a: Predictions, b: Predictions) -> None:
     if differs.any():
         row = int(differs.argmax())
         raise refuse(f"target {row + 1:,} is {a.name_of(a.labels[row])!r} in A and {b.name_of(b.labels[row])!r} in B")
+
+
+def mean_over_seeds(runs: Sequence[Estimate]) -> Estimate:
+    """The runs' draws must come from one `Bootstrap`."""
+    values = [run.value for run in runs if run.value is not None]
+    if not runs or len(values) < len(runs):
+        return Estimate()
+    draws = [run.draws for run in runs if run.draws is not None]
+    bounds = [run.error_bounds for run in runs if run.error_bounds is not None]
+    return Estimate(
+        float(np.mean(values)),
+        draws=np.mean(draws, 0) if len(draws) == len(runs) else None,
+        error_bounds=tuple(np.mean(bounds, 0)) if len(bounds) == len(runs) else None,
+    )
+
+
+def difference_over_seeds(a: Sequence[Estimate], b: Sequence[Estimate], direction: int) -> Difference:
+    """`a` and `b` are in the same order of seeds. One seed shows nothing of the others, and gets no verdict."""
+    found = difference(mean_over_seeds(a), mean_over_seeds(b), direction)
+    if found.difference is None or len(a) == 1:
+        return judged(found, 0)
+    by_seed = np.array([run.value for run in a]) - np.array([run.value for run in b])
+    seeds = float(stdtrit(len(a) - 1, 0.975) * by_seed.std(ddof=1)) / math.sqrt(len(a))
+    below, above = (0 if end is None else end - found.difference for end in (found.low, found.high))
+    low, high = found.difference - math.hypot(below, seeds), found.difference + math.hypot(above, seeds)
+    return judged(replace(found, low=low, high=high), direction)

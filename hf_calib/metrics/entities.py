@@ -1,17 +1,16 @@
 """Entities from the tags of words, as seqeval reads them, and how well their confidence is calibrated."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from hf_calib.errors import needs_extra
-from hf_calib.metrics.answers import Signals, log_odds
+from hf_calib.metrics.answers import Answers, Signals, joined_signals, log_odds
 from hf_calib.metrics.calibration import Binned, equal_width_bins
 from hf_calib.metrics.intervals import Bootstrap, Estimate, ratio
-from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.metric import HIGHER, LOWER, NEITHER, metric
+from hf_calib.metrics.measures import HIGHER, LOWER, NEITHER, Measures, metric
 from hf_calib.metrics.predictions import Predictions
 
 
@@ -59,26 +58,41 @@ def span_signals(spans: Sequence[Span], probs: np.ndarray, names: Sequence[str])
     return {name: log_odds(np.array(values), 1e-6) for name, values in columns.items()} | {"length": lengths}
 
 
+def spans_by_sentence(predictions: Predictions, tags: np.ndarray) -> list[list[Span]]:
+    """`tags` has one for each word of the predictions."""
+    return [spans_of([*map(predictions.name_of, own)]) for own in predictions.by_example(tags)]
+
+
+def entities_in(predictions: Predictions, tags: np.ndarray) -> Answers:
+    """The entities that these tags make, with the confidence that the predictions give each."""
+    assert predictions.probs is not None
+    names = [predictions.name_of(tag) for tag in range(predictions.num_classes)]
+    sentences = spans_by_sentence(predictions, tags)
+    confidences, parts = [], []
+    for spans, probs in zip(sentences, predictions.by_example(predictions.probs), strict=True):
+        confidences += [span_confidence(span, probs, names) for span in spans]
+        parts.append(span_signals(spans, probs, names))
+    values = np.fromiter((span for spans in sentences for span in spans), object)
+    example = np.repeat(np.arange(len(sentences)), [*map(len, sentences)])
+    confidence = np.array(confidences)
+    return Answers.of(values, confidence, joined_signals(parts), example, own_chance=confidence)
+
+
+def are_among(entities: Answers, true: Sequence[Collection[Span]]) -> np.ndarray:
+    """Whether each entity is one of its sentence's true ones."""
+    pairs = zip(entities.values, entities.example, strict=True)
+    return np.array([span in true[sentence] for span, sentence in pairs], bool)
+
+
 class Entities:
     """The true and the predicted entities of each sentence. `decided` has a tag for each word."""
 
     def __init__(self, predictions: Predictions, decided: np.ndarray) -> None:
-        assert predictions.probs is not None
-        names = [predictions.name_of(tag) for tag in range(predictions.num_classes)]
-        starts = np.searchsorted(predictions.units, np.arange(1, predictions.num_examples))
-        self.true: list[tuple[int, Span]] = []
-        self.said: list[tuple[int, Span]] = []
-        confidence, signals = [], []
-        columns = (np.split(values, starts) for values in (predictions.labels, decided, predictions.probs))
-        for sentence, (labels, tags, probs) in enumerate(zip(*columns, strict=True)):
-            spans = spans_of([names[tag] for tag in tags])
-            self.true += [(sentence, span) for span in spans_of([names[tag] for tag in labels])]
-            self.said += [(sentence, span) for span in spans]
-            confidence += [span_confidence(span, probs, names) for span in spans]
-            signals.append(span_signals(spans, probs, names))
-        self.signals = {name: np.concatenate([each[name] for each in signals]) for name in signals[0]}
-        known = set(self.true)
-        self.confidence, self.correct = np.array(confidence), np.array([each in known for each in self.said], bool)
+        self.answers = entities_in(predictions, decided)
+        true = spans_by_sentence(predictions, predictions.labels)
+        self.true = [(sentence, span) for sentence, spans in enumerate(true) for span in spans]
+        self.said = list(zip(self.answers.example.tolist(), self.answers.values, strict=True))
+        self.confidence, self.correct = self.answers.confidence, are_among(self.answers, true)
 
     def scores(self, bootstrap: Bootstrap, of_type: str | None = None) -> dict[str, Estimate]:
         def count(entities: list[tuple[int, Span]]) -> np.ndarray:

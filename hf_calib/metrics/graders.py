@@ -88,6 +88,10 @@ class Grader:
     def is_function(self) -> bool:
         return ":" in self.name and not self.name.startswith(COLUMN)
 
+    @property
+    def can_run(self) -> bool:
+        return self.may_import or not self.is_function
+
     def function(self) -> Callable[[str, str], object]:
         module, _, name = self.name.partition(":")
         sys.path.append(os.getcwd())  # As under `python -m`. A console script leaves it out.

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hf_calib.types import Cell
+
 _MOST_ROWS, _LEAST_ROWS, _FOLDS = 50_000, 20, 5
 # A column is suspect if it alone removes this share of the errors that guessing makes.
 SUSPECT_SKILL = 0.9
@@ -44,7 +46,7 @@ def repeated_rows(earlier: Iterable[Hashable], later: Sequence[Hashable]) -> lis
     return [place for place, key in enumerate(later) if key in shared]
 
 
-def column_skill(values: Sequence[Any], labels: Sequence[Any]) -> float | None:
+def column_skill(values: Sequence[Cell], labels: Sequence[Cell]) -> float | None:
     """How well one column predicts the label on held-out rows: balanced accuracy, scaled from 0 (chance) to 1.
 
     The best of three simple rules: look the value up, take the nearest number, or find the label's name in the text.

@@ -1,6 +1,7 @@
-"""Logistic regression, as a cheap baseline and as the start of a new head."""
+"""Logistic regression: as a cheap baseline, as the start of a new head, and to judge a dataset's own labels."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,12 +9,19 @@ import numpy as np
 from scipy import sparse
 from scipy.special import log_expit, log_softmax
 from sklearn.exceptions import ConvergenceWarning
+from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_union
+from sklearn.svm import LinearSVC
 
 # scikit-learn's C, for rows of unit length on average. They are tried in order, until the validation NLL rises.
 _STRENGTHS, _USUAL_STRENGTH = (1.0, 10.0, 100.0, 1000.0), 100.0
 _FEWEST_TO_HOLD_OUT = 250
 _NEVER_SEEN = -15.0  # The logit of a class without training rows.
+FOLDS = 5
+
+Matrix = Any  # A NumPy array, or a sparse one of SciPy's.
+_MOST_TERMS = 100_000
 
 
 @dataclass(frozen=True)
@@ -23,10 +31,10 @@ class Logistic:
     weight: np.ndarray
     bias: np.ndarray
 
-    def logits(self, features: Any) -> np.ndarray:
+    def logits(self, features: Matrix) -> np.ndarray:
         return np.asarray(features @ self.weight.T) + self.bias
 
-    def nll(self, features: Any, labels: np.ndarray) -> float:
+    def nll(self, features: Matrix, labels: np.ndarray) -> float:
         logits = self.logits(features)
         if labels.ndim == 2:
             return float(-log_expit(np.where(labels > 0, logits, -logits)).mean())
@@ -34,7 +42,7 @@ class Logistic:
 
 
 def fit_logistic(
-    features: Any, labels: np.ndarray, num_classes: int, validation: tuple[Any, np.ndarray] | None = None
+    features: Matrix, labels: np.ndarray, num_classes: int, validation: tuple[Matrix, np.ndarray] | None = None
 ) -> Logistic:
     """`labels` has a class for each row, or a 0 or 1 for each row and label. Sparse features are taken as scaled."""
     centre, scale, scaled = np.zeros(features.shape[1]), 1.0, features
@@ -67,7 +75,9 @@ def fit_logistic(
     return fitted(chosen, rows) if is_held.any() else best
 
 
-def _of_classes(features: Any, labels: np.ndarray, num_classes: int, strength: float) -> tuple[np.ndarray, np.ndarray]:
+def _of_classes(
+    features: Matrix, labels: np.ndarray, num_classes: int, strength: float
+) -> tuple[np.ndarray, np.ndarray]:
     weight, bias, seen = (
         np.zeros((num_classes, features.shape[1])),
         np.full(num_classes, _NEVER_SEEN),
@@ -84,3 +94,33 @@ def _of_classes(features: Any, labels: np.ndarray, num_classes: int, strength: f
     halves = np.array([-0.5, 0.5]) if len(seen) == 2 else np.ones(len(seen))
     weight[seen], bias[seen] = halves[:, None] * model.coef_, halves * model.intercept_
     return weight, bias
+
+
+def text_features(texts: Sequence[str]) -> Matrix:
+    """TF-IDF of words, of pairs of words, and of runs of letters."""
+    shared = {"sublinear_tf": True, "max_features": _MOST_TERMS}
+    words = TfidfVectorizer(ngram_range=(1, 2), token_pattern=r"\w+|[^\w\s]", **shared)
+    return make_union(words, TfidfVectorizer(analyzer="char_wb", ngram_range=(2, 5), **shared)).fit_transform(texts)
+
+
+def dense_features(values: np.ndarray) -> np.ndarray:
+    """Centred, and as long on average as a row of `text_features`."""
+    centred = values - values.mean(0)
+    return centred / (np.sqrt(centred.var(0).sum() / 2) or 1)
+
+
+def held_out_scores(features: Matrix, labels: np.ndarray, num_classes: int) -> np.ndarray:
+    """Of a support vector machine, which takes a fraction of the time of logistic regression on many classes."""
+    shuffled = np.random.default_rng(0).permutation(len(labels))
+    # Dealt out class by class, so that each fold has its share of each.
+    fold_of = np.argsort(shuffled[np.argsort(labels[shuffled], kind="stable")]) % FOLDS
+    scores = np.zeros((len(labels), num_classes))
+    for held in (fold_of == fold for fold in range(FOLDS)):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            model = LinearSVC(C=0.2, random_state=0).fit(features[~held], labels[~held])
+        own = model.decision_function(features[held])
+        own = np.column_stack([-own, own]) if own.ndim == 1 else own
+        scores[held] = own.min()  # For a class whose only row is in this fold.
+        scores[np.ix_(held, model.classes_)] = own
+    return scores

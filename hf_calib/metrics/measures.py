@@ -3,17 +3,42 @@
 import math
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from hf_calib.metrics.calibration import NUM_BINS, Binned, equal_mass_bins, equal_width_bins
 from hf_calib.metrics.decisions import risk_coverage_area
 from hf_calib.metrics.intervals import Bootstrap, Estimate
-from hf_calib.metrics.metric import HIGHER, LOWER, NEITHER, REGISTERED, metric
 from hf_calib.metrics.predictions import Predictions
 
+HIGHER, LOWER, NEITHER = 1, -1, 0
+Function = TypeVar("Function", bound=Callable[[Any], Estimate | None])
 MOST_CLASSES = 25_000
 _FIRST = ("accuracy", "majority_baseline", "baseline_accuracy")
+
+
+class Metric(NamedTuple):
+    """`better` is 1 where more is better, -1 where less is, and 0 where it only describes."""
+
+    title: str
+    better: int
+    explanation: str
+    function: Callable[[Any], Estimate | None] | None = None
+
+
+# The trainer logs the loss, which predictions cannot give.
+REGISTERED = {"loss": Metric("Loss", LOWER, "What training minimises. With smoothing it is not the NLL.")}
+
+
+def metric(title: str, better: int, explanation: str) -> Callable[[Function], Function]:
+    """Make a method of `Measures` a metric, under the method's name. It returns None where it does not apply."""
+
+    def register(function: Function) -> Function:
+        REGISTERED[function.__name__] = Metric(title, better, explanation, function)
+        return function
+
+    return register
 
 
 def bootstrap_for(predictions: Predictions, seed: int = 0) -> Bootstrap:

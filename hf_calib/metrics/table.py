@@ -1,8 +1,8 @@
 """Look a metric up by its name. Importing a file of measures registers its metrics."""
 
-from hf_calib.metrics import classes, entities, labels, texts  # noqa: F401
+from hf_calib.metrics import classes, entities, texts  # noqa: F401
 from hf_calib.metrics.answers import ANSWER_TITLES
-from hf_calib.metrics.metric import NEITHER, REGISTERED
+from hf_calib.metrics.measures import NEITHER, REGISTERED
 
 METRICS = REGISTERED
 

@@ -8,9 +8,9 @@ import regex
 
 from hf_calib.errors import needs_extra
 from hf_calib.metrics.intervals import Estimate, ratio
-from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.metric import HIGHER, LOWER, NEITHER, metric
-from hf_calib.metrics.sentences import rejection_ratio
+from hf_calib.metrics.measures import HIGHER, LOWER, NEITHER, Measures, metric
+from hf_calib.metrics.predictions import rejection_ratio
+from hf_calib.types import Json
 
 TEXT_METRICS = ("bleu", "chrf", "rouge1", "rouge2", "rouge_l", "wer", "cer")
 # In these scripts no space stands between words, so each letter counts as one.
@@ -40,7 +40,7 @@ def _language_by_script(references: Texts) -> str:
     return "zh" if han > 0.9 * unspaced else "ja"
 
 
-def bleu_and_chrf(language: str, references: Texts) -> dict[str, Any]:
+def bleu_and_chrf(language: str, references: Texts) -> Json:
     import sacrebleu
 
     tokenizer = _TOKENIZERS.get((language or _language_by_script(references)).partition("-")[0])

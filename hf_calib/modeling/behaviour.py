@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.smoothing import IGNORE_INDEX
+from hf_calib.types import Batch, ModelOutput, MutableBatch
 
 LABEL_NAMES = ("labels", "shift_labels")
 
@@ -25,7 +26,7 @@ class Alignment:
     predicts_first_label: bool = False
     several_labels: bool = False
 
-    def targets(self, batch: Mapping[str, Any]) -> Tensor:
+    def targets(self, batch: Batch) -> Tensor:
         if batch.get("shift_labels") is not None:
             return batch["shift_labels"]
         labels = batch["labels"]
@@ -82,7 +83,7 @@ class Behaviour:
     one_label_per_row: bool = False
 
 
-def own_loss_and_logits(outputs: Any) -> tuple[Tensor | None, Tensor | None]:
+def own_loss_and_logits(outputs: ModelOutput) -> tuple[Tensor | None, Tensor | None]:
     if isinstance(outputs, Mapping):
         return outputs.get("loss"), outputs.get("logits")
     if isinstance(outputs, Tensor):
@@ -94,15 +95,15 @@ def own_loss_and_logits(outputs: Any) -> tuple[Tensor | None, Tensor | None]:
     return None, outputs[0]
 
 
-def has_labels(batch: Any) -> bool:
+def has_labels(batch: Batch) -> bool:
     return isinstance(batch, Mapping) and any(batch.get(name) is not None for name in LABEL_NAMES)
 
 
-def without_labels(batch: Mapping[str, Any]) -> dict[str, Any]:
+def without_labels(batch: Batch) -> MutableBatch:
     return {name: value for name, value in batch.items() if name not in LABEL_NAMES}
 
 
-def predicts_tokens(model: Any, behaviour: Behaviour) -> bool:
+def predicts_tokens(model: PreTrainedModel, behaviour: Behaviour) -> bool:
     """False for a classifier, be it of rows or of tokens."""
     labels = getattr(getattr(model, "config", None), "num_labels", None)
     return not behaviour.one_label_per_row and behaviour.num_classes != labels

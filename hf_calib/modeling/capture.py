@@ -4,7 +4,7 @@ It runs inside the layer's own `forward`, which is the only place where FSDP2 an
 whole and the precision set. The model goes on with a stand-in of one position.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import reduce
 from typing import Any, cast
@@ -16,6 +16,7 @@ from hf_calib.losses.head import LinearHead
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import HeadSpec, own_loss_and_logits
 from hf_calib.modeling.trials import shadowed
+from hf_calib.types import Batch
 
 _UNFAITHFUL = (
     "The model no longer treats its logits as it did when it was probed, so the fused loss would be wrong. "
@@ -75,7 +76,7 @@ class HeadCapture:
     def run(
         self,
         model: nn.Module,
-        inputs: Mapping[str, Any],
+        inputs: Batch,
         compute: Callable[[Tensor, LinearHead], Any],
         checks_later: bool = False,
     ) -> tuple[Any, Any]:

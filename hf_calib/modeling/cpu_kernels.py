@@ -1,7 +1,7 @@
 """Faster linear layers and dropout on the CPU, for the length of one step. Both stay in float32."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,58 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_calib.losses.products import prefers_onednn, project
+from hf_calib.losses.head import prefers_onednn, project
+from hf_calib.modeling.behaviour import own_loss_and_logits
 from hf_calib.modeling.capture import forward_replaced
-from hf_calib.modeling.first_token import on_first_token
+from hf_calib.modeling.head import trace
+from hf_calib.modeling.trials import observing
+from hf_calib.types import Batch
 
+_SMALLEST_WEIGHT = 1 << 17  # Below this, copying the result to every position costs what the product would.
 _SMALLEST_FAST_DROPOUT = 1 << 16
+
+
+def on_first_token(linear: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    """Every other position gets a copy, which nothing reads."""
+    return linear(input[:, :1]).repeat(1, input.shape[1], 1)
+
+
+def _poisoned(layer: nn.Linear, input: Tensor) -> Tensor:
+    outputs = on_first_token(partial(nn.Linear.forward, layer), input)
+    outputs[:, 1:] = torch.nan
+    return outputs
+
+
+def first_token_layers(model: nn.Module, batch: Batch) -> list[nn.Linear]:
+    """The last linear layers, as far back as a NaN at their other positions leaves the logits as they are."""
+    found: list[nn.Linear] = []
+
+    def is_large(layer: Any) -> bool:
+        return type(layer) is nn.Linear and layer.weight.numel() >= _SMALLEST_WEIGHT
+
+    # In training, BatchNorm would read every position.
+    if not any(map(is_large, model.modules())) or any(hasattr(layer, "running_mean") for layer in model.modules()):
+        return found
+    # The longest row, in which a model that reads the last token cannot pass for one that reads the first.
+    lengths = batch["attention_mask"].flatten(1).sum(1) if "attention_mask" in batch else None
+    if lengths is not None and lengths.max() < 2:
+        return found
+    row = 0 if lengths is None else int(lengths.argmax())
+    inputs = {name: value[row : row + 1] if isinstance(value, Tensor) else value for name, value in batch.items()}
+    with observing(model), ExitStack() as stack:
+        traced = trace(model, inputs)
+        called = [call.layer for call in traced.calls]
+        for call in reversed([call for call in traced.calls if is_large(call.layer) and call.input_dimensions == 3]):
+            if traced.logits is None or call.output_shape[1] < 2 or called.count(call.layer) > 1:
+                break
+            stack.enter_context(forward_replaced(call.layer, partial(_poisoned, call.layer)))
+            logits = None
+            with suppress(ValueError, RuntimeError):  # A model may check for NaN itself.
+                logits = own_loss_and_logits(model(**inputs))[1]
+            if logits is None or not torch.allclose(logits, traced.logits, rtol=1e-4, atol=1e-5):
+                break
+            found.append(call.layer)
+    return found
 
 
 class _Product(torch.autograd.Function):

@@ -1,19 +1,25 @@
-"""What a classifier's backbone hands to its head: for a linear probe, and so that a frozen backbone runs only once."""
+"""What a backbone makes of its input: the features that reach its head, and one vector for each row."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
+from hf_calib.data.models import base_model, forward_arguments, is_seq2seq
 from hf_calib.modeling.behaviour import LABEL_NAMES
 from hf_calib.modeling.capture import forward_replaced
-from hf_calib.modeling.head import head_parameters, trace
+from hf_calib.modeling.head import head_parameters, head_within_backbone, trace
 from hf_calib.modeling.trials import observing
+from hf_calib.types import Batch, ModelOutput, MutableBatch
 
 _MOST_KEPT_BYTES = 2 << 30
+_INPUT_NAMES = ("input_ids", "pixel_values", "input_features")
+_STRIDE = 13  # Every so many values tell one image or recording from another, in a fraction of the time.
 
 
 def give_own_rate(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter], rate: float) -> None:
@@ -33,13 +39,13 @@ class Features:
     `layer` is None unless the head is a chain of layers on one vector a row, the last of which gives the logits.
     """
 
-    def __init__(self, model: Any, inputs: Mapping[str, Any], keeps: bool = False) -> None:
+    def __init__(self, model: PreTrainedModel, inputs: Batch, keeps: bool = False) -> None:
         self._model, self._keeps = model, keeps
         self.kept: dict[bytes, Tensor] = {}
         self._backbone_outputs: Any = None
         self._entry, self.layer = self._ends_of_head(inputs)
 
-    def _ends_of_head(self, inputs: Mapping[str, Any]) -> tuple[Any, Any]:
+    def _ends_of_head(self, inputs: Batch) -> tuple[Any, Any]:
         def keep(*call: Any) -> None:
             self._backbone_outputs = call[-1]
 
@@ -55,7 +61,7 @@ class Features:
             (first.layer, last.layer) if last.layer.bias is not None and first.input_dimensions == 2 else (None, None)
         )
 
-    def of(self, inputs: Mapping[str, Any]) -> Tensor:
+    def of(self, inputs: Batch) -> Tensor:
         seen: list[Tensor] = []
         with ExitStack() as stack, observing(self._model):
             for module in (self._entry, self.layer):
@@ -81,7 +87,7 @@ class Features:
                 return output[:, :1].expand(*text_shape, -1)
             return output.expand(len(known), *output.shape[1:])
 
-        def look_up(module: nn.Module, args: tuple[Any, ...], inputs: dict[str, Any]) -> None:
+        def look_up(module: nn.Module, args: tuple[object, ...], inputs: MutableBatch) -> None:
             tensors = {name: value for name, value in inputs.items() if isinstance(value, Tensor)}
             is_plain = not args and not any(value.requires_grad for value in tensors.values())
             keys = _row_keys(tensors) if is_plain else []
@@ -124,3 +130,90 @@ def _row_keys(inputs: Mapping[str, Tensor]) -> list[bytes]:
             digest.update(own.contiguous().flatten().view(torch.uint8).numpy().data)
         keys.append(digest.digest())
     return keys
+
+
+def get_encoder(model: PreTrainedModel) -> Any:
+    """The part that reads the input. None for a model that has no such part."""
+    model = base_model(model)
+    reader = model.get_encoder() if is_seq2seq(model) else getattr(model, "base_model", None)
+    return None if reader is model else reader
+
+
+def _pooled(states: Tensor, mask: Tensor | None) -> np.ndarray:
+    states = states.detach().float()
+    if states.ndim == 2:
+        return states.cpu().numpy().copy()
+    if states.ndim == 4:
+        return states.mean((2, 3)).cpu().numpy()
+    if mask is None or mask.shape != states.shape[:2]:
+        return states.mean(1).cpu().numpy()
+    return ((states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp_min(1)).cpu().numpy()
+
+
+def input_in(inputs: Batch) -> Any:
+    return next((inputs[name] for name in _INPUT_NAMES if inputs.get(name) is not None), None)
+
+
+@contextmanager
+def _watching(model: PreTrainedModel, note: Callable[..., None]) -> Iterator[None]:
+    """`note` gets the input of each pass of the reader, its mask and its states."""
+    reader = get_encoder(model)
+    before_head: list[Tensor] = []
+
+    def after(module: nn.Module, args: tuple[object, ...], inputs: Batch, outputs: ModelOutput) -> None:
+        given = args[0] if args and args[0] is not None else input_in(inputs)
+        note(given, inputs.get("attention_mask"), before_head.pop() if before_head else outputs[0])
+
+    with ExitStack() as stack:
+        if (head := head_within_backbone(base_model(model))) is not None:
+            stack.enter_context(head.register_forward_pre_hook(lambda _, given: before_head.append(given[0])))
+        stack.enter_context(reader.register_forward_hook(after, with_kwargs=True))
+        yield
+
+
+def mean_states(model: PreTrainedModel, batch: Mapping[str, Tensor], counted: Tensor | None) -> np.ndarray:
+    """With a pass of its own. `counted` marks the tokens to average."""
+    reader, found = get_encoder(model), []
+    inputs = {name: value for name, value in batch.items() if name in forward_arguments(reader)}
+    with observing(model), _watching(model, lambda given, mask, states: found.append(_pooled(states, counted))):
+        reader(**inputs) if inputs else reader(input_in(batch))
+    return found[0]
+
+
+class SeenStates:
+    """Those of the inputs that went through the model, by their content. The first that is seen of each stays."""
+
+    def __init__(self) -> None:
+        self.known: dict[bytes, np.ndarray] = {}
+        self._precision = torch.float32
+
+    @contextmanager
+    def watching(self, model: PreTrainedModel) -> Iterator[None]:
+        with _watching(model, self._note):
+            yield
+
+    def _note(self, given: Any, mask: Tensor | None, states: Tensor) -> None:
+        if not isinstance(given, Tensor) or len(given) != len(states):
+            return
+        # The later steps of generating have a longer mask.
+        if given.is_floating_point() or mask is None or mask.shape == given.shape:
+            if given.is_floating_point():
+                mask, self._precision = None, given.dtype
+            for key, state in zip(_keys(given, mask), _pooled(states, mask), strict=True):
+                self.known.setdefault(key, state)
+
+    def of(self, given: Any, counted: Tensor | None = None) -> list[np.ndarray | None]:
+        """For each row of a batch's tokens, pixels or sound. None for one that was not seen."""
+        given = torch.as_tensor(given)
+        given = given.to(self._precision) if given.is_floating_point() else given
+        return [self.known.get(key) for key in _keys(given, counted)]
+
+
+def _keys(given: Tensor, mask: Tensor | None) -> list[bytes]:
+    if given.is_floating_point():
+        rows: Any = given.detach().flatten(1)[:, ::_STRIDE].float().cpu().numpy()
+    elif mask is None:
+        rows = given.long().cpu().numpy()
+    else:
+        rows = (row[own] for row, own in zip(given.long().cpu().numpy(), mask.bool().cpu().numpy(), strict=True))
+    return [hashlib.blake2b(row.tobytes(), digest_size=16).digest() for row in rows]

@@ -6,7 +6,7 @@ one is kept only if the model then gives the repaired probabilities.
 
 import logging
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,15 +14,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from hf_calib.calibration.record import Calibration, Record
-from hf_calib.calibration.repairs.base import Affine, Repair
+from hf_calib.calibration.repairs import Affine, Repair
 from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.behaviour import own_loss_and_logits
 from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing
+from hf_calib.types import Batch, MutableBatch
 
 logger = logging.getLogger(__name__)
 
@@ -56,23 +58,19 @@ class _Edit:
             self.swap()
 
 
-def folded_repair(model: Any) -> Repair | None:
+def folded_repair(model: PreTrainedModel) -> Repair | None:
     """The repair that the model's weights hold. An adapter on top of them has been trained since."""
     mark = getattr(getattr(model, "config", None), MARK, None)
     return Repair.from_json(mark) if mark and not getattr(model, "peft_config", None) else None
 
 
-def forget_fold(model: Any) -> None:
-    """Treat a repair in the weights as part of the model, so that another can be fitted on top.
-
-    Example:
-        forget_fold(model)  # A repair of its tokens is now part of the model, whose choices get one of their own.
-    """
+def forget_fold(model: PreTrainedModel) -> None:
+    """Treat a repair in the weights as part of the model, so that another can be fitted on top."""
     if hasattr(getattr(model, "config", None), MARK):
         delattr(model.config, MARK)
 
 
-def logits_of(model: nn.Module, inputs: Mapping[str, Any]) -> Tensor:
+def logits_of(model: nn.Module, inputs: Batch) -> Tensor:
     """In float64, and of no more positions than a check needs."""
     with _checking(model):
         logits = own_loss_and_logits(model(**inputs))[1]
@@ -115,7 +113,7 @@ def tolerance(dtype: torch.dtype) -> float:
     return max(1e-4, 4 * torch.finfo(dtype).eps)
 
 
-def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) -> Repair:
+def fold_best(model: PreTrainedModel, repairs: Sequence[Repair], inputs: Batch) -> Repair:
     """Fold the first of the repairs that can be, in place, and return it. If none can, the model is as it was."""
     if folded_repair(model) is not None:
         raise InputError(f"The weights hold {folded_repair(model)} already, and a repair is never applied twice.")
@@ -133,7 +131,7 @@ def fold_best(model: Any, repairs: Sequence[Repair], inputs: Mapping[str, Any]) 
     )
 
 
-def _soft_caps(config: Any) -> dict[str, float]:
+def _soft_caps(config: PreTrainedConfig) -> dict[str, float]:
     return {
         name: value
         for name, value in vars(config).items()
@@ -141,7 +139,7 @@ def _soft_caps(config: Any) -> dict[str, float]:
     }
 
 
-def _settings_of_the_head(model: Any) -> dict[str, Any]:
+def _settings_of_the_head(model: PreTrainedModel) -> MutableBatch:
     config = model.config.get_text_config(decoder=True) if hasattr(model, "config") else model
     return {
         "soft_cap": _soft_caps(config),
@@ -149,12 +147,12 @@ def _settings_of_the_head(model: Any) -> dict[str, Any]:
     }
 
 
-def limits_of_fold(model: Any) -> list[str]:
+def limits_of_fold(model: PreTrainedModel) -> list[str]:
     """The settings that the fold changed beside the weights. Other runtimes may not read those."""
     return getattr(getattr(model, "config", None), _LIMITS_MARK, [])
 
 
-def _fold(model: Any, repair: Repair, inputs: Mapping[str, Any]) -> bool:
+def _fold(model: PreTrainedModel, repair: Repair, inputs: Batch) -> bool:
     affine = repair.affine()
     if affine is None or repair.method == "none":
         return affine is not None
@@ -218,7 +216,7 @@ def _scaled(scale: float, *tensors: Tensor | None) -> list[tuple[Tensor, Tensor]
     return [(tensor, torch.where(ruled_out(tensor), tensor, tensor * scale).detach()) for tensor in distinct]
 
 
-def _after_the_head(model: Any, head: nn.Linear, scale: float) -> _Edit:
+def _after_the_head(model: PreTrainedModel, head: nn.Linear, scale: float) -> _Edit:
     """The biases that are added to the logits, such as BART's, and a soft cap, such as Gemma's."""
     of_layers = {id(getattr(module, "bias", None)) for module in model.modules() if hasattr(module, "weight")}
     biases = [
@@ -231,7 +229,9 @@ def _after_the_head(model: Any, head: nn.Linear, scale: float) -> _Edit:
     return _Edit(_scaled(scale, head.bias, *biases), caps)
 
 
-def _scaling_edits(model: Any, layers: list[Any], heads: list[nn.Linear], scale: float, is_tied: bool) -> list[_Edit]:
+def _scaling_edits(
+    model: PreTrainedModel, layers: list[Any], heads: list[nn.Linear], scale: float, is_tied: bool
+) -> list[_Edit]:
     def with_the_rest(tensors: list[tuple[Tensor, Tensor]]) -> _Edit:
         rest = _after_the_head(model, heads[-1], scale)
         return _Edit(tensors + rest.tensors, rest.settings)
@@ -252,7 +252,7 @@ def _scaling_edits(model: Any, layers: list[Any], heads: list[nn.Linear], scale:
 
 
 def _untie(
-    model: Any, head: nn.Linear, scale: float, inputs: Mapping[str, Any], expected: Tensor, dtype: torch.dtype
+    model: PreTrainedModel, head: nn.Linear, scale: float, inputs: Batch, expected: Tensor, dtype: torch.dtype
 ) -> bool:
     """Give the head a weight of its own. Loading may tie it again, so it is checked after a round trip."""
     if not hasattr(getattr(model, "config", None), "tie_word_embeddings"):
@@ -269,7 +269,7 @@ def _untie(
     return is_exact
 
 
-def merged(model: Any, inputs: Mapping[str, Any]) -> Any:
+def merged(model: PreTrainedModel, inputs: Batch) -> Any:
     """The base model with its adapter added into the weights, checked against the adapter's own output."""
     if not hasattr(model, "peft_config"):
         return model
@@ -293,7 +293,7 @@ def _is_quantized(model: nn.Module) -> bool:
     return getattr(getattr(model, "config", None), "quantization_config", None) is not None or any(is_packed)
 
 
-def check_can_merge(model: Any) -> None:
+def check_can_merge(model: PreTrainedModel) -> None:
     if hasattr(model, "peft_config") and _is_quantized(model):
         raise InputError(
             "Merging the adapter into quantized weights would round the fine-tuning away. Save the run without "
@@ -307,7 +307,7 @@ def check_can_merge(model: Any) -> None:
         )
 
 
-def with_fold_of(model: Any, record: Record) -> Record:
+def with_fold_of(model: PreTrainedModel, record: Record) -> Record:
     """The weights may hold a repair that the record beside them does not know of."""
     held = folded_repair(model)
     is_known = held is None or record.calibration.folded
@@ -315,7 +315,7 @@ def with_fold_of(model: Any, record: Record) -> Record:
 
 
 def fold_calibration(
-    model: Any, calibration: Calibration, repairs: Sequence[Repair], inputs: Mapping[str, Any]
+    model: PreTrainedModel, calibration: Calibration, repairs: Sequence[Repair], inputs: Batch
 ) -> Calibration:
     """Fold the first of `repairs` that can be, and return what the record then says."""
     repair = fold_best(model, repairs, inputs)

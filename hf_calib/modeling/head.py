@@ -1,21 +1,27 @@
-"""The one way to find a model's head: run it, and see which layers come last.
+"""Find a model's head by running it, and measure what the model does to the output layer's result.
 
 `get_output_embeddings` is missing or wrong too often, and the names of layers tell nothing.
 """
 
 import math
-from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from hf_calib.losses.head import product_dtype
-from hf_calib.modeling.behaviour import own_loss_and_logits
+from hf_calib.losses.head import LinearHead, product_dtype
+from hf_calib.losses.smoothing import ruled_out
+from hf_calib.modeling.behaviour import HeadSpec, own_loss_and_logits
+from hf_calib.modeling.capture import follows, forward_replaced, is_dispatched, stand_in, synthetic_logits
+from hf_calib.modeling.trials import trial
+from hf_calib.types import Batch
 from hf_calib.vision.head import NormalisedHead
+
+_BEYOND_ANY_CAP = 1e8
 
 
 @dataclass(frozen=True)
@@ -54,7 +60,7 @@ class Trace:
         return self.heads[-1] if is_plain else None
 
 
-def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
+def trace(model: nn.Module, inputs: Batch) -> Trace:
     """One pass, in whatever mode the model is."""
     calls: list[LayerCall] = []
     last: list[Tensor | None] = [None, None]
@@ -75,14 +81,14 @@ def trace(model: nn.Module, inputs: Mapping[str, Any]) -> Trace:
     return Trace(logits, calls, *last)
 
 
-def head_within_backbone(model: Any) -> nn.Module | None:
+def head_within_backbone(model: PreTrainedModel) -> nn.Module | None:
     """A timm model has its head in there."""
     backbone = getattr(model, "base_model", None)
     head = backbone.get_classifier() if hasattr(backbone, "get_classifier") else None  # type: ignore[union-attr]
     return head if isinstance(head, nn.Module) else None
 
 
-def head_parameters(model: Any) -> list[nn.Parameter]:
+def head_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
     """Those that are not the backbone's own."""
     within = head_within_backbone(model)
     of_backbone = {*map(id, model.base_model.parameters())} - {*map(id, within.parameters() if within else ())}
@@ -93,3 +99,81 @@ def last_linear_layer(model: nn.Module) -> nn.Linear | NormalisedHead | None:
     """The head of a stock classifier, for when there is no input to run it on."""
     modules = reversed(list(model.modules()))
     return next((module for module in modules if isinstance(module, nn.Linear | NormalisedHead)), None)
+
+
+class CannotFuse(Exception):
+    """The message says why, and completes "the loss is unfused because ..."."""
+
+
+def head_to_fuse(traced: Trace) -> LayerCall:
+    if not traced.heads or traced.logits is None:
+        raise CannotFuse("its logits do not come from a linear layer")
+    head, calls, logits = traced.heads[-1], traced.calls, traced.logits
+    is_patched = "forward" in vars(head.layer) and not is_dispatched(head.layer)
+    if type(head.layer).forward is not nn.Linear.forward or is_patched:
+        raise CannotFuse(f"its output layer {head.name} is not a plain nn.Linear")
+    if sum(call.layer is head.layer for call in calls) > 1:
+        raise CannotFuse(f"it calls its output layer {head.name} more than once")
+    if head.output_shape[:-1] != logits.shape[:-1]:
+        raise CannotFuse(f"its logits do not keep the positions of its output layer {head.name}")
+    return head
+
+
+def fit_head(model: nn.Module, inputs: Batch, head: LayerCall, num_classes: int) -> HeadSpec:
+    """Put made-up logits where the layer's output would be, and see what comes out of the model.
+
+    Real logits would not do: at initialisation they are too small to show a cap, and a bias is still zero.
+    """
+    if len(head.output_shape) != 3:
+        raise CannotFuse("it does not predict a sequence of tokens")
+    # One row keeps the memory apart from the batch's size. A batch of one cannot show that the model accepts it.
+    if head.output_shape[0] > 1:
+        with suppress(Exception):
+            return _fitted(model, inputs, head, num_classes, needs_every_row=False)
+    return _fitted(model, inputs, head, num_classes, needs_every_row=True)
+
+
+def _fitted(model: nn.Module, inputs: Batch, head: LayerCall, num_classes: int, needs_every_row: bool) -> HeadSpec:
+    def respond(values: Tensor) -> Tensor:
+        with forward_replaced(head.layer, lambda hidden: stand_in(hidden, values, needs_every_row)):
+            logits = own_loss_and_logits(model(**inputs))[1]
+        if logits is None or logits.shape[1:] != (1, num_classes):
+            raise CannotFuse(f"more than {head.name} goes into its logits, as with an adapter on the output layer")
+        return logits
+
+    width = head.layer.out_features
+    with trial(model, gradients=True):
+        zeros = torch.zeros(width, requires_grad=True)
+        at_zero = respond(zeros)[0, 0]
+        trained_offset_name = _trained_offset(model, at_zero, zeros)
+        slopes = torch.autograd.grad(at_zero.sum(), zeros)[0][:num_classes]
+    possible = ~ruled_out(at_zero.detach()).cpu()
+    offset = at_zero.detach().float().cpu().masked_fill(~possible, -torch.inf)
+    scale = float(slopes[possible].median())
+    with trial(model):
+        limit = float((respond(torch.full((width,), _BEYOND_ANY_CAP))[0, 0].cpu() - offset)[possible].median())
+        returned = respond(synthetic_logits(width))
+    cap = limit if 0 < limit < 0.5 * scale * _BEYOND_ANY_CAP else None
+    fitted = LinearHead(torch.empty(num_classes, 0), None, offset, scale, cap)
+    if not follows(fitted, synthetic_logits(width), returned, max(1e-5, 4 * torch.finfo(returned.dtype).eps)):
+        raise CannotFuse(f"it alters the output of {head.name} by more than a scale, a soft cap and a bias")
+    fixed_offset = offset if offset.any() and not trained_offset_name else None
+    return HeadSpec(head.name, scale, cap, fixed_offset, trained_offset_name, needs_every_row)
+
+
+def _trained_offset(model: nn.Module, logits: Tensor, injected: Tensor) -> str | None:
+    """The name of a trainable bias that is added after the layer. Any other trainable part there rules fusing out."""
+    leaves, seen, pending = [], set(), [logits.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen:
+            seen.add(node)
+            pending += [child for child, _ in node.next_functions]
+            if hasattr(node, "variable") and node.variable is not injected:
+                leaves.append(node.variable)
+    if not leaves:
+        return None
+    names = [name for name, parameter in model.named_parameters() if any(parameter is leaf for leaf in leaves)]
+    if len(leaves) == len(names) == 1 and torch.equal(leaves[0].flatten().float(), logits.float()):
+        return names[0]
+    raise CannotFuse(f"trainable parameters act after its output layer: {', '.join(names[:3])}")

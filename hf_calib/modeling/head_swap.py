@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from accelerate.utils import send_to_device
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from transformers import TrainingArguments
 
 from hf_calib.calibration.record import Record
 from hf_calib.data.batching import in_batches
@@ -22,6 +23,7 @@ from hf_calib.errors import InputError
 from hf_calib.modeling.behaviour import Alignment, without_labels
 from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing, overridden
+from hf_calib.types import Batch, MutableBatch
 from hf_calib.vision.csg import cumulative_spectral_gradient
 from hf_calib.vision.head import NormalisedHead
 from hf_calib.vision.temperature import analytic_temperature
@@ -43,20 +45,20 @@ class HeadStart(NamedTuple):
     """`origin` says what the temperature came from, and whether the head `keeps_logits` that it had learned."""
 
     temperature: float
-    origin: dict[str, Any]
+    origin: MutableBatch
     state: dict[str, Tensor]
 
 
 class HeadSwap:
     """The model's weights must be whole while this is made and started."""
 
-    def __init__(self, model: nn.Module, args: Any, source: Source) -> None:
+    def __init__(self, model: nn.Module, args: TrainingArguments, source: Source) -> None:
         self._model, self._args = model, args
         self._name, self._layer = _foldable_head(model, self._inputs(source.first_batch()), args.head_norm)
         self.head = NormalisedHead(self._layer, 1.0, batch_norm=args.head_norm == "batch")
-        self.origin: dict[str, Any] = {}
+        self.origin: MutableBatch = {}
 
-    def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _inputs(self, batch: Batch) -> MutableBatch:
         return in_its_precision(self._model, send_to_device(without_labels(batch), device_of(self._model)))
 
     def start_for(self, source: Source, known: Sample | None) -> HeadStart:
@@ -65,7 +67,7 @@ class HeadSwap:
         of_pixels = self._args.csg_features == "pixels" and "pixel_values" in source.first_batch()
         rows = _MOST_CSG_ROWS["model"] if setting == "auto" and not of_pixels else _ROWS_FOR_STATISTICS
         sample = known or self._sample(source, rows, of_pixels=False)
-        origin: dict[str, Any] = {"width": layer.in_features, "classes": layer.out_features}
+        origin: MutableBatch = {"width": layer.in_features, "classes": layer.out_features}
         if setting == "auto":
             points = self._sample(source, _MOST_CSG_ROWS["pixels"], of_pixels) if of_pixels else sample
             origin["csg"] = cumulative_spectral_gradient(*points)
@@ -155,7 +157,7 @@ class HeadSwap:
         self.head.load_state_dict(load_file(Path(checkpoint, HEAD_NAME)))
 
 
-def _foldable_head(model: nn.Module, inputs: Mapping[str, Any], norm: str) -> tuple[str, nn.Linear]:
+def _foldable_head(model: nn.Module, inputs: Batch, norm: str) -> tuple[str, nn.Linear]:
     """The linear layer whose output is the logits, unchanged."""
     normalised: list[Tensor] = []
     with ExitStack() as stack, observing(model):

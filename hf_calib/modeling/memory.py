@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from hf_calib.data.batching import TokenBudget
 from hf_calib.data.models import architecture_of, base_model
 from hf_calib.errors import InputError
 from hf_calib.modeling.generation import most_new_tokens
+from hf_calib.types import MutableBatch, Result
 
 CUDA_DEVICES = ("cuda",)
 # Larger batches are no faster.
@@ -47,7 +48,9 @@ class Capacity:
     growth: int
 
     @classmethod
-    def of(cls, model: Any, free: int, holds_logits: bool, generating: dict[str, Any] | None = None) -> "Capacity":
+    def of(
+        cls, model: PreTrainedModel, free: int, holds_logits: bool, generating: MutableBatch | None = None
+    ) -> "Capacity":
         """`generating` has the options for `generate`, if the pass is one."""
         # At most half of it, and a power of two, so that the batches are the same from run to run.
         memory = 1 << max(0, free.bit_length() - 2)
@@ -70,7 +73,7 @@ class Capacity:
         return cls(tokens, max(tokens_per_row, tokens // MOST_ROWS), growth)
 
     @classmethod
-    def for_answering(cls, model: Any, free: int, options: dict[str, Any]) -> "Capacity":
+    def for_answering(cls, model: PreTrainedModel, free: int, options: MutableBatch) -> "Capacity":
         """Where a task runs the model itself, which generates under those options if it can."""
         inner = base_model(model)
         if getattr(inner, "can_generate", bool)():
@@ -98,7 +101,9 @@ def raising_out_of_memory() -> Iterator[None]:
         raise torch.OutOfMemoryError(str(error)) from error
 
 
-def in_halves_if_need_be(compute: Callable[[list[int]], Iterable[Any]], batches: Sequence[list[int]]) -> Iterator[Any]:
+def retry_on_oom(
+    compute: Callable[[list[int]], Iterable[Result]], batches: Sequence[list[int]]
+) -> Iterator[tuple[int, Result]]:
     """Each row's number beside what `compute` says of it. A batch that does not fit is done as two."""
     waiting = list(reversed(batches))
     while waiting:

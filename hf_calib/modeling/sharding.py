@@ -6,26 +6,22 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import PreTrainedModel
 
-from hf_calib.data.models import device_of, is_partitioned, is_sharded
+from hf_calib.data.models import is_partitioned, is_sharded
 from hf_calib.errors import InputError
 from hf_calib.modeling.trials import overridden, shadowed
 
 
-def is_split(trainer: Any) -> bool:
-    """Whether its model is sharded, or will be once training starts."""
-    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or is_sharded(trainer.model))
-
-
-def check_arrangement(trainer: Trainer) -> None:
-    """Refuse those that split a batch or a layer over devices."""
-    split = getattr(getattr(trainer.model, "config", None), "distributed_config", None)
+def check_arrangement(model: nn.Module, tensor_ranks: int, context_ranks: int, sequence_ranks: int) -> None:
+    """Refuse those that split a batch or a layer over several ranks."""
+    split = getattr(getattr(model, "config", None), "distributed_config", None)
     refused = {
-        "Tensor parallelism": trainer.get_tp_size() > 1,
-        "Context parallelism": trainer.get_cp_size() > 1,
-        "Sequence parallelism": trainer.get_sp_size() > 1,
+        "Tensor parallelism": tensor_ranks > 1,
+        "Context parallelism": context_ranks > 1,
+        "Sequence parallelism": sequence_ranks > 1,
         "Pipeline parallelism": (getattr(split, "pp_size", None) or 1) > 1,
         "Expert parallelism": (getattr(split, "ep_size", None) or 1) > 1,
     }
@@ -34,24 +30,7 @@ def check_arrangement(trainer: Trainer) -> None:
             raise InputError(f"{name} is not supported by CalibTrainer. Use DDP, FSDP2 or DeepSpeed's ZeRO.")
 
 
-def why_unfused(trainer: Trainer) -> str:
-    """Empty if the arrangement allows the fused loss."""
-    check_arrangement(trainer)
-    fsdp = getattr(trainer.accelerator.state, "fsdp_plugin", None)
-    if fsdp is not None and fsdp.fsdp_version != 2:
-        return "fusing is untested under FSDP1"
-    if trainer.args.n_gpu > 1:
-        return "DataParallel gathers the logits. Start the script with `accelerate launch --multi_gpu` instead"
-    return ""
-
-
-def weights_stay_in_place(trainer: Trainer) -> bool:
-    """Whether a layer's weights are whole, and on their device, between its calls too."""
-    is_offloaded = any(parameter.is_meta for parameter in trainer.model.parameters())
-    return not (trainer.is_fsdp_enabled or is_sharded(trainer.model) or is_offloaded)
-
-
-def own_part(parameter: Any) -> Tensor:
+def local_shard(parameter: Any) -> Tensor:
     """The values that this rank holds."""
     values = getattr(parameter, "ds_tensor", parameter).detach()
     return values.to_local() if hasattr(values, "to_local") else values
@@ -80,30 +59,7 @@ def fits_whole(model: nn.Module, device: torch.device) -> bool:
     return 2 * size < torch.cuda.get_device_properties(device).total_memory
 
 
-def can_be_whole(trainer: Any) -> bool:
-    if not is_split(trainer):
-        return True
-    is_too_late = is_sharded(trainer.model) and not is_partitioned(trainer.model)
-    return not is_too_late and trainer.deepspeed is None and fits_whole(trainer.model, trainer.args.device)
-
-
-@contextmanager
-def whole(trainer: Any) -> Iterator[None]:
-    """Before training shards a model: in here each rank has all of it on its device, and may run it alone."""
-    model, home = trainer.model, device_of(trainer.model)
-    with ExitStack() as stack:
-        if is_split(trainer):
-            model.to(trainer.args.device)
-            stack.enter_context(changeable(model))
-        if trainer.is_fsdp_enabled:
-            stack.callback(model.to, home)
-            if trainer.accelerator.state.fsdp_plugin.cpu_ram_efficient_loading:  # The first rank alone loaded them.
-                for values in model.state_dict().values():
-                    torch.distributed.broadcast(values, 0)
-        yield
-
-
-def changeable(module: nn.Module) -> AbstractContextManager[Any]:
+def gathered_parameters(module: nn.Module) -> AbstractContextManager[Any]:
     """In here its weights are whole, and what the first rank does to them is kept."""
     if not is_partitioned(module):
         return nullcontext()
@@ -117,7 +73,7 @@ def _gather_for_each_call(module: nn.Module, parameters: list[nn.Parameter], hoo
 
     held = ExitStack()
 
-    def gather(*_: Any) -> None:
+    def gather(*_: object) -> None:
         held.enter_context(zero.GatheredParameters(parameters))
 
     hooks.enter_context(module.register_forward_pre_hook(gather))
@@ -125,7 +81,7 @@ def _gather_for_each_call(module: nn.Module, parameters: list[nn.Parameter], hoo
 
 
 @contextmanager
-def each_weight_in_one_unit(model: Any, plugin: Any, layer_classes: Iterable[str]) -> Iterator[None]:
+def each_weight_in_one_unit(model: PreTrainedModel, plugin: Any, layer_classes: Iterable[str]) -> Iterator[None]:
     """While Accelerate shards a model for FSDP2, which refuses a weight that is in two of its units.
 
     Accelerate makes units of the layers, and then of the embeddings. That fails where those are tied, as in T5 and
@@ -151,7 +107,7 @@ def each_weight_in_one_unit(model: Any, plugin: Any, layer_classes: Iterable[str
         yield
 
 
-def keeping_optimised_weights(accelerator: Any, model: Any) -> AbstractContextManager[None]:
+def keeping_optimised_weights(accelerator: Accelerator, model: PreTrainedModel) -> AbstractContextManager[None]:
     """For a model that an evaluation has sharded already.
 
     Accelerate would find the optimiser's weights again by their address, which is the same for all empty shards.

@@ -1,6 +1,6 @@
 """Run a model on a small batch, repeatably, and leave no trace in it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from hf_calib.data.source import seeded
 from hf_calib.losses.smoothing import ruled_out
 from hf_calib.modeling.gpu_kernels import keeping_modes, without_cudnn_attention
+from hf_calib.types import Batch, MutableBatch
 
 _ROWS, _POSITIONS = 2, 16
 _PACKING_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
 
-def shrunk(batch: Mapping[str, Any]) -> dict[str, Any]:
+def shrunk(batch: Batch) -> MutableBatch:
     """The first positions of the longest rows of a text batch. Any other batch comes back whole."""
     batch = {name: value for name, value in batch.items() if name not in _PACKING_KEYS}
     tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
@@ -151,7 +152,7 @@ def observing(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def overridden(owner: Any, **values: Any) -> Iterator[None]:
+def overridden(owner: object, **values: object) -> Iterator[None]:
     before = {name: getattr(owner, name) for name in values}
     try:
         for name, value in values.items():
@@ -163,7 +164,7 @@ def overridden(owner: Any, **values: Any) -> Iterator[None]:
 
 
 @contextmanager
-def shadowed(owner: Any, **methods: Any) -> Iterator[None]:
+def shadowed(owner: object, **methods: object) -> Iterator[None]:
     """For methods, where `overridden` would leave a bound one behind on the instance."""
     members = vars(owner)
     earlier = {name: members[name] for name in methods if name in members}

@@ -1,24 +1,30 @@
-"""Everything that a report says, apart from how it is shown."""
+"""Measure a run's predictions under its calibration: everything that a report says, apart from how it is shown."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 import numpy as np
 
-from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.repairs.base import Repair
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.record import Calibration, Record
+from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
+from hf_calib.calibration.results import PREFIXES, Results, left_out_in_words
 from hf_calib.calibration.thresholds import Sweep
-from hf_calib.metrics.answers import JudgedAnswers
-from hf_calib.metrics.calibration import Reliability
-from hf_calib.metrics.intervals import Estimate
-from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.predictions import Predictions
-from hf_calib.reporting.outcomes import AbstentionOutcome, SetsOutcome, Slice
-from hf_calib.reporting.results import Results
+from hf_calib.errors import InputError
+from hf_calib.metrics.answers import ANSWERS, GradedAnswers, JudgedAnswers
+from hf_calib.metrics.calibration import NUM_BINS, Reliability
+from hf_calib.metrics.comparison import FREE_OF_THE_TOKENIZER
+from hf_calib.metrics.intervals import Bootstrap, Estimate
+from hf_calib.metrics.measures import Measures, bootstrap_for
+from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
+from hf_calib.outputs.base import Outputs, refusals_in_words, repaired
+from hf_calib.reporting.outcomes import AbstentionOutcome, SetsOutcome, Slice, measure_slices, slice_rows, worst_first
 from hf_calib.reporting.suspects import LISTED, Suspect
+from hf_calib.types import Json
 
 _SWEEP_POINTS = 200
+_OF_EVERY_TASK = ("nll", "perplexity", "accuracy", "confidence", "ece", "brier", "entropy")
 
 
 def readable_bins(targets: int, most: int) -> int:
@@ -26,13 +32,23 @@ def readable_bins(targets: int, most: int) -> int:
     return min(most, max(4, round(targets ** (1 / 3))))
 
 
-class Figures:
+class Metrics:
     """The metrics of one version of the probabilities. `reliability` has fewer bins where there are few rows."""
 
     def __init__(self, measures: Measures) -> None:
-        self.measures, self.metrics = measures, measures.compute()
-        self.reliability = reliability_of(measures)
-        self.ece_of_a_perfect_model = measures.bins(measures.num_bins).ece_of_a_perfect_model()
+        self.measures = measures
+
+    @cached_property
+    def metrics(self) -> dict[str, Estimate]:
+        return self.measures.compute()
+
+    @cached_property
+    def reliability(self) -> Reliability:
+        return reliability_of(self.measures)
+
+    @cached_property
+    def ece_of_a_perfect_model(self) -> float:
+        return self.measures.bins(self.measures.num_bins).ece_of_a_perfect_model()
 
 
 def reliability_of(measures: Measures) -> Reliability:
@@ -41,7 +57,8 @@ def reliability_of(measures: Measures) -> Reliability:
 
 @dataclass
 class Analysis:
-    """
+    """The split that is reported on, measured.
+
     Attributes:
         shipped: The predictions under the repair.
         views: The same data under other probabilities: "calibrated", "repaired", "unrepaired", "desmoothed", and
@@ -50,9 +67,10 @@ class Analysis:
     """
 
     results: Results
-    raw: Figures
+    outputs: Outputs
+    raw: Metrics
     shipped: Predictions
-    views: dict[str, Figures] = field(default_factory=dict)
+    views: dict[str, Metrics] = field(default_factory=dict)
     exported_repair: Repair | None = None
     per_class: dict[str, dict[str, Estimate]] = field(default_factory=dict)
     per_label: dict[str, dict[str, Estimate]] = field(default_factory=dict)
@@ -85,16 +103,16 @@ class Analysis:
         return self.calibration.threshold
 
     @property
-    def repaired(self) -> Figures:
+    def repaired(self) -> Metrics:
         """As the model would be shipped."""
         return self.views.get("repaired", self.raw)
 
     @property
-    def guarantees(self) -> dict[str, Any]:
+    def guarantees(self) -> Json:
         outcomes = {"abstention": self.abstention, "sets": self.sets}
         return {name: outcome.as_json() for name, outcome in outcomes.items() if outcome}
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         content = {"targets": len(self.predictions.labels), "metrics": _plain(self.raw.metrics)}
         content["ece_of_a_perfect_model"] = self.raw.ece_of_a_perfect_model
         if self.temperature is not None or self.threshold is not None:
@@ -108,7 +126,7 @@ class Analysis:
         content |= answers_json(self.judged, self.levels, self.calibration)
         return content | self.guarantees | self._details() | {"notes": self.notes}
 
-    def _details(self) -> dict[str, Any]:
+    def _details(self) -> Json:
         thresholds = self.calibration.label_thresholds
         details = {
             "slices": {
@@ -137,8 +155,8 @@ class Analysis:
 
 def answers_json(
     judged: Mapping[str, JudgedAnswers], levels: Mapping[str, AbstentionOutcome], calibration: Calibration
-) -> dict[str, Any]:
-    content: dict[str, Any] = {level: each.as_json() for level, each in judged.items()}
+) -> Json:
+    content: Json = {level: each.as_json() for level, each in judged.items()}
     if "answers" in content and calibration.grader is not None:
         content["answers"]["grader"] = calibration.grader.as_json()
     shown = ("threshold", "accepted_share", "error")
@@ -149,5 +167,172 @@ def answers_json(
     )
 
 
-def _plain(figures: dict[str, Estimate]) -> dict[str, Any]:
+def _plain(figures: dict[str, Estimate]) -> Json:
     return {name: estimate.as_json() for name, estimate in figures.items()}
+
+
+def analyse(
+    kind: type[Outputs],
+    results: Results,
+    exported_repair: Repair | None = None,
+    *,
+    desmooth: float | None = None,
+    by: str | None = None,
+    num_bins: int = NUM_BINS,
+    seed: int = 0,
+) -> Analysis:
+    """Nothing is fitted here.
+
+    Args:
+        exported_repair: The one that weights would get, if that is not the calibration's own.
+        desmooth: An ε to show undone.
+        by: A column to slice the rows by.
+    """
+    test, calibration = results.shown, results.calibration
+    outputs, shipped, bootstrap = kind(test), repaired(test, calibration), bootstrap_for(test, seed)
+    groups = slice_rows(test, by) if by else {}
+    # A repair keeps the order of a class's probabilities, so thresholds decide alike under every version of them.
+    decided = outputs.decided_targets(calibration)
+    measures = partial(outputs.measures, bootstrap=bootstrap, num_bins=num_bins, decided=decided)
+    analysis = Analysis(results, outputs, Metrics(measures(test)), shipped, {}, exported_repair, sliced_by=by)
+    analysis.notes = [*calibration.notes, *test.notes, *_caveats(results)]
+    for name, view in _views(analysis, desmooth, kind.several_labels).items():
+        # Generated texts do not change with a view.
+        analysis.views[name] = Metrics(measures(replace(view, texts={}, sentences=None)))
+
+    analysis.judged = _judged_levels(kind(outputs.with_verdicts(calibration.grader)), calibration, bootstrap, num_bins)
+    if ANSWERS in analysis.judged:
+        _add_promises(analysis, analysis.judged[ANSWERS].answers)
+    if calibration.sets is not None:
+        analysis.sets = SetsOutcome.of(calibration.sets, shipped)
+    if by:
+        changed = None if shipped is test else replace(shipped, columns={})
+        slices = measure_slices(groups, analysis.raw.measures, changed, analysis.abstention, analysis.sets, seed)
+        analysis.slices = worst_first(slices, by_class=by == "class")
+    return analysis
+
+
+def _judged_levels(
+    outputs: Outputs, calibration: Calibration, bootstrap: Bootstrap, num_bins: int
+) -> dict[str, JudgedAnswers]:
+    """Where there is no `p_correct`, the confidence is judged in its place."""
+    judged = {}
+    for level in outputs.levels:
+        answers = outputs.graded_answers(calibration, level)
+        if answers is None or not len(answers.right):
+            continue
+        if (chances := calibration.p_correct(answers, level)) is None:
+            chances = answers.confidence
+        if 0 <= chances.min() <= chances.max() <= 1:
+            is_fitted = calibration.has_p_correct_for(answers, level)
+            judged[level] = JudgedAnswers(answers, chances, is_fitted, bootstrap, num_bins)
+    return judged
+
+
+def _add_promises(analysis: Analysis, answers: GradedAnswers) -> None:
+    """How the promise turns out, and how those of the usual levels would."""
+    calibration = analysis.calibration
+
+    def outcome(promise: Abstention) -> AbstentionOutcome:
+        return AbstentionOutcome(promise, calibration.scores(answers, promise.on), ~answers.right, answers.example)
+
+    if calibration.abstention is not None:
+        analysis.abstention = outcome(calibration.abstention)
+    for error, threshold in calibration.levels.items():
+        analysis.levels[error] = outcome(Abstention(float(error), 0.95, threshold, 0, on=answers.score_name))
+
+
+def _views(analysis: Analysis, desmooth: float | None, several_labels: bool) -> dict[str, Predictions]:
+    test, temperature = analysis.predictions, analysis.calibration.temperature
+    views: dict[str, Predictions] = {
+        name: test.views[name] for name in ("calibrated", "unrepaired") if name in test.views
+    }
+    if test.probs is not None and temperature is not None:
+        views["calibrated"] = Temperature(temperature).repaired(test)
+    if desmooth is not None:
+        if test.probs is None or several_labels:
+            raise InputError(
+                "Desmoothing needs every class's probability. For a translation model, use the recipe's --desmooth."
+            )
+        views["desmoothed"] = Desmoothing(desmooth).repaired(test)
+    if analysis.shipped is not test:
+        views["repaired"] = analysis.shipped
+        if analysis.exported_repair is not None and analysis.results.record is not None:
+            views["exported"] = repaired(test, Calibration(repair=analysis.exported_repair))
+    return views
+
+
+def _caveats(results: Results) -> list[str]:
+    test, validation, notes = results.shown, results.predictions.get("validation"), []
+    if validation is not None and np.array_equal(validation.confidence, test.confidence):
+        notes.append("The repair is measured on the rows that it was fitted on, so its figures are too hopeful.")
+    if test.nll is None:
+        notes.append("Only the top class's probability is known, so there is no NLL, Brier score or temperature.")
+    elif impossible := int((test.nll == -np.log(SMALLEST_PROBABILITY)).sum()):
+        notes.append(
+            f"{impossible:,} true labels got a probability of 0, which makes the NLL infinite. As in scikit-learn, "
+            f"{SMALLEST_PROBABILITY:.1e} stands in for it."
+        )
+    if refusals := refusals_in_words(test, above_share=0.1):
+        notes.append(refusals)
+    if left_out := left_out_in_words(results, above_share=0.1):
+        notes.append(left_out)
+    if len(np.unique(test.labels)) == 1:
+        notes.append("Every label is of one class, which leaves some metrics undefined.")
+    return notes
+
+
+def stored_figures(results: Results, analysis: Analysis | None) -> Json:
+    """What `all_results.json` holds: the figures that only the model could give, and those of the analysis."""
+    record, calibration = results.record or Record(), results.calibration
+    figures = {
+        name: value for name, value in results.figures.items() if name not in ("abstention", "sets", "threshold")
+    }
+    settings = {
+        "temperature": calibration.temperature,
+        "head_temperature": record.head_temperature,
+        "smoothing": record.smoothing,
+        "repair": calibration.repair and calibration.repair.method,
+        "threshold": calibration.threshold,
+    }
+    figures |= {name: value for name, value in settings.items() if value is not None}
+    if analysis is None:
+        return figures
+    for prefix, metrics in _versions(analysis).items():
+        names = [name for name in (*_OF_EVERY_TASK, *analysis.outputs.stored_metrics) if name in metrics]
+        figures |= {f"{prefix}_{name}": metrics[name].value for name in names}
+        split = next((split for split, own in PREFIXES.items() if own == prefix), results.split)
+        figures[f"{prefix}_tokens"] = len(results.predictions[split].labels)
+    for level, judged in analysis.judged.items() if analysis.predictions.is_grouped else ():
+        figures |= {f"{PREFIXES[results.split]}_{level}_{name}": each.value for name, each in judged.metrics.items()}
+    return figures | _repaired_loss(figures, calibration) | analysis.guarantees
+
+
+def _repaired_loss(figures: Json, calibration: Calibration) -> Json:
+    """The smoothed loss needs the model, so under the repair it is known only where that was measured."""
+    same = {Repair(): "test_loss", Temperature(calibration.temperature or 1): "test_calibrated_loss"}
+    source = next((key for repair, key in same.items() if repair == calibration.remaining_repair), None)
+    return {"test_repaired_loss": figures[source]} if source in figures and "test_repaired_nll" in figures else {}
+
+
+def _versions(analysis: Analysis) -> dict[str, dict[str, Estimate]]:
+    """The metrics under each prefix of `all_results.json`."""
+    results, calibration = analysis.results, analysis.calibration
+    versions = {PREFIXES[results.split]: analysis.raw.metrics}
+    if results.split == "validation":
+        return versions
+    views = {name: view for name, view in analysis.views.items() if name in ("calibrated", "unrepaired")}
+    if calibration.repair is not None:
+        views["repaired"] = analysis.repaired
+    for name, view in views.items():
+        versions[f"test_{name}"] = {
+            key: value
+            for key, value in view.metrics.items()
+            if not key.startswith(("baseline_", *FREE_OF_THE_TOKENIZER))
+        }
+    for split in ("validation", "reserved"):
+        if analysis.outputs.keeps_logits and (rows := results.predictions.get(split)) is not None:
+            outputs, no_draws = replace(analysis.outputs, predictions=rows), Bootstrap(rows.units, draws=0)
+            measures = outputs.measures(rows, no_draws, decided=outputs.decided_targets(calibration))
+            versions[PREFIXES[split]] = measures.compute([*_OF_EVERY_TASK, *outputs.stored_metrics])
+    return dict(sorted(versions.items(), key=lambda version: version[0].startswith("test")))

@@ -141,7 +141,7 @@ def answer_findings(
     return [
         Finding(
             f"Does it know which {noun} are right?",
-            trust_in(judged.get("answers"), noun, f"An answer is right if {grader}. " * bool(grader)),
+            trust_in(judged.get("answers"), noun, (f"An answer is right if {grader}. " if grader else "")),
         ),
         Finding("And which words?", trust_in(judged.get("words"), "words", f"A word is right if {word_rule}. ")),
     ]
@@ -176,7 +176,7 @@ def levels_table(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutco
     outcomes = {outcome.promise.max_error: outcome for outcome in (*levels.values(), *filter(None, [asked]))}
     rows = [
         [
-            f"{100 * error:g}%" + " (promised)" * (outcome is asked and outcome.promise.threshold is not None),
+            f"{100 * error:g}%" + (" (promised)" if outcome is asked and outcome.promise.threshold is not None else ""),
             "out of reach" if outcome.promise.threshold is None else f"{outcome.accepted.mean():.0%}",
             "" if outcome.error.value is None else f"{outcome.error.value:.1%}",
         ]

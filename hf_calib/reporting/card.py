@@ -1,20 +1,26 @@
 """The model card. It is made from the record and the results alone, so it can be written again without the model."""
 
+from __future__ import annotations
+
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from string import Template
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from huggingface_hub import EvalResult, ModelCardData
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_calib.calibration.record import Record
+from hf_calib.calibration.results import Results
 from hf_calib.metrics.table import metric_title
-from hf_calib.reporting.results import Results
 from hf_calib.reporting.tables import as_text
+from hf_calib.types import Examples, Json, Settings
+
+if TYPE_CHECKING:
+    from transformers import TrainingArguments
 
 DIAGRAM_NAME = "reliability.png"
 _SPLIT_NAMES = {
@@ -42,16 +48,20 @@ _LIMITS = {
     "soft_cap": "The repair changed the soft cap on the logits in `config.json`. A runtime that does not read it from "
     "there, such as llama.cpp for Gemma 3n, gives other probabilities.",
 }
+_OWN_VOCABULARY = (
+    "Its vocabulary was learned from the training data, so `tokenizer.json` reveals words and names that occur in two "
+    "or more of its rows. It has no token that occurs in one row alone, and none with four digits in a row."
+)
 _NO_METRICS = ("_runtime", "_per_second", "_time", "_rows_also_in_train")
 
 
-def hub_id(name: Any) -> str | None:
+def hub_id(name: str | None) -> str | None:
     """`name` if it is a repository on the Hub. A local path must not reach the card."""
     is_id = isinstance(name, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) and not Path(name).exists()
     return name if is_id else None
 
 
-def _listed(value: Any) -> list[str]:
+def _listed(value: str | Iterable[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
@@ -77,18 +87,19 @@ def _by_split(results: Mapping[str, float]) -> dict[str, dict[str, float]]:
 class CardFacts:
     """What a card says beside the record. The first fields are the arguments of the stock `create_model_card`."""
 
-    language: Any = None
+    language: str | list[str] | None = None
     license: str | None = None
-    tags: Any = None
+    tags: str | list[str] | None = None
     model_name: str | None = None
     finetuned_from: str | None = None
-    tasks: Any = None
-    dataset_tags: Any = None
-    dataset: Any = None
-    dataset_args: Any = None
+    tasks: str | list[str] | None = None
+    dataset_tags: str | list[str] | None = None
+    dataset: Examples = None
+    dataset_args: str | list[str] | None = None
     example_input: str | None = None
+    has_own_vocabulary: bool = False
 
-    def public(self) -> dict[str, Any]:
+    def public(self) -> Json:
         """As the record keeps them. None of it is a local path."""
         facts = vars(self) | {
             "finetuned_from": hub_id(self.finetuned_from),
@@ -108,7 +119,7 @@ class Use(NamedTuple):
     accepting: str = ""
 
 
-def training_settings(args: Any) -> dict[str, str]:
+def training_settings(args: TrainingArguments) -> dict[str, str]:
     """The rows of the card's table that the record's objective lacks."""
     settings = {"learning rate": f"{args.learning_rate} ({args.lr_scheduler_type.value})"}
     if args.max_tokens_per_batch:
@@ -125,11 +136,11 @@ def _literal(value: str) -> str:
     return repr(value).replace("`", r"\x60")
 
 
-def _dataset_name(facts: Mapping[str, Any]) -> str:
+def _dataset_name(facts: Settings) -> str:
     return ", ".join(facts.get("dataset") or facts.get("dataset_tags", []))
 
 
-def _metadata(facts: Mapping[str, Any], name: str, hub_task: str, splits: Mapping[str, Any], is_smoothed: bool) -> str:
+def _metadata(facts: Settings, name: str, hub_task: str, splits: Mapping[str, Any], is_smoothed: bool) -> str:
     measured = [
         EvalResult(
             task_type=_listed(facts.get("tasks", hub_task))[0],
@@ -146,7 +157,7 @@ def _metadata(facts: Mapping[str, Any], name: str, hub_task: str, splits: Mappin
         for metric, value in metrics.items()
         if metric not in ("loss", "tokens")
     ]
-    own_tags = ["hf_calib", *["label-smoothing"] * is_smoothed, "generated_from_trainer"]
+    own_tags = ["hf_calib", *(["label-smoothing"] if is_smoothed else []), "generated_from_trainer"]
     return ModelCardData(
         library_name=facts.get("library", "transformers"),
         pipeline_tag=None if hub_task == "other" else hub_task,
@@ -173,6 +184,7 @@ def card_text(results: Results, use: Use, has_diagram: bool, repository: str | N
         example=_literal(facts.get("example_input", "A dog runs through the park.")),
         model_class=facts.get("model_class", "AutoModel"),
     )
+    vocabulary = [_OWN_VOCABULARY] if facts.get("has_own_vocabulary") else []
     environment = Environment(
         loader=PackageLoader("hf_calib.reporting"), undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
@@ -184,7 +196,7 @@ def card_text(results: Results, use: Use, has_diagram: bool, repository: str | N
         dataset=_dataset_name(facts),
         record=record,
         head=results.head,
-        limits=[_LIMITS[name] for name in facts.get("limits", ())],
+        limits=[_LIMITS[name] for name in facts.get("limits", ())] + vocabulary,
         accepting=Template(use.accepting).substitute(
             example=_literal(facts.get("example_input", "A dog runs through the park."))
         ),

@@ -13,7 +13,7 @@ from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.comparison import CANNOT_TELL, Comparison, difference
 from hf_calib.metrics.intervals import Estimate, wilson_bounds
 from hf_calib.metrics.table import better, metric_title
-from hf_calib.reporting.analysis import Analysis, Figures
+from hf_calib.reporting.analysis import Analysis, Metrics
 from hf_calib.reporting.names import SMALL_ERROR, beside_baseline, in_words, percent
 from hf_calib.reporting.outcomes import FEWEST_IN_SLICE, AbstentionOutcome, SetsOutcome
 from hf_calib.reporting.page import Finding
@@ -200,7 +200,7 @@ def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
     )
 
 
-def _changes(before: Figures, after: Figures) -> str:
+def _changes(before: Metrics, after: Metrics) -> str:
     def change(name: str) -> str:
         key = "ece_positive" if name == "ece" and "ece_positive" in after.metrics else name
         old, new = before.metrics[key], after.metrics[key]

@@ -12,6 +12,7 @@ from hf_calib.io.labels import spelling
 from hf_calib.metrics.intervals import Estimate, wilson_interval
 from hf_calib.metrics.measures import Measures, bootstrap_for, top_label_bins
 from hf_calib.metrics.predictions import Predictions
+from hf_calib.types import Json
 
 MOST_SLICES, FEWEST_IN_SLICE = 200, 30
 _MOST_DISTINCT_NUMBERS, _RANGES = 20, 5
@@ -38,7 +39,7 @@ class AbstentionOutcome:
     def error(self) -> Estimate:
         return rate(self.wrong[self.accepted])
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         measured = {"accepted_share": float(self.accepted.mean()), "error": self.error.value}
         return vars(self.promise) | measured | {"error_low": self.error.low, "error_high": self.error.high}
 
@@ -61,7 +62,7 @@ class SetsOutcome:
         worst = np.where(counts > 0, np.bincount(labels, covered) / np.maximum(counts, 1), np.inf).argmin()
         return cls(promise, covered, members.sum(1), repaired.name_of(worst), rate(covered[labels == worst]))
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> Json:
         return vars(self.promise) | {
             "coverage": float(self.covered.mean()),
             "mean_size": float(self.sizes.mean()),
@@ -105,7 +106,9 @@ def _values(predictions: Predictions, column: str) -> Any:
     for name in own:
         if name.strip().casefold() == column.strip().casefold():
             return own[name]
-    built_in = ["length"] * (predictions.is_grouped or "input" in own) + ["class"] * (not predictions.is_grouped)
+    built_in = (["length"] if predictions.is_grouped or "input" in own else []) + (
+        ["class"] if not predictions.is_grouped else []
+    )
     if column not in built_in:
         raise InputError(
             f"--by {column}: there is no such column. Choose from {', '.join([*built_in, *predictions.columns])}."

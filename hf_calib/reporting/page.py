@@ -14,7 +14,7 @@ from hf_calib.io.atomic import is_our_page
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.decisions import risk_coverage
 from hf_calib.metrics.measures import Measures
-from hf_calib.metrics.sentences import Sentences
+from hf_calib.metrics.predictions import Sentences
 from hf_calib.reporting import plots, tables
 from hf_calib.reporting.analysis import Analysis, reliability_of
 from hf_calib.reporting.suspects import Pictures, Suspect, suspects_table, thumbnails

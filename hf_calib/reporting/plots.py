@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.decisions import RiskCoverage
-from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.sentences import Sentences
+from hf_calib.metrics.predictions import Predictions, Sentences
+from hf_calib.types import Settings
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7")  # Distinct under colour blindness.
 _MOST_POINTS, _FEWEST_IN_A_BIN = 1000, 5
@@ -72,7 +72,7 @@ def reliability_figure(
     return figure
 
 
-def training_curves(history: Sequence[Mapping[str, Any]]) -> list[bytes]:
+def training_curves(history: Sequence[Settings]) -> list[bytes]:
     """A picture for the losses, one for accuracy and confidence, and one for ε, each if it was logged."""
     logged, pictures = {name for entry in history for name in entry}, []
     groups = {

@@ -1,9 +1,9 @@
-"""The rows whose labels are worth a second look: as a sentence, a table and a file."""
+"""Rows whose labels are probably wrong, by confident learning (Northcutt et al., 2021): found, listed and written."""
 
 import io
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,11 @@ from PIL import Image
 
 from hf_calib.io.writing import write_rows
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.suspects import suspect_labels
 from hf_calib.reporting.names import figure
+from hf_calib.types import Json
 
+# Among many classes, some are always near neighbours, and a model's doubt between those is no sign of a wrong label.
+_MOST_ODDS = 20
 LISTED, WEAK_AGREEMENT = 15, 0.7
 _SCHEMA = pa.schema(
     {
@@ -26,8 +28,32 @@ _SCHEMA = pa.schema(
     }
 )
 
-Suspect = dict[str, Any]
+Suspect = Json
 Pictures = Callable[[list[int]], list[Image.Image]]
+
+
+class Suspects(NamedTuple):
+    """The rows' numbers, the most doubtful first, and the class that each more likely has."""
+
+    rows: np.ndarray
+    likely: np.ndarray
+
+
+def suspect_labels(probs: np.ndarray, labels: np.ndarray) -> Suspects:
+    """`probs` must come from a model that did not train on these rows.
+
+    A class's threshold is its mean probability over the rows that have it as their label. A row is suspect if another
+    class than its label is the likeliest of those that reach their threshold. Beyond the paper, that class must also be
+    likelier than the label by a factor: the number of other classes, up to 20.
+    """
+    own, counts = probs[np.arange(len(labels)), labels], np.bincount(labels, minlength=probs.shape[1])
+    # The mean of equal numbers may round to just above them.
+    thresholds = np.where(counts > 0, np.bincount(labels, own, len(counts)) / np.maximum(counts, 1) - 1e-9, np.inf)
+    reaching = np.where(probs >= thresholds, probs, 0)
+    margins = reaching.max(1) - own
+    rows = np.flatnonzero(reaching.max(1) > min(_MOST_ODDS, probs.shape[1] - 1) * own)
+    rows = rows[np.argsort(-margins[rows], kind="stable")]
+    return Suspects(rows, reaching.argmax(1)[rows])
 
 
 def suspects_in(predictions: Predictions) -> list[Suspect] | None:

@@ -7,13 +7,12 @@ from collections.abc import Sequence
 import numpy as np
 from tabulate import tabulate
 
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.table import METRICS, metric_title
-from hf_calib.reporting.analysis import Analysis, Figures
+from hf_calib.reporting.analysis import Analysis, Metrics
 from hf_calib.reporting.names import figure, interval
 
 Table = list[list[str]]
@@ -41,7 +40,7 @@ def as_text(value: object) -> str:
     return re.sub(r"([\\`*_\[\]<>|#&!~$])", r"\\\1", " ".join(str(value).split()))
 
 
-def versions(analysis: Analysis) -> dict[str, Figures]:
+def versions(analysis: Analysis) -> dict[str, Metrics]:
     """The probabilities as they came and as repaired, under the titles that people read."""
     views, first = analysis.views, "after training" if analysis.results.was_trained else "as predicted"
     if "unrepaired" in views:
@@ -130,7 +129,7 @@ def slice_tables(analysis: Analysis) -> dict[str, Table]:
         for value, part in analysis.slices.items():
             figures = part.metrics | part.outcomes
             cells = [" ".join(_with_interval(figures.get(name), name)).strip() for name in titles]
-            rows.append([value[:40], f"{part.examples:,}" + " (too few)" * part.is_too_small, *cells])
+            rows.append([value[:40], f"{part.examples:,}" + (" (too few)" if part.is_too_small else ""), *cells])
         return rows
 
     title = f"By {analysis.sliced_by}"
@@ -145,10 +144,10 @@ def set_sizes_table(sizes: np.ndarray) -> Table:
 
 
 def mistakes_table(found: Predictions, threshold: float | None = None) -> Table:
-    decided, confidence = found.answers(threshold)
+    decided, confidence = found.decisions(threshold)
     wrong = np.flatnonzero(decided != found.labels)
     shown = [name for name in ("id", "source", "input") if name in found.texts]
-    rows = [["example", *shown, *["after"] * found.is_grouped, "true", "predicted", "confidence"]]
+    rows = [["example", *shown, *(["after"] if found.is_grouped else []), "true", "predicted", "confidence"]]
     for place in wrong[np.argsort(-confidence[wrong], kind="stable")[:_LISTED]]:
         example = found.units[place]
         context = [found.texts[name][example][:300] for name in shown]

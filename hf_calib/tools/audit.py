@@ -1,42 +1,187 @@
-"""Leakage in a dataset: overlap between its splits, and columns that give the label away."""
+"""`hf-calib audit`: overlap between a dataset's splits, columns that give the label away, and wrong labels."""
 
 import re
 from argparse import Namespace
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 import datasets
+import numpy as np
+from tqdm.auto import tqdm
 
+from hf_calib.calibration.repairs import fit_temperature
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.columns import LABEL_NAMES, candidates, joined, names_for, settle
+from hf_calib.io.columns import IMAGE_NAMES, LABEL_NAMES, TEXT_NAMES, candidates, joined, names_for, resolve_column
 from hf_calib.io.delimited import is_index_column, plain_name
-from hf_calib.io.formats import FileFormat
+from hf_calib.io.flags import FileFormat
+from hf_calib.io.inputs import IMAGE_SUFFIXES
 from hf_calib.io.labels import class_key
 from hf_calib.io.tables import is_table
 from hf_calib.metrics.leakage import SUSPECT_SKILL, column_skill, repeated_rows, row_key
-from hf_calib.tasks.images.task import IMAGE_SUFFIXES
-from hf_calib.tools.wrong_labels import FILE_NAME
+from hf_calib.metrics.logistic import FOLDS, dense_features, held_out_scores, text_features
+from hf_calib.metrics.predictions import Predictions
+from hf_calib.reporting.suspects import WEAK_AGREEMENT, Pictures, Suspect, suspects_in, suspects_in_words
+from hf_calib.tasks.image_data import pixel_values
+from hf_calib.tasks.label_sets import lists_labels
+from hf_calib.types import Cell, Json
 
+_MOST_ROWS, _MOST_CLASSES, _SIDE, _IMAGES_AT_ONCE = 100_000, 1000, 16, 32
+FILE_NAME = "image_file"  # The column that names each image of a folder.
 _LABEL_NAMES = (*LABEL_NAMES, "target", "y")
 _GROUP_NAME = re.compile(r"_id$|^(customer|user|account|author|speaker|patient|document|doc|thread|group)$")
 _SPLIT_ORDER = ("train", "val", "dev", "test")
 # In a column whose values are nearly all different, such as a text or an id, a repeat across splits means something.
 _DISTINCT_SHARE = 0.9
 
-Columns = dict[str, list[Any]]
+Columns = dict[str, list[Cell]]
+
+
+@dataclass(frozen=True)
+class WrongLabels:
+    """Where they could not be looked for, `suspects` is None and `finding` says why."""
+
+    finding: str
+    suspects: list[Suspect] | None = None
+    pictures: Pictures | None = None
+
+
+def wrong_labels(
+    columns: dict[str, list[Cell]], label: str | None, where: str, folder: Path, flags: Namespace
+) -> WrongLabels:
+    """`folder` is what the paths of images are relative to."""
+    matches = candidates(columns, names_for(flags.input_column, (*TEXT_NAMES, *IMAGE_NAMES, "image.path")))
+    if flags.input_column and not matches:
+        raise InputError(f"There is no column {flags.input_column!r}. Found: {', '.join(columns)}.")
+    if label is None or len(matches) != 1:
+        return _not_checked("that takes one column of texts or images, and one of labels. See --text_column")
+    column, cells = resolve_column(where, "text", matches), columns[matches[0]]
+    rows = [row for row, pair in enumerate(zip(cells, columns[label], strict=True)) if all(map(_is_filled, pair))]
+    spelled = _spellings([columns[label][row] for row in rows])
+    keys, labels = np.unique([class_key(columns[label][row]) for row in rows], return_inverse=True)
+    if reason := _why_not(list(spelled.values()), labels):
+        return _not_checked(reason)
+
+    is_images = isinstance(cells[rows[0]], bytes) or column in (*IMAGE_NAMES, "image.path")
+    pictures, model_name = _opener(cells, folder) if is_images else None, flags.model_name_or_path
+    if pictures is None and model_name:
+        raise InputError("--model_name_or_path is for images. Texts are judged by their words and letters.")
+    describe = _backbone(model_name) if model_name else _pixels
+    try:
+        features = _features(cells, rows, pictures, describe)
+    except InputError as error:
+        return WrongLabels(f"Wrong labels were not looked for. {error}")
+    basis = f"features under {model_name}" if model_name else "pixels" if is_images else "words and letters"
+    scores = held_out_scores(features, labels, len(keys))
+    shown = columns.get(FILE_NAME, cells)
+    predictions = Predictions.from_logits(
+        scores / fit_temperature(scores, labels, quiet=True),
+        labels,
+        class_names={number: spelled[key] for number, key in enumerate(keys)},
+        texts={"input": [_as_shown(shown[row]) for row in rows]},
+    )
+    return _judged(predictions, rows, f"Each row of {where}", basis, pictures)
+
+
+def _features(cells: list[Cell], rows: list[int], pictures: Pictures | None, describe: Any) -> Any:
+    if pictures is None:
+        return text_features([str(cells[row]) for row in rows])
+    return _image_features(pictures, rows, describe)
+
+
+def _as_shown(cell: Cell) -> str:
+    return "" if isinstance(cell, bytes) else str(cell)
+
+
+def _spellings(labels: list[Cell]) -> dict[str, str]:
+    """Each class as it is first spelled."""
+    return {class_key(label): str(label).strip() for label in reversed(labels)}
+
+
+def _why_not(names: list[str], labels: np.ndarray) -> str:
+    if lists_labels(names):
+        return "the rows have several labels each"
+    if len(labels) > _MOST_ROWS or len(names) > _MOST_CLASSES:
+        return f"the limits are {_MOST_ROWS:,} rows and {_MOST_CLASSES:,} classes"
+    if (np.bincount(labels) >= FOLDS).sum() < 2 or len(labels) < FOLDS * len(names):
+        return f"that takes two classes or more, with {FOLDS} rows each"
+    return ""
+
+
+def _judged(
+    predictions: Predictions, rows: list[int], subject: str, basis: str, pictures: Pictures | None
+) -> WrongLabels:
+    suspects = [
+        each | {"row": rows[each["example"]] + 1, "example": rows[each["example"]]}
+        for each in suspects_in(predictions) or ()
+    ]
+    judge = (
+        f"{subject} was judged by a linear model of the other rows' {basis}, which agrees with "
+        f"{predictions.correct.mean():.0%} of the labels."
+    )
+    finding = f"{judge} {suspects_in_words(len(suspects), predictions.correct)}"
+    if basis == "pixels" and predictions.correct.mean() < WEAK_AGREEMENT:
+        finding += " A pretrained model judges better: give --model_name_or_path."
+    return WrongLabels(finding, suspects, pictures)
+
+
+def _not_checked(reason: str) -> WrongLabels:
+    return WrongLabels(f"Wrong labels were not looked for: {reason}.")
+
+
+def _is_filled(cell: Cell) -> bool:
+    return isinstance(cell, bytes) or (cell is not None and bool(str(cell).strip()))
+
+
+def _opener(cells: Sequence[Cell], folder: Path) -> Pictures:
+    from hf_calib.io.inputs import stored_cell
+    from hf_calib.tasks.image_data import open_image
+
+    return lambda rows: [open_image(stored_cell(cells[row], folder), f"of row {row + 1}") for row in rows]
+
+
+def _pixels(images: list[Cell]) -> np.ndarray:
+    return np.stack([np.asarray(image.resize((_SIDE, _SIDE)), np.float32).ravel() for image in images])
+
+
+def _image_features(pictures: Pictures, rows: list[int], describe: Callable[[list[Cell]], np.ndarray]) -> np.ndarray:
+    starts = tqdm(range(0, len(rows), _IMAGES_AT_ONCE), "Reading the images", disable=None, leave=False)
+    values = np.concatenate([describe(pictures(rows[start : start + _IMAGES_AT_ONCE])) for start in starts])
+    return dense_features(values)
+
+
+def _backbone(name: str) -> Any:
+    import torch
+    from transformers import AutoImageProcessor, AutoModelForImageClassification
+
+    from hf_calib.modeling.features import Features
+    from hf_calib.modeling.loading import loading
+
+    device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+    with loading(name):
+        model = AutoModelForImageClassification.from_pretrained(name, dtype="float32", use_kernels=False).to(device)
+        processor = AutoImageProcessor.from_pretrained(name)
+
+    def describe(images: list[Cell]) -> np.ndarray:
+        inputs = {"pixel_values": pixel_values(processor, images).to(device)}
+        features = Features(model, inputs)
+        if features.layer is None:
+            raise InputError(f"{name} has no single linear head to take features from. Choose another model.")
+        return features.of(inputs).numpy()
+
+    return describe
 
 
 @dataclass(frozen=True)
 class Leakage:
-    overlaps: list[dict[str, Any]]
+    overlaps: list[Json]
     label_column: str | None
     column_skill: dict[str, float | None]
     suspect_columns: list[str]
-    shared_groups: list[dict[str, Any]]
+    shared_groups: list[Json]
 
     def findings(self) -> list[str]:
         label = self.label_column
@@ -91,7 +236,7 @@ def _group_columns(columns: Columns, label: str | None, asked: str | None, where
     return [name for name in named if 1 < len({*map(str, columns[name])}) < len(columns[name])]
 
 
-def _shared_groups(earlier: str, later: str, splits: dict[str, Columns], name: str) -> list[dict[str, Any]]:
+def _shared_groups(earlier: str, later: str, splits: dict[str, Columns], name: str) -> list[Json]:
     known, cells = {*map(class_key, splits[earlier].get(name, ()))} - {""}, splits[later].get(name, ())
     rows = sum(class_key(cell) in known for cell in cells)
     return [{"split": later, "also_in": earlier, "column": name, "rows": rows, "of": len(cells)}] if rows else []
@@ -140,7 +285,7 @@ def read_columns(given: dict[str, Path], flags: Namespace) -> dict[str, Columns]
 def _read_file(path: Path, flags: Namespace) -> datasets.Dataset:
     form = FileFormat.from_flags(flags)
     if path.is_dir():
-        from hf_calib.io.media import media_files
+        from hf_calib.io.inputs import media_files
 
         names = [name for name in media_files(path, IMAGE_SUFFIXES) if len(name.parts) > 1]
         if not names:
@@ -180,10 +325,10 @@ def _label_column(columns: Columns, asked: str | None, where: str) -> str | None
     if asked and plain_name(asked) not in columns:
         raise InputError(f"There is no column {asked!r}. Found: {', '.join(columns)}.")
     matches = candidates(columns, names_for(asked, _LABEL_NAMES))
-    return settle(where, "label", matches, columns.get) if matches else None
+    return resolve_column(where, "label", matches, columns.get) if matches else None
 
 
-def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str | None) -> list[dict[str, Any]]:
+def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str | None) -> list[Json]:
     first, second = splits[earlier], splits[later]
     shared = [name for name in first if name in second and name not in (label, FILE_NAME)]
     inputs = [name for name in shared if name != "id" and not name.endswith("_id")] or shared
@@ -196,7 +341,7 @@ def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str |
         for name in shared
         if [name] != inputs and _is_text(first[name]) and len(set(first[name])) >= _DISTINCT_SHARE * len(first[name])
     ]
-    rows: list[dict[str, Any]] = []
+    rows: list[Json] = []
     for names in (inputs, *([name] for name in telling)):
         keys = [list(map(row_key, *(split[name] for name in names))) for split in (first, second)]
         repeated = repeated_rows(*keys)
@@ -206,7 +351,7 @@ def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str |
     return rows
 
 
-def _is_text(values: list[Any]) -> bool:
+def _is_text(values: list[Cell]) -> bool:
     """Measurements repeat by chance, and row numbers start afresh in each file."""
     return isinstance(values[0], bytes) or (
         all(isinstance(each, str | None) for each in values) and any(letter.isalpha() for letter in values[0] or "")

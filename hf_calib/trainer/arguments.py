@@ -12,9 +12,10 @@ from transformers.hf_argparser import string_to_bool
 
 from hf_calib.errors import InputError
 from hf_calib.io.flags import boolean, option
-from hf_calib.losses.checks import check_smoothing
-from hf_calib.metrics.metric import LOWER
+from hf_calib.losses.smoothing import check_smoothing
+from hf_calib.metrics.measures import LOWER
 from hf_calib.metrics.table import better
+from hf_calib.types import Json
 
 COUNTED_PRIORS = ("unigram", "class_frequency")
 PRIORS = ("uniform", *COUNTED_PRIORS)
@@ -252,7 +253,7 @@ def smooths(args: CalibArguments) -> bool:
     return bool(args.label_smoothing_factor or args.smoothing_start or args.smoothing_schedule == "auto")
 
 
-def objective_settings(args: CalibArguments, prior_is_given: bool, has_teacher: bool) -> dict[str, Any]:
+def objective_settings(args: CalibArguments, prior_is_given: bool, has_teacher: bool) -> Json:
     """The settings of each part of the objective that is on."""
     names = [*_SCHEDULE_SETTINGS, *class_terms_in_use(args)]
     names += COUNTING_SETTINGS if args.smoothing_prior in COUNTED_PRIORS else ()
@@ -263,7 +264,7 @@ def objective_settings(args: CalibArguments, prior_is_given: bool, has_teacher: 
     return {**settings, "smoothing_prior": "given" if prior_is_given else args.smoothing_prior}
 
 
-def show_messages(args: Any) -> None:
+def show_messages(args: CalibArguments) -> None:
     """Our few messages show by default, on the first rank, unless the user has configured them."""
     ours = logging.getLogger("hf_calib")
     if ours.level == logging.NOTSET:

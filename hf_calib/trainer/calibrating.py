@@ -10,21 +10,21 @@ from torch import Tensor
 
 from hf_calib.calibration.choosing import TokenEvidence, choose
 from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.temperature import fit_temperature, solve_temperature
+from hf_calib.calibration.repairs import fit_temperature, solve_temperature
 from hf_calib.errors import InputError
-from hf_calib.metrics.checks import checked_logits
-from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.scores import nll_derivatives, temperature_curves
-from hf_calib.run import ranks
-from hf_calib.run.fitting import fit_repair
-from hf_calib.run.task import Task
+from hf_calib.metrics.meter import Scores, TargetScorer, nll_derivatives, temperature_curves
+from hf_calib.metrics.predictions import Predictions, checked_logits
+from hf_calib.modeling import ranks
+from hf_calib.outputs.base import Outputs
+from hf_calib.runs.fitting import fit_repair
+from hf_calib.trainer.evaluation import OfLogits
 
 # A repair has one parameter for tokens, and this many of them pin it down.
 _MOST_TOKENS = 200_000
 _NO_TARGETS = "The validation data has no targets to fit a temperature on."
 
 # One pass over the validation data, as `Evaluator.over_targets` makes it.
-Pass = Callable[[Callable[[Tensor, Tensor], Any]], Iterator[tuple[list[int], list[Tensor]]]]
+Pass = Callable[[OfLogits], Iterator[tuple[list[int], list[Tensor]]]]
 
 
 class _Labelled(NamedTuple):
@@ -32,13 +32,13 @@ class _Labelled(NamedTuple):
     labels: Tensor
 
 
-def fitted(over_targets: Pass, task: Task, method: str | None, earlier: Calibration) -> Calibration:
+def fitted(over_targets: Pass, kind: type[Outputs], method: str | None, earlier: Calibration) -> Calibration:
     """`earlier` with a new temperature and, unless `method` is None, a new repair. It is the same on every rank."""
-    if task.keeps_logits:
-        predictions = _with_logits(over_targets, task.several_labels)
+    if kind.keeps_logits:
+        predictions = _with_logits(over_targets, kind.several_labels)
         if method is None:
             return earlier.with_temperature(fit_temperature(predictions.log_probs(), predictions.labels))
-        return ranks.from_main(lambda: fit_repair(task, predictions, method, earlier))
+        return ranks.from_main(lambda: fit_repair(kind(predictions), method, earlier))
     if method in ("platt", "vector", "matrix"):
         raise InputError(f"The repair {method!r} is for classes, not tokens. Use auto.")
     temperature, targets = _token_temperature(over_targets)
@@ -50,7 +50,7 @@ def fitted(over_targets: Pass, task: Task, method: str | None, earlier: Calibrat
 
 def _in_order(batches: list[Any]) -> list[Any]:
     """All ranks' batches, as one process would have met them."""
-    return [batch for step in zip(*ranks.from_all(batches), strict=True) for batch in step]
+    return [batch for step in zip(*ranks.all_gather_object(batches), strict=True) for batch in step]
 
 
 def _with_logits(over_targets: Pass, several_labels: bool) -> Predictions:
@@ -75,7 +75,7 @@ def _token_temperature(over_targets: Pass) -> tuple[float, int]:
         sums = torch.zeros_like(totals)
         for _, (slopes, curvatures) in over_targets(partial(nll_derivatives, beta=beta)):
             sums += torch.stack([slopes, curvatures, torch.ones_like(slopes)]).double().sum(1)
-        slope, curvature, targets = totals.copy_(torch.stack(ranks.from_all(sums)).sum(0)).tolist()
+        slope, curvature, targets = totals.copy_(torch.stack(ranks.all_gather_object(sums)).sum(0)).tolist()
         if not targets:
             raise InputError(_NO_TARGETS)
         return slope, curvature
@@ -95,3 +95,14 @@ def _token_evidence(over_targets: Pass, temperature: float, stride: int) -> Toke
     rows, *curves = (np.concatenate(column) for column in zip(*parts, strict=True))
     first_rows = np.repeat(np.cumsum([0, *sizes[:-1]]), [len(part[0]) for part in parts])
     return TokenEvidence(temperature, np.unique(first_rows + rows, return_inverse=True)[1], *curves)
+
+
+def confidence_and_accuracy(over_targets: Pass) -> tuple[float, float, int]:
+    """The mean confidence, the accuracy and the number of targets, over all ranks."""
+    sums = torch.zeros(3, dtype=torch.float64)
+    for _, columns in over_targets(TargetScorer()):
+        scores = Scores(*columns)
+        right = (scores.predicted == scores.label).sum()
+        sums += sums.new_tensor([scores.confidence.double().sum(), right, len(scores.label)])
+    confidence, correct, targets = torch.stack(ranks.all_gather_object(sums)).sum(0).tolist()
+    return confidence / max(1, targets), correct / max(1, targets), int(targets)

@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import TrainerCallback
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainerControl, TrainerState
 
 from hf_calib.errors import TrainingError
-from hf_calib.io.checkpoints import whole_checkpoints
+from hf_calib.io.folder import whole_checkpoints
+from hf_calib.modeling import ranks
 from hf_calib.modeling.memory import is_cuda
-from hf_calib.modeling.sharding import own_part
-from hf_calib.run import ranks
-from hf_calib.trainer.upstream import skips_on_request
+from hf_calib.modeling.sharding import local_shard
+from hf_calib.trainer.arguments import CalibArguments
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +37,8 @@ class Stopped(SystemExit):
 class _Brake:
     """From the first NaN on, a fused optimiser skips its steps. So the host need not wait to learn of it."""
 
-    def __init__(self, optimizer: Any, device: torch.device) -> None:
-        self._is_on = optimizer.found_inf = torch.zeros((), dtype=torch.float32, device=device)
+    def __init__(self, optimizer: Optimizer, device: torch.device) -> None:
+        self._is_on = vars(optimizer)["found_inf"] = torch.zeros((), dtype=torch.float32, device=device)
         self._skipped_steps = torch.zeros_like(self._is_on)
         self._on_host = torch.zeros((), dtype=torch.float32).pin_memory()
 
@@ -70,7 +71,7 @@ class Guard(TrainerCallback):
         self._is_stopping = False
 
     @contextmanager
-    def braking(self, optimizer: Any, device: torch.device) -> Iterator[None]:
+    def braking(self, optimizer: Optimizer, device: torch.device) -> Iterator[None]:
         """For weights that lie whole on one device. A scaler has its own use for `found_inf`."""
         if self._tolerated or not is_cuda(device) or not skips_on_request(optimizer):
             yield
@@ -84,24 +85,26 @@ class Guard(TrainerCallback):
     def note_loss(self, loss: Tensor) -> None:
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
 
-    def note_gradient_norm(self, norm: Any, device: torch.device) -> None:
+    def note_gradient_norm(self, norm: Tensor | float | None, device: torch.device) -> None:
         """A gradient can be NaN though its loss is not."""
         if isinstance(norm, Tensor):
             loss = self._loss
-            self._loss = own_part(norm).to(device) if loss is None else loss + own_part(norm).to(loss.device)
+            self._loss = local_shard(norm).to(device) if loss is None else loss + local_shard(norm).to(loss.device)
 
     def loggable(self, loss: Tensor) -> Tensor:
         """The latest finite loss. Unlike the stock filter, this does not wait for the device."""
         self._last_finite = torch.where(loss.isfinite(), loss, self._last_finite)
         return self._last_finite
 
-    def on_pre_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_pre_optimizer_step(
+        self, args: CalibArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
         loss, self._loss = torch.zeros((), device=args.device) if self._loss is None else self._loss, None
         is_bad = ~loss.isfinite().all().to(args.device)
         if self._brake is not None:
             self._brake.note(is_bad)
         is_known_bad = bool(is_bad) if self._brake is None else self._brake.is_known_to_be_on
-        bad_ranks, signals = ranks.summed_on_host([is_known_bad, self._signal is not None], args)
+        bad_ranks, signals = ranks.all_reduce_on_host([is_known_bad, self._signal is not None], args)
         self._is_stopping = bool(signals)
         self._bad_steps = self._bad_steps + 1 if bad_ranks else 0
         if bad_ranks:
@@ -109,7 +112,7 @@ class Guard(TrainerCallback):
             self._stop_for_nan(state.global_step + 1, may_go_on=self._bad_steps <= self._tolerated)
 
     def _check_brake(self, last_step: int) -> None:
-        if self._brake is not None and (skipped := max(ranks.from_all(self._brake.skipped_steps()))):
+        if self._brake is not None and (skipped := max(ranks.all_gather_object(self._brake.skipped_steps()))):
             self._stop_for_nan(last_step - skipped + 1)
 
     def _stop_for_nan(self, step: int, may_go_on: bool = False) -> None:
@@ -124,8 +127,8 @@ class Guard(TrainerCallback):
         faults = torch.zeros(1, dtype=torch.int32, device=device)
         for parameter in model.parameters():
             if parameter.requires_grad and not parameter.is_meta:
-                faults += own_part(parameter).isnan().any().to(device)
-        if ranks.summed(faults).item():
+                faults += local_shard(parameter).isnan().any().to(device)
+        if ranks.all_reduce(faults).item():
             raise self._failure(f"The weights are NaN after step {step}")
 
     def _failure(self, what: str) -> TrainingError:
@@ -136,7 +139,7 @@ class Guard(TrainerCallback):
             "Lower the learning rate, or look for NaN in the data; under fp16, try bf16."
         )
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: CalibArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         if self._is_stopping:
             control.should_save = True
             # A resumed run would go on with the next epoch, and never make this one's evaluation.
@@ -155,7 +158,7 @@ class Guard(TrainerCallback):
         is_main = threading.current_thread() is threading.main_thread()
         caught = [number for number in usual if is_main and signal.getsignal(number) == usual[number]]
 
-        def ask_to_stop(number: int, frame: Any) -> None:
+        def ask_to_stop(number: int, frame: object) -> None:
             self._signal = number
             if number == signal.SIGINT:
                 signal.signal(number, usual[number])
@@ -171,3 +174,9 @@ class Guard(TrainerCallback):
         if self._signal is not None:
             # It came after the last step. Whoever sent it still expects the program to end.
             signal.raise_signal(self._signal)
+
+
+def skips_on_request(optimizer: Optimizer) -> bool:
+    """Whether it leaves the weights alone while its `found_inf`, a tensor on the device, is 1."""
+    is_fused = all(group.get("fused") for group in optimizer.param_groups)
+    return is_fused and getattr(optimizer, "_step_supports_amp_scaling", False)

@@ -1,37 +1,42 @@
 """The trainer's data loaders: the stock ones, with other batches or another way of sharing them among ranks."""
 
-from __future__ import annotations
-
 import logging
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from accelerate.data_loader import BatchSamplerShard, prepare_data_loader
 from torch.utils.data import DataLoader
 
-from hf_calib.data.batching import TokenBudget, by_length
+from hf_calib.data.batching import Shard, TokenBudget, by_length, planned_loader, start_worker, stream_loader
 from hf_calib.data.collator import CalibCollator
-from hf_calib.data.loading import Shard, planned_loader, start_worker, stream_loader
 from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
 from hf_calib.errors import InputError
 from hf_calib.modeling.memory import Capacity
+from hf_calib.trainer.arguments import CalibArguments
 from hf_calib.trainer.devices import planned_batches
-from hf_calib.trainer.upstream import source_of
-
-if TYPE_CHECKING:
-    from hf_calib.trainer.parts import TrainerParts
+from hf_calib.trainer.setup import Setup
+from hf_calib.types import Json
 
 logger = logging.getLogger(__name__)
 
 
-def _shard(args: Any, one_seed: bool = False) -> Shard:
+def stock_source(loader: DataLoader) -> Source | None:
+    """The rows and collator behind a loader that the stock trainer built. None for one that a subclass built."""
+    return vars(loader).get("calib_source")
+
+
+def source_of(loader: DataLoader) -> Source:
+    return stock_source(loader) or getattr(loader.dataset, "source", None) or Source(loader.dataset, loader.collate_fn)
+
+
+def _shard(args: CalibArguments, one_seed: bool = False) -> Shard:
     return Shard(args.process_index, args.world_size, args.seed if args.data_seed is None else args.data_seed, one_seed)
 
 
-def _worker_options(args: Any) -> dict[str, Any]:
+def _worker_options(args: CalibArguments) -> Json:
     names = ("num_workers", "multiprocessing_context", "prefetch_factor")
     options = {name: getattr(args, f"dataloader_{name}") for name in names}
     return {
@@ -41,7 +46,7 @@ def _worker_options(args: Any) -> dict[str, Any]:
     }
 
 
-def _on_device(loader: DataLoader, args: Any) -> DataLoader:
+def _on_device(loader: DataLoader, args: CalibArguments) -> DataLoader:
     # The batches are shared out already, so Accelerate is told of one process.
     return prepare_data_loader(
         loader,
@@ -54,10 +59,10 @@ def _on_device(loader: DataLoader, args: Any) -> DataLoader:
     )
 
 
-def training_loader(trainer: TrainerParts, stock: DataLoader, batch_size: int, fillers_allowed: bool) -> DataLoader:
+def training_loader(setup: Setup, stock: DataLoader, batch_size: int, fillers_allowed: bool) -> DataLoader:
     """Without `fillers_allowed` the loss is not ours, and may be NaN on a batch without targets."""
-    args, source, options = trainer.args, source_of(stock), _worker_options(trainer.args)
-    keep_stock = (args.world_size > 1 and (not fillers_allowed or trainer.accelerator.split_batches)) or (
+    args, source, options = setup.args, source_of(stock), _worker_options(setup.args)
+    keep_stock = (args.world_size > 1 and (not fillers_allowed or setup.accelerator.split_batches)) or (
         args.train_sampling_strategy == "batch_rebalance"
     )
     if args.max_tokens_per_batch and (keep_stock or source.is_stream):
@@ -69,7 +74,7 @@ def training_loader(trainer: TrainerParts, stock: DataLoader, batch_size: int, f
         return stock
     if source.is_stream:
         return _on_device(stream_loader(source, batch_size, _shard(args), args.dataloader_drop_last, **options), args)
-    budget = _token_budget(trainer, source) if args.max_tokens_per_batch else None
+    budget = _token_budget(setup, source) if args.max_tokens_per_batch else None
     if budget is not None:
         plan, num_batches = budget.batches, len(budget)
     else:
@@ -94,12 +99,12 @@ def _stock_batches(batch_sampler: Any, epoch: int) -> list[list[int]]:
     return list(batch_sampler)
 
 
-def _token_budget(trainer: TrainerParts, source: Source) -> TokenBudget:
-    args, multiple = trainer.args, getattr(trainer.data_collator, "pad_to_multiple_of", None) or 1
+def _token_budget(setup: Setup, source: Source) -> TokenBudget:
+    args, multiple = setup.args, getattr(setup.data_collator, "pad_to_multiple_of", None) or 1
     if "input_ids" not in source.first_batch():
         raise InputError("max_tokens_per_batch needs batches with input_ids. Use per_device_train_batch_size.")
-    lengths = source.lengths(is_seq2seq(trainer.model))
-    budget = TokenBudget(lengths, args.max_tokens_per_batch, _shard(args).seed, multiple)
+    lengths = source.lengths(is_seq2seq(setup.model))
+    budget = TokenBudget(lengths, args.max_tokens_per_batch or 0, _shard(args).seed, multiple)
     if budget.oversized_rows:
         logger.warning(
             f"{budget.oversized_rows:,} rows are longer than max_tokens_per_batch ({args.max_tokens_per_batch}). "
@@ -109,7 +114,7 @@ def _token_budget(trainer: TrainerParts, source: Source) -> TokenBudget:
 
 
 def single_pass_loader(
-    trainer: TrainerParts,
+    setup: Setup,
     source: Source,
     batch_size: int,
     sort: bool,
@@ -121,14 +126,14 @@ def single_pass_loader(
 
     With a `capacity`, which needs `sort`, a batch holds as many rows as fit into it.
     """
-    args = trainer.args
+    args = setup.args
     # Our collator draws a row's mask from the seed and the row alone, so one seed makes batching irrelevant.
-    shard = _shard(args, one_seed=isinstance(trainer.data_collator, CalibCollator))
+    shard = _shard(args, one_seed=isinstance(setup.data_collator, CalibCollator))
     # A generator of its own, so that evaluating leaves the random numbers of training as they were.
     options = {**_worker_options(args), "generator": torch.Generator()}
     if source.is_stream:
         return _on_device(stream_loader(source, batch_size, shard, max_rows=max_stream_rows, **options), args), None
-    lengths = source.lengths(is_seq2seq(trainer.model)) if sort and source.is_tokenised else None
+    lengths = source.lengths(is_seq2seq(setup.model)) if sort and source.is_tokenised else None
     order = None if lengths is None else by_length(lengths)
     batches = planned_batches(
         args, batch_size, capacity, np.arange(len(source.dataset)) if order is None else order, lengths

@@ -1,247 +1,304 @@
-"""What follows training, for a recipe and for `save_report` alike: score each split, then `fit`, then `finish`."""
-
-from __future__ import annotations
+"""What follows training, for a recipe and for `save_report` alike: predict each split, fit, and finish the run."""
 
 import copy
+import hashlib
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+from datasets import Dataset
+
+from hf_calib.calibration.drift import FEWEST_FAMILIAR_ROWS, MahalanobisDetector
 from hf_calib.calibration.record import Calibration, Record
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.calibration.request import Request
+from hf_calib.calibration.results import PREFIXES, Results
 from hf_calib.calibration.thresholds import OutOfReach
 from hf_calib.errors import InputError
-from hf_calib.io.checkpoints import STATE_NAME
-from hf_calib.io.folder import CARD_NAME, RESULTS_NAME, USUAL_NAMES, Role, RunFolder
 from hf_calib.io.run_predictions import write_run_predictions
 from hf_calib.metrics.leakage import Repeats
-from hf_calib.metrics.predictions import REASON, Predictions
-from hf_calib.modeling.head import last_linear_layer
-from hf_calib.modeling.states import SeenStates
+from hf_calib.metrics.meter import concatenated
+from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
+from hf_calib.modeling import ranks
+from hf_calib.modeling.features import SeenStates, get_encoder
+from hf_calib.outputs.text import Translations
 from hf_calib.reporting.page import Section
-from hf_calib.reporting.results import PREFIXES, Results
-from hf_calib.run import ranks
-from hf_calib.run.finish import Extras, finish
-from hf_calib.run.fitting import fit
-from hf_calib.run.out_of_scope import check_out_of_scope, out_of_scope_scorer
-from hf_calib.run.reasons import with_unfamiliar
-from hf_calib.run.report import run_summary
-from hf_calib.run.task import Baseline, Split, Task
-from hf_calib.trainer.screening import unfamiliar_rows, watches_inputs
-from hf_calib.trainer.training_data import TrainerData
-from hf_calib.trainer.uses import dataset_for_a_repair, repeats_in, with_uses
+from hf_calib.runs.fitting import check_out_of_scope, fit
+from hf_calib.runs.run import Extras, Run
+from hf_calib.tasks.generation import Generation, spellings
+from hf_calib.tasks.rules import with_unfamiliar
+from hf_calib.tasks.runner import Preprocessed, Split
+from hf_calib.tasks.seq2seq import Seq2Seq
+from hf_calib.tasks.task import Task, predict_rows
+from hf_calib.trainer.baselines import Baseline, TrainerData, cheap_baseline
+from hf_calib.trainer.screening import fitted_detector, input_features, with_uses
+from hf_calib.trainer.setup import TrainerRunner
+from hf_calib.types import Examples, Json, Processor
 
 logger = logging.getLogger(__name__)
 
-if TYPE_CHECKING:
-    from hf_calib.trainer.calibrator import CalibratingTrainer
 
-
-class Measuring:
-    """The figures and files of one run, until it is finished.
+@dataclass
+class ReportDraft:
+    """What is known of a run's report until it is written.
 
     Attributes:
         figures: They go into `all_results.json`.
         sections: They are added to the page.
+        repeats: The validation rows that recur, where a recipe has found them in its tables.
         states: What the final backbone made of the inputs that it has read.
+        held_a_repair: The weights held one before they were measured.
+        views: The test split under other probabilities, which the final weights can no longer give.
     """
 
-    def __init__(self, args: Any, request: Request) -> None:
-        self.args, self.request, self.folder = args, request, Path(args.output_dir)
-        self.files = RunFolder(self.folder)
-        self.figures: dict[str, Any] = {}
-        self.sections: list[Section] = []
-        self.baseline: Baseline | None = None
-        self.repeats: Repeats | None = None
-        self.states = SeenStates()
-        self._splits: Mapping[str, Split] = {}
-
-    def announce(self, step: str) -> None:
-        logger.info(f"{step}.")
+    task: Task
+    splits: Mapping[str, Split]
+    request: Request
+    figures: Json = field(default_factory=dict)
+    sections: list[Section] = field(default_factory=list)
+    repeats: Repeats | None = None
+    baseline: Baseline | None = None
+    states: SeenStates = field(default_factory=SeenStates)
+    held_a_repair: bool = False
+    views: dict[str, Predictions] = field(default_factory=dict)
 
     @property
-    def reported_split(self) -> tuple[str, str]:
-        """The test split or, failing that, the validation split, with its prefix. Empty where neither was measured."""
-        return next(((split, PREFIXES[split]) for split in ("test", "validation") if split in self._splits), ("", ""))
+    def reported_split(self) -> str:
+        """The test split or, failing that, the validation split. Empty where there is neither."""
+        return next((name for name in ("test", "validation") if name in self.splits), "")
 
-    def write(self, role: Role, name: str, text: str) -> None:
-        with ranks.failing_together():
-            if self.args.process_index == 0:
-                self.files.write(role, name, text)
+    @property
+    def has_answers(self) -> bool:
+        """Running text has none."""
+        return self.task.outputs.keeps_logits or all("reference" in split.texts for split in self.splits.values())
 
-    def measure(
-        self, trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split], folds: bool = False
-    ) -> None:
-        """Keep the predictions of each split. With `folds`, the repair is first written into the weights."""
-        self._trainer, self._task, self._splits = trainer, task, splits
-        self._held_a_repair = trainer.record.calibration.folded
-        task.group_column = self.request.group_column
-        if "validation" in splits:
-            trainer.update_record(calibration=trainer.record.calibration.without_promises().without_decisions())
-            self.repeats = repeats_in(trainer, splits["validation"], self.repeats)
-        with trainer.reusing_passes():
-            if "validation" in splits and not self._held_a_repair:
-                self._choose_repair(folds)
-            views = self._fold() if folds else {}
-            self._fit_baseline()
-            watches, measured = watches_inputs(trainer, task, splits), {}
-            with self.states.watching(trainer.model) if watches and not self.args.torch_compile else nullcontext():
-                for name in (name for name in PREFIXES if name in splits):
-                    self.announce(f"Measuring on the {name} data")
-                    metrics, measured[name] = task.measure(trainer, splits[name], PREFIXES[name])
-                    self.figures |= metrics
-            unfamiliar = unfamiliar_rows(trainer, task, splits, self.states) if watches else {}
-            for name, predictions in measured.items():
-                if name == "test":
-                    predictions = self._with_views(predictions, views)
-                self._keep(name, self._screened(name, predictions, unfamiliar.get(name)))
-
-    def _screened(self, name: str, predictions: Predictions, unfamiliar: Any) -> Predictions:
-        """Graded, and with the rows that are never accepted, or that support no promise, marked."""
-        trainer, task, split = self._trainer, self._task, self._splits[name]
-        if (faults := task.input_faults(trainer, split)) and len(faults) == predictions.num_examples and any(faults):
-            predictions = replace(predictions, texts=predictions.texts | {REASON: faults})
-        predictions = with_unfamiliar(predictions, unfamiliar)
-        if name == "validation" and self.repeats is not None:
-            predictions = with_uses(trainer, predictions, split, self.repeats)
-        grader = task.grader(self.request, trainer.record.calibration, predictions)
-        if grader is not None:
-            trainer.update_record(calibration=replace(trainer.record.calibration, grader=grader))
-        return task.graded(predictions, grader)
-
-    def _choose_repair(self, folds: bool) -> None:
-        self.announce("Choosing a repair on the validation data")
-        if folds or not self._task.keeps_logits:
-            self._trainer.calibrate(dataset_for_a_repair(self._splits["validation"], self.repeats), self.request.repair)
-        else:  # `fit` chooses it from the logits that are about to be kept, which spares a pass.
-            earlier = self._trainer.record.calibration
-            self._trainer.update_record(
-                calibration=Calibration(threshold=earlier.threshold, threshold_rule=earlier.threshold_rule)
+    def check(self) -> None:
+        """Refuse, before any long work, a request that these splits cannot serve."""
+        self.task.outputs.check_request(self.request)
+        if (self.request.max_error is not None or self.request.names_grader) and not self.has_answers:
+            raise InputError(
+                "--max_error and graders are for answers, and running text has none. "
+                "Give prompts with completions, or chats."
             )
+        check_out_of_scope(self.task, self.request)
 
-    def _under(self, name: str, repair: Repair) -> Predictions:
-        metrics, predictions = self._task.measure_under(self._trainer, self._splits["test"], f"test_{name}", repair)
-        self.figures |= metrics
+
+def measure(runner: TrainerRunner, task: Task, split: Split, prefix: str) -> tuple[Predictions, Preprocessed | None]:
+    """Predict a split's rows as `predict` would, beside their labels. Also returns the inputs, unless it has none.
+
+    The runner's `metrics` get the figures that the predictions could not give again.
+    """
+    runner.prefix = prefix
+    if task.outputs.keeps_logits:
+        given = task.preprocess_split(runner, split)
+        predictions = predict_rows(task, runner, given, Repair())
+        return replace(predictions, texts={**predictions.texts, **split.texts}, columns=dict(split.columns)), given
+    scored = _described(runner, split, _token_scores(runner, split, prefix, Repair()))
+    if not isinstance(task, Generation) or "reference" not in scored.texts:
+        return scored, None
+    given = task.preprocess_split(runner, split)
+    written = predict_rows(task, runner, given, runner.record.calibration.remaining_repair)
+    predictions = task.outputs.beside_scores(scored, written)
+    if isinstance(task, Seq2Seq):
+        runner.metrics |= _corpus_scores(task, written, split, prefix)
+        predictions.about.update(target_language=task.target_language, text_kind=task.name)
+    return predictions, given
+
+
+def measure_before_training(runner: TrainerRunner, task: Task, split: Split) -> Json:
+    metrics = runner.score_rows(split.rows, "before", repair=Repair()).metrics
+    if not isinstance(task, Seq2Seq) or not task.generates_before_training:
+        return metrics
+    written = predict_rows(replace(task, desmooth=False), runner, task.preprocess_split(runner, split), Repair())
+    return metrics | _corpus_scores(task, written, split, "before")
+
+
+def _corpus_scores(task: Seq2Seq, written: Predictions, split: Split, prefix: str) -> Json:
+    scores = task.outputs.corpus_scores(written.texts["prediction"], split.texts["reference"], task.target_language)
+    return {f"{prefix}_{name}": value for name, value in scores.items()}
+
+
+def _token_scores(runner: TrainerRunner, split: Split, prefix: str, repair: Repair) -> Predictions:
+    """Those of the reference's tokens. Their logits are too large to keep, so they stream through the trainer."""
+    scored = runner.score_rows(split.rows, prefix, repair=repair)
+    runner.metrics |= scored.metrics
+    columns = {name: values.numpy() for name, values in concatenated(scored.scores)._asdict().items() if name != "loss"}
+    example = np.repeat(np.arange(len(scored.scores)), [len(row.label) for row in scored.scores])
+    return Predictions(columns.pop("label"), example=example, texts={"text": [""] * len(scored.scores)}, **columns)
+
+
+def _described(runner: TrainerRunner, split: Split, scored: Predictions) -> Predictions:
+    """With the split's texts, and each token's spelling and count in training."""
+    # A collator that joins packed rows makes each of their documents a row.
+    texts = {name: values for name, values in split.texts.items() if len(values) == scored.num_examples}
+    counts = _counts_in(runner.setup.train_dataset, scored.labels)
+    scored = replace(scored, texts=texts or scored.texts, columns=dict(split.columns), count_in_training=counts)
+    tokenizer: Processor = getattr(runner.processor, "tokenizer", runner.processor)
+    if not hasattr(tokenizer, "get_vocab"):
+        return scored
+    vocabulary = json.dumps(sorted(tokenizer.get_vocab().items())).encode()
+    names = spellings(tokenizer, np.append(scored.labels, scored.predicted))
+    return replace(scored, about={"tokenizer": hashlib.sha256(vocabulary).hexdigest()}, class_names=names)
+
+
+def _counts_in(rows: Examples, tokens: np.ndarray) -> np.ndarray | None:
+    if not isinstance(rows, Dataset) or not {"labels", "input_ids"} & {*rows.column_names}:
+        return None
+    counts, column = np.zeros(tokens.max() + 1, np.int64), "labels" if "labels" in rows.column_names else "input_ids"
+    for batch in rows.select_columns(column).with_format("arrow").iter(10_000):
+        seen = batch[column].combine_chunks().flatten().to_numpy()
+        counts += np.bincount(seen[(seen >= 0) & (seen < len(counts))], minlength=len(counts))
+    return counts[tokens]
+
+
+def add_views(runner: TrainerRunner, draft: ReportDraft, repairs: Mapping[str, Repair]) -> None:
+    """Measure the test split under each of these repairs."""
+    split = draft.splits["test"]
+    for name, repair in repairs.items():
+        if draft.task.outputs.keeps_logits:
+            draft.views[name] = repair.repaired(_labelled(measure(runner, draft.task, split, "test")[0], split))
+        else:
+            draft.views[name] = _token_scores(runner, split, f"test_{name}", repair)
+            draft.figures |= runner.metrics
+
+
+def _labelled(predictions: Predictions, split: Split) -> Predictions:
+    """Without the rows whose label is hidden. One of a class that the model lacks stays, and is wrong."""
+    if OTHER_CLASS not in predictions.texts or OTHER_CLASS in split.texts:
         return predictions
+    texts = dict(predictions.texts)
+    has_label = np.array(texts.pop(OTHER_CLASS)) == ""
+    return replace(predictions, texts=texts).select(np.flatnonzero(has_label))
 
-    def _fold(self) -> dict[str, Predictions]:
-        """Returns the test data's views, which the folded weights could no longer give."""
-        trainer, views, shown = self._trainer, {}, self.reported_split[0]
-        if (temperature := trainer.temperature) is not None:
-            self.figures["temperature"] = temperature
-            if shown == "test":
-                self.announce("Measuring on the test data, before folding the repair into the weights")
-                views = {"unrepaired": self._under("unrepaired", Repair())}
-                views["calibrated"] = self._under("calibrated", Temperature(temperature))
-        trainer.fold_calibration(self._splits[shown].rows if shown else None)
-        trainer.save_model(_internal_call=True)
-        return views
 
-    def _with_views(self, predictions: Predictions, views: dict[str, Predictions]) -> Predictions:
-        """Without logits, the figures under a repair need the model."""
-        calibration = self._trainer.record.calibration
-        about = {"temperature": self.figures["temperature"]} if views else {}
-        if not self._task.keeps_logits and calibration.temperature is not None:
-            views, about = (
-                {"calibrated": self._under("calibrated", Temperature(calibration.temperature))},
-                {"temperature": calibration.temperature},
-            )
-            if (repair := calibration.remaining_repair) not in (Repair(), Temperature(calibration.temperature)):
-                views["repaired"], about["repair"] = self._under("repaired", repair), repair.as_json()
-        return replace(predictions, views=views, about=predictions.about | about)
-
-    def _fit_baseline(self) -> None:
-        if not getattr(self.request, "baseline", True):
-            self.baseline = None
-        elif self.baseline is None and self._splits and self._trainer.train_dataset is not None:
-            try:
-                data = TrainerData(self._trainer, {name: split.rows for name, split in self._splits.items()})
-                self.baseline = self._task.baseline(self._trainer, data)
-            except Exception as error:  # The model is trained by now, and must not lose its report to this.
-                logger.warning(f"The report has no cheap baseline, since fitting one failed: {error!r:.200}")
-
-    def _keep(self, name: str, predictions: Predictions) -> None:
-        about = predictions.about | {"task": self._task.name, "kind": self._task.kind}
-        predictions = replace(predictions, about=about)
-        if self.baseline is not None:
-            predictions = replace(
-                predictions, baseline=self.baseline.outputs[name], about=about | {"baseline": self.baseline.name}
-            )
+def measure_splits(runner: TrainerRunner, draft: ReportDraft, run: Run, was_trained: bool) -> Record:
+    """Store each split's predictions in the run. Returns the record, with what was fitted to find them."""
+    task, setup, record = draft.task, runner.setup, runner.record
+    _fit_baseline(runner, draft)
+    # The encoder may be called alone, which a sharded model does not allow.
+    detects = task.supports_ood_detection and draft.has_answers and not setup.is_split and get_encoder(runner.model)
+    measured, inputs = {}, {}
+    with draft.states.watching(runner.model) if detects and not setup.args.torch_compile else nullcontext():
+        for name in (name for name in PREFIXES if name in draft.splits):
+            logger.info(f"Measuring on the {name} data.")
+            runner.metrics = {}
+            measured[name], inputs[name] = measure(runner, task, draft.splits[name], PREFIXES[name])
+            if OTHER_CLASS not in draft.splits[name].texts:  # The trainer's figures leave such rows out.
+                draft.figures |= runner.metrics
+    if detects:
+        detector, distances = _distances(runner, draft, inputs, was_trained)
+        record = replace(record, familiarity=detector)
+        measured |= {name: with_unfamiliar(measured[name], distances[name], detector) for name in distances}
+    for name, predictions in measured.items():
+        split = draft.splits[name]
+        predictions = _labelled(predictions, split)
+        if name == "test":
+            predictions = _with_views(runner, draft, predictions)
+        if name == "validation" and draft.repeats is not None:
+            predictions = with_uses(record, predictions, split, draft.repeats)
+        outputs = task.outputs(predictions)
+        if (grader := outputs.grader(draft.request, record.calibration)) is not None:
+            record = replace(record, calibration=replace(record.calibration, grader=grader))
         with ranks.failing_together():
-            if self.args.process_index == 0:
-                with self.files.saving("result", "the predictions") as staging:
-                    write_run_predictions(staging / f"{name}_predictions.parquet", predictions)
-                    for file_name, text in self._task.output_files(name, self._splits[name], predictions).items():
-                        (staging / file_name).write_text(text, encoding="utf-8")
+            if setup.args.process_index == 0:
+                _store(run, draft, name, outputs.with_verdicts(grader))
+    return record
 
-    def finish(self, **card: Any) -> None:
-        """Fit what was asked for, write the results, the page and the card, print the summary, and push if asked to."""
-        trainer, task = self._trainer, self._task
-        head = last_linear_layer(trainer.model)
-        task.head_has_bias = not task.keeps_logits or head is None or head.bias is not None
-        settings = trainer.record.task | task.settings() | {"card": trainer.card_facts(**card)}
 
-        def finished() -> tuple[Record | None, dict[str, Any], bytes | None]:
-            # Read back from the files, so that it is what `hf-calib report` would say of this run.
-            stored = Results.load(self.folder, splits=self._splits)
-            record = replace(trainer.record, task=settings)
-            results = replace(
-                stored,
-                record=record,
-                calibration=record.calibration,
-                figures=self.figures,
-                history=trainer.state.log_history,
-            )
-            split = self._splits.get(self.reported_split[0])
-            extras = Extras(self.sections, getattr(split and split.rows, "opened", None))
-            results, analysis, diagram = finish(task, replace(results, calibration=self._fitted(results)), extras)
-            print(run_summary(task, results, analysis))
-            return results.record, dict(results.figures), diagram
-
-        record, self.figures, diagram = ranks.from_main(finished)
-        trainer.note_finished(record, self.figures, diagram)
-        if self.args.push_to_hub and (commit := trainer.push_to_hub()) is not None:
-            print(f"Pushed to {commit.repo_url}")
-        if unmet := trainer.record.calibration.unmet:
-            raise InputError(f"{unmet} The run is saved in {self.folder}, without a threshold.")
-
-    def _fitted(self, results: Results) -> Calibration:
-        request = copy.copy(self.request)
-        if results.calibration.folded and not self._held_a_repair:
-            request.repair = "auto"  # What was folded may be another repair, if the one asked for could not be.
-        out_of_scope = out_of_scope_scorer(self._task, results, request)
+def _fit_baseline(runner: TrainerRunner, draft: ReportDraft) -> None:
+    if not getattr(draft.request, "baseline", True):
+        draft.baseline = None
+    elif draft.baseline is None and draft.splits and runner.setup.train_dataset is not None:
         try:
-            return fit(self._task, results, request, out_of_scope=out_of_scope)
-        except OutOfReach as error:  # The model is trained by now, and must not lose its report to this.
-            rule = request.threshold_rule or results.calibration.threshold_rule
-            unmet = replace(results.calibration, threshold=None, threshold_rule=rule, unmet=str(error))
-            return fit(
-                self._task, replace(results, calibration=unmet), Request.from_flags(request), out_of_scope=out_of_scope
-            )
+            data = TrainerData(runner.setup, {name: split.rows for name, split in draft.splits.items()})
+            draft.baseline = cheap_baseline(draft.task.outputs, data, len(draft.task.class_names(runner)))
+        except Exception as error:  # The model is trained by now, and must not lose its report to this.
+            logger.warning(f"The report has no cheap baseline, since fitting one failed: {error!r:.200}")
 
 
-def save_report(trainer: CalibratingTrainer, task: Task, datasets: dict[str, Any], request: Request) -> dict[str, Any]:
-    """The same steps as a recipe's, for datasets that are tokenised already."""
-    measuring = Measuring(trainer.args, request)
-    task.check_early(request)
-    check_out_of_scope(task, request)
-    measuring.files.refuse_foreign(
-        name for name in (*USUAL_NAMES["result"], *USUAL_NAMES["description"]) if name != CARD_NAME
-    )
-    splits = task.splits_of(trainer, datasets)
-    task.check_splits(request, splits)
-    with ranks.failing_together():
-        if trainer.args.process_index == 0:
-            measuring.files.remove([RESULTS_NAME, *(name for name in USUAL_NAMES["result"] if name != STATE_NAME)])
-    trainer.update_record(task=trainer.record.task | task.settings())
-    trainer.save_model(_internal_call=True)
-    if trainer.state.global_step:
-        trainer.save_state()
-    measuring.measure(trainer, task, splits)
-    measuring.finish()
-    return measuring.figures
+def _distances(
+    runner: TrainerRunner, draft: ReportDraft, inputs: Mapping[str, Preprocessed | None], was_trained: bool
+) -> tuple[MahalanobisDetector | None, dict[str, np.ndarray]]:
+    """The detector of unfamiliar inputs, fitted anew if there are rows enough, and each split's distances."""
+    for of_rank in ranks.all_gather_object(draft.states.known):
+        draft.states.known |= of_rank
+    detector, distances = runner.record.familiarity, {}
+    if not all(hasattr(split.rows, "__len__") for split in draft.splits.values()):
+        return detector, {}
+    can_fit = "validation" in inputs and len(draft.splits["validation"].rows) >= FEWEST_FAMILIAR_ROWS
+    if detector is None and not can_fit:
+        return None, {}
+    features = {
+        name: input_features(runner, draft.task, given, draft.states) for name, given in inputs.items() if given
+    }
+    if can_fit and (fitted := fitted_detector(runner, features.get("validation", []), draft.states, was_trained)):
+        detector, distances["validation"] = fitted
+    if detector is None:
+        return None, {}
+    others = {name: detector.distances_where_known(features[name]) for name in features if name not in distances}
+    return detector, distances | others
+
+
+def _with_views(runner: TrainerRunner, draft: ReportDraft, test: Predictions) -> Predictions:
+    """Without logits, the figures under a repair need the model."""
+    calibration = runner.record.calibration
+    about = {"temperature": draft.figures["temperature"]} if draft.views else {}
+    if not draft.task.outputs.keeps_logits and calibration.temperature is not None:
+        repairs: dict[str, Repair] = {"calibrated": Temperature(calibration.temperature)}
+        about["temperature"] = calibration.temperature
+        if (repair := calibration.remaining_repair) not in (Repair(), repairs["calibrated"]):
+            repairs["repaired"], about["repair"] = repair, repair.as_json()
+        runner.metrics = {}
+        add_views(runner, draft, repairs)
+    return replace(test, views=draft.views, about=test.about | about)
+
+
+def _store(run: Run, draft: ReportDraft, name: str, predictions: Predictions) -> None:
+    kind = draft.task.outputs
+    predictions = replace(predictions, about=predictions.about | {"task": draft.task.name, "kind": kind.kind})
+    if draft.baseline is not None:
+        about = predictions.about | {"baseline": draft.baseline.name}
+        predictions = replace(predictions, baseline=draft.baseline.outputs[name], about=about)
+    with run.files.saving("result", "the predictions") as staging:
+        write_run_predictions(staging / f"{name}_predictions.parquet", predictions)
+        if issubclass(kind, Translations) and "prediction" in predictions.texts:
+            text = _on_their_lines(predictions.texts["prediction"], draft.splits[name].lines)
+            (staging / f"{name}_{kind.file_name}.txt").write_text(text, encoding="utf-8")
+
+
+def _on_their_lines(texts: Sequence[str], places: Sequence[int] | None) -> str:
+    """A line for each text or, for aligned files, each on the line of its source."""
+    places = range(len(texts)) if places is None else places
+    lines = [""] * (places[-1] + 1)
+    for place, text in zip(places, texts, strict=True):
+        lines[place] = " ".join(text.splitlines())
+    return "\n".join(lines) + "\n"
+
+
+def write_report(
+    run: Run, draft: ReportDraft, record: Record, history: list[Json]
+) -> tuple[Record, Json, bytes | None]:
+    """Fit what was asked for, finish the run, and print its summary. Returns its record, figures and diagram."""
+    # Read back from the files, so that it is what `hf-calib report` would say of this run.
+    predictions = Results.load(run.path, splits=draft.splits).predictions
+    results = Results(run.path, record, predictions, draft.figures, history, record.calibration)
+    rows = draft.splits[draft.reported_split].rows if draft.reported_split else None
+    extras = Extras(draft.sections, pictures=getattr(rows, "opened", None))
+    finished = run.finish(draft.task, replace(results, calibration=_fitted(draft, results)), extras)
+    print(run.summary(finished))
+    return finished.results.record or record, dict(finished.results.figures), finished.diagram
+
+
+def _fitted(draft: ReportDraft, results: Results) -> Calibration:
+    request = copy.copy(draft.request)
+    if results.calibration.folded and not draft.held_a_repair:
+        request.repair = "auto"  # What was folded may be another repair, if the one asked for could not be.
+    try:
+        return fit(draft.task, results, request)
+    except OutOfReach as error:  # The model is trained by now, and must not lose its report to this.
+        rule = request.threshold_rule or results.calibration.threshold_rule
+        unmet = replace(results.calibration, threshold=None, threshold_rule=rule, unmet=str(error))
+        return fit(draft.task, replace(results, calibration=unmet), Request.from_flags(request))

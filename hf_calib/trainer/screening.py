@@ -1,116 +1,187 @@
-"""Mark a split's rows that are far from the training data, and so are never accepted."""
+"""Mark a split's rows that are never accepted, being far from the training data, or that support no promise."""
 
-from __future__ import annotations
-
-from collections.abc import Mapping
+from collections.abc import Iterable
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
+from datasets import Dataset
+from torch.utils.data import Subset
 
-from hf_calib.calibration.familiarity import FEWEST_FAMILIAR_ROWS, Familiarity
+from hf_calib.calibration.drift import FEWEST_FAMILIAR_ROWS, MahalanobisDetector
+from hf_calib.calibration.record import Record
+from hf_calib.calibration.results import (
+    STEERING,
+    TRAINING,
+    Results,
+    inputs_in,
+    recurring_uses,
+    rows_for_a_repair,
+    uses_of,
+)
 from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
-from hf_calib.losses.checks import IGNORE_INDEX
-from hf_calib.modeling.sharding import is_split
-from hf_calib.modeling.states import SeenStates, input_in, mean_states, reader_of
-from hf_calib.run import ranks
-from hf_calib.run.task import Split, Task
-from hf_calib.trainer.training_data import TrainerData
-
-if TYPE_CHECKING:
-    from hf_calib.trainer.calibrator import CalibratingTrainer
+from hf_calib.losses.smoothing import IGNORE_INDEX
+from hf_calib.metrics.leakage import Repeats, repeated_rows
+from hf_calib.metrics.predictions import INPUT_KEY, USED, Predictions
+from hf_calib.modeling.features import SeenStates, input_in, mean_states
+from hf_calib.runs.promises import models_compared
+from hf_calib.tasks.generation import Generation
+from hf_calib.tasks.runner import Preprocessed, Split
+from hf_calib.tasks.task import Task
+from hf_calib.trainer.setup import TrainerRunner
+from hf_calib.trainer.stepper import steering_order
+from hf_calib.types import Batch, Cell, Examples
 
 _MOST_TEXTS, _MOST_OTHER_ROWS, _WIDEST = 1000, 500, 4096
 
-
-def watches_inputs(trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split]) -> bool:
-    # The reader may be called alone, which a sharded model does not allow.
-    return not is_split(trainer) and task.watches_inputs(splits) and reader_of(trainer.model) is not None
+Features = list[np.ndarray | None]  # For each input; None for one that was read in parts.
 
 
-def unfamiliar_rows(
-    trainer: CalibratingTrainer, task: Task, splits: Mapping[str, Split], seen: SeenStates
-) -> dict[str, np.ndarray]:
-    """Fit the record's `familiarity` anew if there are rows enough, and say which rows of each split it flags."""
-    for of_rank in ranks.from_all(seen.known):
-        seen.known |= of_rank
-    sources = TrainerData(trainer, {name: split.rows for name, split in splits.items()})
-    fits = (
-        "validation" in splits
-        and hasattr(splits["validation"].rows, "__len__")
-        and len(splits["validation"].rows) >= FEWEST_FAMILIAR_ROWS
-    )
-    if (not fits and trainer.record.familiarity is None) or any(sources.source(name).is_stream for name in splits):
-        return {}
-    states = {name: _input_states(trainer, task, sources.source(name), splits[name], seen) for name in splits}
-    distances = {}
-    if fits and states["validation"].shape[1] <= _WIDEST:
-        (train, classes), earlier = _training_states(trainer, sources, seen), trainer.record.familiarity
-        # Means for each class came from training rows, and say more than these rows could.
-        if train is None and earlier is not None and len(earlier.means) > 1 and not trainer.state.global_step:
-            familiarity, distances["validation"] = earlier.with_limit(states["validation"])
-        else:
-            familiarity, distances["validation"] = Familiarity.fit(states["validation"], train, classes)
-        trainer.update_record(familiarity=familiarity)
-    if (known := trainer.record.familiarity) is None:
-        return {}
-    distances |= {name: known.distances(values) for name, values in states.items() if name not in distances}
-    return {name: values > known.limit for name, values in distances.items()}
+def input_features(runner: TrainerRunner, task: Task, given: Preprocessed, seen: SeenStates) -> Features:
+    """Those of the inputs as `predict` would read them."""
+    if not isinstance(task, Generation):
+        return list(_states(runner, runner.setup.plain_source(given.rows), seen)[0])
+    states = iter(_states(runner, Source(given.rows, task.collator(runner)), seen)[0])
+    found = [list(islice(states, len(each.parts) or 1)) for each in given.inputs]
+    return [None if each.parts else own[0] for each, own in zip(given.inputs, found, strict=True)]
 
 
-def _training_states(
-    trainer: CalibratingTrainer, data: TrainerData, seen: SeenStates
-) -> tuple[np.ndarray | None, np.ndarray | None]:
-    if trainer.train_dataset is None:
+def fitted_detector(
+    runner: TrainerRunner, validation: Features, seen: SeenStates, was_trained: bool
+) -> tuple[MahalanobisDetector, np.ndarray] | None:
+    """And the validation rows' distances, as if it had not seen them. None for too few rows, or too many features."""
+    known = {row: features for row, features in enumerate(validation) if features is not None}
+    if len(known) < FEWEST_FAMILIAR_ROWS or (states := np.stack([*known.values()])).shape[1] > _WIDEST:
+        return None
+    (train, classes), earlier = _training_states(runner, seen), runner.record.familiarity
+    # Means for each class came from training rows, and say more than these rows could.
+    if train is None and earlier is not None and len(earlier.means) > 1 and not was_trained:
+        detector, of_known = earlier.with_limit(states)
+    else:
+        detector, of_known = MahalanobisDetector.fit(states, train, classes)
+    distances = np.full(len(validation), np.nan)
+    distances[[*known]] = of_known
+    return detector, distances
+
+
+def _training_states(runner: TrainerRunner, seen: SeenStates) -> tuple[np.ndarray | None, np.ndarray | None]:
+    """Those of some training rows, and the rows' classes if each class has enough of them."""
+    setup = runner.setup
+    if setup.train_dataset is None:
         return None, None
-    source = data.source("train")
+    source = setup.plain_source(setup.train_dataset)
     if source.is_stream or len(source.dataset) < FEWEST_FAMILIAR_ROWS or "seq_lengths" in source.columns:
         return None, None
     most = _MOST_TEXTS if "input_ids" in source.columns else _MOST_OTHER_ROWS
-    states, labels = _states(
-        trainer, source.subset(np.random.default_rng(0).permutation(len(source.dataset))[:most].tolist()), seen
-    )
-    # A mean for each class takes some rows of each, and a class without a mean would be unfamiliar.
-    has_classes = labels[0] is not None and np.bincount(labels, minlength=trainer.model.config.num_labels).min() >= 5
-    return states, np.array(labels) if has_classes else None
+    sample = source.subset(np.random.default_rng(0).permutation(len(source.dataset))[:most].tolist())
+    has_answers = setup.model.can_generate() and not is_seq2seq(setup.model)
+    states, labels = _states(runner, sample, seen, has_answers)
+    # A class without a mean would be unfamiliar.
+    has_classes = labels[0] is not None and np.bincount(labels, minlength=setup.model.config.num_labels).min() >= 5
+    return np.stack(states), np.array(labels) if has_classes else None
 
 
-def _states(trainer: CalibratingTrainer, source: Source, seen: SeenStates) -> tuple[np.ndarray, list[Any]]:
-    """And each row's class, or None. The model runs only on a batch that has not been seen."""
+def _states(
+    runner: TrainerRunner, source: Source, seen: SeenStates, has_answers: bool = False
+) -> tuple[list[np.ndarray], list[Cell]]:
+    """Each row's features, and its class or None. The model runs only on a batch that has not been seen.
 
-    def of_batch(numbers: list[int]) -> list[Any]:
-        batch = trainer._on_device(source.collate(source.rows(numbers)))
-        labels, is_causal = batch.get("labels"), trainer.model.can_generate() and not is_seq2seq(trainer.model)
-        counted, given = _prompts(batch) if is_causal else batch.get("attention_mask"), input_in(batch)
-        states: Any = [None] if given is None else seen.of(given, counted)
+    Args:
+        has_answers: The rows' tokens go on with an answer, which is left out.
+    """
+
+    def of_batch(numbers: list[int]) -> Iterable[tuple[np.ndarray, int | None]]:
+        batch = runner.setup.on_device(source.collate(source.rows(numbers)))
+        counted, labels = _prompts(batch) if has_answers else batch.get("attention_mask"), batch.get("labels")
+        states: Any = [None] if input_in(batch) is None else seen.of(input_in(batch), counted)
         if any(state is None for state in states):
-            states = mean_states(trainer.model, batch, counted)
+            states = mean_states(runner.model, batch, counted)
         is_class = labels is not None and labels.ndim == 1 and not labels.is_floating_point() and labels.min() >= 0
-        return list(zip(states, batch["labels"].tolist() if is_class else [None] * len(states), strict=True))
+        return zip(states, batch["labels"].tolist() if is_class else [None] * len(states), strict=True)
 
     lengths = source.lengths(False).sum(1) if source.is_tokenised else np.zeros(len(source.dataset), int)
-    states, labels = zip(*trainer.map_batches(of_batch, range(len(source.dataset)), [*map(int, lengths)]), strict=True)
-    return np.stack(states), list(labels)
+    states, labels = zip(*runner.map_batches(of_batch, range(len(source.dataset)), lengths.tolist()), strict=True)
+    return list(states), list(labels)
 
 
-def _input_states(
-    trainer: CalibratingTrainer, task: Task, source: Source, split: Split, seen: SeenStates
-) -> np.ndarray:
-    """As `predict` will find them, which cuts no input to make room for its answer."""
-    states = _states(trainer, source, seen)[0]
-    for number, cell in split.uncut.items():
-        tokens = task.read(trainer, cell, {}, Path()).row["input_ids"]
-        batch = trainer._on_device({"input_ids": torch.tensor([tokens])})
-        (state,) = seen.of(batch["input_ids"])
-        states[number] = mean_states(trainer.model, batch, None)[0] if state is None else state
-    return states
-
-
-def _prompts(batch: Mapping[str, Any]) -> torch.Tensor:
+def _prompts(batch: Batch) -> torch.Tensor:
     """The tokens before a row's last answer."""
     is_target = batch["labels"] != IGNORE_INDEX
     starts = is_target & ~is_target.roll(1, 1)
     places = torch.arange(is_target.shape[1], device=is_target.device)
     return (places < (places * starts).amax(1, keepdim=True)) & (batch["attention_mask"] != 0)
+
+
+def repeats_in(train: Examples, split: Split, in_tables: Repeats | None) -> Repeats | None:
+    """Those that a recipe found `in_tables`, or else those that the tokens show. None for a stream."""
+    if not hasattr(split.rows, "__len__"):
+        return None
+    # Blocks of running text are not the rows that a recipe compared.
+    if in_tables is not None and ("text" not in split.texts or inputs_in(split.texts)):
+        return in_tables
+    return Repeats(_also_in_training(train, split) if _has_a_row_for_each_input(split) else [], {})
+
+
+def with_uses(record: Record, predictions: Predictions, split: Split, repeats: Repeats) -> Predictions:
+    """Say of each validation row whether training saw it."""
+    count, uses = predictions.num_examples, [""] * predictions.num_examples
+    for row in _steered_by_place(record, predictions, split) if repeats.steered is None else repeats.steered:
+        uses[row] = STEERING
+    for row in repeats.in_training:
+        if row < count:
+            uses[row] = TRAINING
+    keys = {INPUT_KEY: [repeats.keys.get(row, "") for row in range(count)]} if repeats.keys else {}
+    return replace(predictions, texts=predictions.texts | {USED: uses} | keys)
+
+
+def with_earlier_uses(folder: Path, split: Split, repeats: Repeats | None) -> tuple[Repeats | None, int]:
+    """People add to the validation file of the run in `folder`. Its rows count for no more than they did there.
+
+    Also returns how many models those rows chose among.
+    """
+    run = Results.load(folder, splits=["validation"])
+    if "validation" not in run.predictions or not inputs_in(run.predictions["validation"].texts):
+        return repeats, 1
+    uses, repeats = recurring_uses(run, split.texts), repeats or Repeats([], {})
+    trained, steered = ([row for row in uses if uses[row] == use] for use in (TRAINING, STEERING))
+    repeats = Repeats([*repeats.in_training, *trained], repeats.keys, steered if STEERING in uses_of(run) else None)
+    return repeats, models_compared(run) if uses else 1
+
+
+def dataset_for_a_repair(split: Split, repeats: Repeats | None) -> Any:
+    if repeats is None or not _has_a_row_for_each_input(split):
+        return split.rows
+    trained, count = {*repeats.in_training}, len(split.rows)
+    kept = rows_for_a_repair({**split.texts, USED: [TRAINING if row in trained else "" for row in range(count)]}, count)
+    if len(kept) == count:
+        return split.rows
+    return split.rows.select(kept) if isinstance(split.rows, Dataset) else Subset(split.rows, kept.tolist())
+
+
+def _has_a_row_for_each_input(split: Split) -> bool:
+    """A long sentence to tag has several."""
+    return all(len(texts) == len(split.rows) for texts in split.texts.values())
+
+
+def _steered_by_place(record: Record, predictions: Predictions, split: Split) -> list[int]:
+    steered, of_rows = record.task.get("steered_rows", (0, 0))
+    if not steered or of_rows != len(split.rows):  # Any other validation data is fresh.
+        return []
+    if len(split.rows) != predictions.num_examples and predictions.example is not None:
+        # A long sentence is several rows to the model.
+        ends = np.cumsum([sum(label != IGNORE_INDEX for label in row["labels"]) for row in split.rows])
+        owners = predictions.example[np.maximum(ends - 1, 0).clip(max=len(predictions.example) - 1)]
+    else:
+        owners = np.arange(len(split.rows)).clip(max=predictions.num_examples - 1)
+    return owners[steering_order(len(split.rows))[:steered]].tolist()
+
+
+def _also_in_training(train: Examples, split: Split) -> list[int]:
+    if not hasattr(train, "__len__") or "input_ids" not in split.rows[0]:
+        return []
+    train_keys, keys = ((np.asarray(row["input_ids"]).tobytes() for row in rows) for rows in (train, split.rows))
+    return repeated_rows(train_keys, list(keys))

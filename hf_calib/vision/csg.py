@@ -1,10 +1,10 @@
 """The cumulative spectral gradient (Branchaud-Charron et al., CVPR 2019): how much a task's classes overlap."""
 
 import math
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from hf_calib.errors import InputError
@@ -16,7 +16,7 @@ _DISTANCES_AT_ONCE = 1 << 23
 
 
 def cumulative_spectral_gradient(
-    features: Any, labels: Any, *, samples_per_class: int = 250, k: int = 3, seed: int = 0
+    features: ArrayLike | Tensor, labels: ArrayLike | Tensor, *, samples_per_class: int = 250, k: int = 3, seed: int = 0
 ) -> float:
     """From 0, for classes that do not touch, up to the number of classes less 1.
 

@@ -1,14 +1,14 @@
 """How a classifier behaves near and between images."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hf_calib.errors import InputError
-from hf_calib.losses.classes import divergence, margins
+from hf_calib.losses.smoothing import divergence, margins
+from hf_calib.types import Json
 from hf_calib.vision.pixels import PixelFormat, mixed
 
 Classifier = Callable[[Tensor], Tensor]
@@ -41,7 +41,7 @@ def margin_and_sensitivity(
 @torch.no_grad()
 def linearity(
     classifiers: Mapping[str, Classifier], batches: Iterable[tuple[Tensor, Tensor]]
-) -> tuple[dict[str, float], dict[str, Any]]:
+) -> tuple[dict[str, float], Json]:
     """Headline figures and their curves over λ, for a "teacher" and, if there is one, a "student".
 
     Each image is mixed with the next in its batch, so give shuffled batches. Non-linearity is

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
+
+from hf_calib.types import Processor
 
 _UNUSUAL_SIDE = 37
 
@@ -22,7 +23,7 @@ class PixelFormat:
     size: tuple[int, int] | None = None
 
     @classmethod
-    def of(cls, processor: Any) -> "PixelFormat":
+    def of(cls, processor: Processor) -> "PixelFormat":
         """Measured on a black and a white image, since processors combine their settings each in its own way."""
         processor = getattr(processor, "image_processor", processor)
         if not (hasattr(processor, "rescale_factor") or hasattr(processor, "data_config")):  # The second is timm's.

@@ -2,10 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from hf_calib.errors import InputError
+from hf_calib.types import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ def analytic_temperature(feature_dim: int, *, num_classes: int | None = None, cs
     return min(max(value, _LOWEST), _HIGHEST)
 
 
-def temperature_in_words(temperature: float, setting: str | float, origin: Mapping[str, Any]) -> str:
+def temperature_in_words(temperature: float, setting: str | float, origin: Settings) -> str:
     """`origin` has the `width`, the `classes` and any `csg` that it came from. Earlier versions stored none."""
     text = f"T = {temperature:.3g}, " + (f"from {FORMULAS[setting]}" if isinstance(setting, str) else "as given")
     if setting in FORMULAS and temperature in (_LOWEST, _HIGHEST):

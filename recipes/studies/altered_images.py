@@ -18,6 +18,8 @@ from hf_calib.flags import ImageOptions, InputError, entry_point, option, parse
 class Options(ImageOptions):
     """Train a small image classifier on altered training data. The validation and test data stay as they are."""
 
+    allows_several_labels = False
+
     label_noise: float = option(0.0, "The share of training labels to replace with another class, drawn at random.")
     augmix: bool = option(False, "Pass the training images through Keras's AugMix, without the paper's extra loss.")
 
@@ -61,28 +63,24 @@ class AugMixCollator:
 @entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = steps.Run(options, args)
-    tables, names = steps.read_image_splits(options, allows_several_labels=False)
-    tables = run.arrange(tables)
-    model, processor = steps.small_image_model(tables["train"], names, options)
-    rows = steps.process_images(tables, names, processor, args)
-    rows["train"].labels = with_noise(rows["train"].labels, options.label_noise, len(names), args.seed)
-    collator: Any = steps.image_collator(processor, options, args)
-    if options.augmix:
-        collator = AugMixCollator(collator, args.seed)
-    trainer = steps.CalibTrainer(
-        model,
-        args,
-        collator,
-        rows["train"],
-        rows.get("validation"),
-        processor,
-        compute_metrics=steps.macro_f1,
-        prior=steps.prior_from_files(options, args, names),
-    )
-    run.train_and_measure(trainer, steps.ImageClasses(), steps.labelled_splits(rows, tables, "input"))
-    steps.add_robustness(run, trainer, rows, options)
-    run.finish()
+    with steps.Recipe(options, args) as recipe:
+        data = recipe.arrange(steps.ImageClasses.load_dataset(options))
+        loaded = steps.ImageClasses.load_model(options, args, data)
+        encoded = loaded.task.encode(loaded, data, options, args)
+        encoded.train.labels = with_noise(encoded.train.labels, options.label_noise, len(data.class_names), args.seed)
+        trainer = steps.CalibTrainer(
+            model=loaded.model,
+            args=args,
+            data_collator=AugMixCollator(encoded.collator, args.seed) if options.augmix else encoded.collator,
+            train_dataset=encoded.train,
+            eval_dataset=encoded.validation,
+            processing_class=loaded.processor,
+            compute_metrics=encoded.compute_metrics,
+            prior=encoded.prior,
+        )
+        recipe.train(trainer, loaded.task, encoded)
+        steps.add_robustness(recipe, options)
+        recipe.save_report()
 
 
 if __name__ == "__main__":

@@ -20,12 +20,13 @@ from transformers import AutoImageProcessor, AutoModel, PreTrainedConfig, PreTra
 from hf_calib import steps
 from hf_calib.flags import ImageOptions, entry_point, option, parse
 
-DEFAULT_MODEL = "facebook/dinov2-small"
-
 
 @dataclass
 class Options(ImageOptions):
     """Train a head on frozen features."""
+
+    default_model = "facebook/dinov2-small"
+    allows_several_labels = False
 
     feature_dir: str = option("runs/features", "Where the features are kept between runs.")
 
@@ -49,19 +50,19 @@ class Head(PreTrainedModel):
 
 @torch.no_grad()
 def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor:
-    name, side = options.model_name_or_path or DEFAULT_MODEL, options.image_size
+    name, side = options.model_name, options.image_size
     digest = hashlib.sha256(f"{name} {side} {options.dtype}".encode())
     for image in rows["image"][:]:
         digest.update(image["bytes"] or Path(image["path"]).read_bytes())
     kept = Path(options.feature_dir, f"{digest.hexdigest()}.safetensors")
     if not kept.exists():
         sizes = {"size": {"height": side, "width": side}, "do_center_crop": False} if side else {}
-        with steps.loading(name):
-            backbone = AutoModel.from_pretrained(name, dtype=options.dtype, use_kernels=False).to(device)
-            processor = AutoImageProcessor.from_pretrained(name, **sizes)
+        backbone = AutoModel.from_pretrained(name, dtype=options.dtype, use_kernels=False).to(device)
+        loaded = steps.LoadedModel(steps.ImageClasses(), backbone, AutoImageProcessor.from_pretrained(name, **sizes))
         parts = []
         for batch in rows.iter(32):
-            pixels = steps.pixel_values(processor, list(map(steps.open_image, batch["image"], batch["input"])))
+            inputs = [loaded.task.preprocess(loaded, image, {}, Path()) for image in batch["image"]]
+            pixels = torch.stack([given.row["pixel_values"] for given in inputs])
             parts.append(backbone(pixels.to(device, backbone.dtype)).pooler_output.flatten(1).float().cpu())
         kept.parent.mkdir(parents=True, exist_ok=True)
         save_file({"features": torch.cat(parts)}, kept.with_suffix(".part"))
@@ -72,20 +73,21 @@ def features_of(rows: Dataset, options: Options, device: torch.device) -> Tensor
 @entry_point()
 def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
-    run = steps.Run(options, args)
-    tables, names = steps.read_image_splits(options, allows_several_labels=False)
-    tables = run.arrange(tables)
-    labels = steps.encoded_labels(tables, names)
-    features: dict[str, Any] = {split: features_of(each, options, args.device) for split, each in tables.items()}
-    rows = {split: StackDataset(features=features[split], labels=labels[split].tolist()) for split in tables}
-    # Loading the backbone draws random numbers, and only the first run does that.
-    set_seed(args.seed)
-    model = Head(PreTrainedConfig(hidden_size=features["train"].shape[1], **steps.label_settings(names)))
-    trainer = steps.CalibTrainer(
-        model, args, None, rows["train"], rows.get("validation"), compute_metrics=steps.macro_f1
-    )
-    run.train_and_measure(trainer, steps.Classes(), steps.labelled_splits(rows, tables, "input"))
-    run.finish()
+    with steps.Recipe(options, args) as recipe:
+        data = recipe.arrange(steps.ImageClasses.load_dataset(options))
+        features = {name: features_of(table, options, args.device) for name, table in data.tables.items()}
+        # Loading the backbone draws random numbers, and only the first run does that.
+        set_seed(args.seed)
+        config = PreTrainedConfig(hidden_size=features["train"].shape[1], id2label=dict(enumerate(data.class_names)))
+        loaded, splits = steps.LoadedModel(steps.Task(), Head(config), None), {}
+        for name, table in data.tables.items():
+            labels = loaded.task.references(loaded, table["label"][:], loaded.task.open_inputs(table["input"][:]))
+            rows: dict[str, Any] = {"features": features[name], "labels": labels}
+            splits[name] = steps.Split(StackDataset(**rows), {"input": table["input"][:]})
+        encoded = steps.Encoded(splits.pop("train").rows, splits)
+        trainer = steps.CalibTrainer(loaded.model, args, train_dataset=encoded.train, eval_dataset=encoded.validation)
+        recipe.train(trainer, loaded.task, encoded)
+        recipe.save_report()
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ def test_the_true_chance_is_found_whether_or_not_a_signal_has_a_best_value(bend)
     generator = np.random.default_rng(0)
     signals = {"mean": generator.normal(1, 2, 4000), "length": generator.normal(3, 1, 4000)}
     truth = expit(0.8 * signals["mean"] + bend * (signals["length"] - 3.5) ** 2)
-    fitted = Correctness.fit(Answers.of(truth, generator.random(4000) < truth, signals), is_probability=False)
+    right = generator.random(4000) < truth
+    fitted = Correctness.fit(Answers.of(right, truth, signals).graded(right), is_probability=False)
     assert np.abs(fitted.chance(signals) - truth).mean() < 0.015
     assert fitted.squares.get("length", 0) == pytest.approx(bend, abs=0.15)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from hf_calib.calibration.familiarity import Familiarity
+from hf_calib.calibration.drift import MahalanobisDetector
 
 
 def features(generator, count, centres):
@@ -15,7 +15,7 @@ def test_the_distance_is_mahalanobis_and_flags_one_row_in_a_hundred(has_training
     generator = np.random.default_rng(0)
     centres = 6 * np.eye(12)[-4:]
     (train, classes), (validation, _), (new, _) = (features(generator, 2000, centres) for _ in range(3))
-    known, _ = Familiarity.fit(validation, *((train, classes) if has_training_rows else ()))
+    known, _ = MahalanobisDetector.fit(validation, *((train, classes) if has_training_rows else ()))
 
     directions = new / np.linalg.norm(new, axis=1, keepdims=True)
     expected = cdist(directions, known.means, "mahalanobis", VI=np.linalg.inv(known.covariance.astype(float))).min(1)

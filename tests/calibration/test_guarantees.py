@@ -11,7 +11,7 @@ from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.run.views import repaired
+from hf_calib.outputs.base import repaired
 from tests.oracles import simulated
 from tests.shortcuts import calibration_for
 

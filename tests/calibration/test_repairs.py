@@ -6,16 +6,13 @@ from scipy.special import expit, softmax
 from sklearn.calibration import _sigmoid_calibration
 from sklearn.metrics import log_loss
 
-from hf_calib.calibration import class_shift
+from hf_calib.calibration import drift as class_shift
 from hf_calib.calibration.choosing import StoredEvidence, choose
-from hf_calib.calibration.repairs.platt import Platt
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.calibration.repairs.top_label import TopLabel
-from hf_calib.calibration.repairs.vector import Vector
+from hf_calib.calibration.repairs import Platt, Temperature, TopLabel, Vector
 from hf_calib.calibration.request import Request
 from hf_calib.io.prediction_files import read_predictions
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.run.views import repaired
+from hf_calib.outputs.base import repaired
 from tests.oracles import binned_gaps, simulated
 from tests.shortcuts import calibration_for
 

@@ -11,8 +11,7 @@ import pytest
 
 import hf_calib
 from hf_calib.calibration.record import Record
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.calibration.repairs.top_label import TopLabel
+from hf_calib.calibration.repairs import Temperature, TopLabel
 from hf_calib.cli import main
 from hf_calib.errors import InputError
 from hf_calib.io.prediction_files import read_predictions

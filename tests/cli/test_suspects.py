@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from hf_calib.metrics.suspects import suspect_labels
+from hf_calib.reporting.suspects import suspect_labels
 from tests import tiny
 
 

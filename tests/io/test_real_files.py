@@ -15,14 +15,14 @@ from lxml import etree
 from hf_calib.errors import InputError
 from hf_calib.io.bilingual import Xliff
 from hf_calib.io.files import read_table
-from hf_calib.io.formats import FileFormat
-from hf_calib.tasks.chat.conversations import Chat
-from hf_calib.tasks.choices.data import read_questions
-from hf_calib.tasks.classes.texts import read_labelled_texts
-from hf_calib.tasks.language_model.data import read_corpus
-from hf_calib.tasks.speech.data import read_speech
-from hf_calib.tasks.tags.data import read_sentences
-from hf_calib.tasks.translation.data import read_translations
+from hf_calib.io.flags import FileFormat
+from hf_calib.tasks.chats import Chat
+from hf_calib.tasks.class_data import read_labelled_texts
+from hf_calib.tasks.corpus import read_corpus
+from hf_calib.tasks.pairs import read_translations
+from hf_calib.tasks.questions import read_questions
+from hf_calib.tasks.recordings import read_speech
+from hf_calib.tasks.tag_data import read_sentences
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FAULTS, STORED = FIXTURES / "faults", FIXTURES / "release_3"
@@ -141,15 +141,15 @@ def test_labels_with_spaces_are_asked_about_and_equal_fasttexts():
     with pytest.raises(InputError, match="--label_separator ' '"):
         texts("labels_separated_by_spaces.csv")
     spaced, fasttext = texts("labels_separated_by_spaces.csv", label_separator=" "), texts("labels_fasttext.txt")
-    assert spaced.names == fasttext.names == ["billing", "delivery", "login"]
+    assert spaced.class_names == fasttext.class_names == ["billing", "delivery", "login"]
     assert spaced.tables["train"].to_dict() == fasttext.tables["train"].to_dict()
 
 
 def test_a_hidden_label_is_no_class_unless_the_scale_has_it(tmp_path):
     data = texts("hidden_labels_train.csv", test_file=str(FAULTS / "hidden_labels_test.csv"))
-    assert (data.names, list(data.tables)) == (["0", "1"], ["train"])
+    assert (data.class_names, list(data.tables)) == (["0", "1"], ["train"])
     (tmp_path / "moods.csv").write_text("text,label\na,-1\nb,0\nc,1\n")
-    assert sorted(texts(tmp_path / "moods.csv").names) == ["-1", "0", "1"]
+    assert sorted(texts(tmp_path / "moods.csv").class_names) == ["-1", "0", "1"]
 
 
 @pytest.mark.parametrize("columns", [None, ["premise"]])

@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from hf_calib import linear_smoothed_cross_entropy
 from hf_calib.losses import accelerated
 from hf_calib.losses.accelerated import KernelSweep
-from hf_calib.losses.head import LinearHead, TiledHead
+from hf_calib.losses.head import LinearHead, Sweep, TiledHead
 from hf_calib.losses.linear import fused_loss_sums, swept_sums
-from hf_calib.losses.sweep import Sweep
-from hf_calib.metrics.scores import HeadInput, TargetScorer
+from hf_calib.metrics.meter import HeadInput, TargetScorer
 from tests import tiny
 from tests.launching import ROOT
 from tests.oracles import dense_loss, hard_label_metrics

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_calib import linear_smoothed_cross_entropy
 from hf_calib.losses import head as head_module
-from hf_calib.losses import products
+from hf_calib.losses import head as products
 from hf_calib.losses.head import LinearHead, logit_tiles
 from hf_calib.losses.linear import fused_loss_sums
 from tests.oracles import dense_loss

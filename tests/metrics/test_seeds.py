@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from hf_calib.metrics.comparison import difference_over_seeds
 from hf_calib.metrics.intervals import Bootstrap, Estimate
-from hf_calib.metrics.seeds import difference_over_seeds
 
 
 def mean_of(count):

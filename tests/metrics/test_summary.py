@@ -9,19 +9,19 @@ from scipy import optimize, special, stats
 from sklearn import metrics as sk
 
 from hf_calib import wilson_interval
-from hf_calib.calibration.temperature import fit_temperature
+from hf_calib.calibration.repairs import fit_temperature
 from hf_calib.calibration.thresholds import Sweep, ThresholdRule
 from hf_calib.metrics import calibration_module
 from hf_calib.metrics.decisions import risk_coverage
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.metrics.texts import TranslationMeasures
-from hf_calib.tasks import task_of_predictions
+from hf_calib.tasks.registry import task_of_predictions
 from tests.oracles import binned_gaps, simulated
 from tests.shortcuts import text_estimates
 
 
 def figures(found):
-    return task_of_predictions(found).measures(found)(found).compute()
+    return task_of_predictions(found).outputs(found).measures(found).compute()
 
 
 @pytest.mark.parametrize(("successes", "trials"), [(17, 20), (0, 5), (5, 5), (400, 1000)])

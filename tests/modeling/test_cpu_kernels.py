@@ -6,7 +6,7 @@ from scipy.stats import binomtest
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from hf_calib.losses import products
+from hf_calib.losses import head as products
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 
 

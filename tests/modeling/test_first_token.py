@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch.nn.functional as F
 
-from hf_calib.modeling import first_token
+from hf_calib.modeling import cpu_kernels as first_token
 from tests import tiny
 
 

@@ -4,10 +4,7 @@ import pytest
 import torch
 
 from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.repairs.platt import Platt
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.calibration.repairs.top_label import TopLabel
-from hf_calib.calibration.repairs.vector import Vector
+from hf_calib.calibration.repairs import Platt, Temperature, TopLabel, Vector
 from hf_calib.modeling.folding import fold_best, fold_calibration, limits_of_fold
 from tests import tiny
 

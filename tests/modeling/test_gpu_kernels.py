@@ -11,11 +11,11 @@ from transformers import TrainerCallback
 
 import hf_calib
 from hf_calib import CalibrationMeter
-from hf_calib.calibration.repairs.base import Repair
+from hf_calib.calibration.repairs import Repair
 from hf_calib.losses.priors import confusion_prior, similarity_prior
-from hf_calib.modeling.scored_generation import generate_scored
+from hf_calib.modeling.generation import generate_scored
+from hf_calib.modeling.loading import load_model
 from hf_calib.modeling.trials import observing, trial
-from hf_calib.run.models import load_model
 from tests import tiny
 from tests.pretend_device import DEVICE, pretend_device
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from hf_calib.calibration.record import Calibration, Record
-from hf_calib.calibration.repairs.temperature import Temperature
+from hf_calib.calibration.repairs import Temperature
 from hf_calib.io.run_predictions import write_run_predictions
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.run.options import RecipeOptions as Options  # noqa: F401
+from hf_calib.tasks.options import RecipeOptions as Options  # noqa: F401
 
 
 def defaults(options):

@@ -10,9 +10,9 @@ from datasets import Dataset
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from hf_calib.data.packing import packed
+from hf_calib.data.collator import packed
 from hf_calib.errors import InputError
-from hf_calib.trainer.preflight import check_packing
+from hf_calib.tasks.corpus import check_packing
 from tests import oracles, tiny
 
 

@@ -15,10 +15,9 @@ from sklearn import metrics as sk
 from transformers import pipeline
 
 from hf_calib import cli
-from hf_calib.tasks.images import data as images
-from hf_calib.tasks.images.data import open_image
-from hf_calib.tasks.images.options import ImageOptions
-from hf_calib.tasks.images.splits import read_image_splits
+from hf_calib.tasks import image_data as images
+from hf_calib.tasks.image_data import open_image, read_image_splits
+from hf_calib.tasks.options import ImageOptions
 from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
 from tests.launching import on_two_ranks

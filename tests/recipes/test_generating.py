@@ -16,10 +16,10 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import hf_calib
 from hf_calib.errors import InputError
-from hf_calib.io.formats import FileFormat
+from hf_calib.inference.checking import truths_in
+from hf_calib.io.flags import FileFormat
 from hf_calib.metrics.texts import SummaryMeasures, TranscriptMeasures
-from hf_calib.run.truths import truths_in
-from hf_calib.tasks.speech import data as audio
+from hf_calib.tasks import recordings as audio
 from tests import tiny
 from tests.shortcuts import text_estimates
 
@@ -158,9 +158,9 @@ def test_transcripts_from_training_to_prediction(whisper, clips, say, flags, mon
     assert results["test_repaired_nll"] == pytest.approx(np.mean(losses), rel=1e-3, abs=1e-5)
 
     predictor = hf_calib.load(out / "run")
-    answering = predictor.answering(predictor.open(clips, None, FileFormat()))
-    names = [cells["audio"] for cells, _ in answering.inputs.rows()]
-    assert truths_in(answering).cells == stored.set_index("source").reference[names].tolist()
+    inputs = predictor.task.open_inputs(clips)
+    names = [cells["audio"] for cells, _ in inputs.rows()]
+    assert truths_in(predictor.task, inputs).cells == stored.set_index("source").reference[names].tolist()
 
     (clips / "broken.wav").write_text("no sound")
     say("predict", out / "run", clips, "--output", out / "new.csv")

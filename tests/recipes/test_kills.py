@@ -51,10 +51,7 @@ def contents(folder, *names):
 def test_fifty_kills(tickets, tmp_path, seed):
     from hf_calib.recipes import classify_text  # noqa: F401
 
-    from hf_calib.cli import (
-        export,  # noqa: F401
-        predict,  # noqa: F401
-    )
+    from hf_calib.cli import models  # noqa: F401
 
     files = f"--train_file {tickets}/train.csv --test_file {tickets}/test.csv --max_predict_samples 20"
     flags = f"{files} --model_name_or_path {tickets}/base --use_cpu --disable_tqdm --eval_strategy no --max_steps 12"

@@ -7,7 +7,7 @@ from hf_calib.recipes import language_model
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer
 
 from hf_calib.calibration.record import Record
-from hf_calib.trainer.flags import parse
+from hf_calib.recipe.flags import parse
 from tests import tiny
 
 
@@ -78,7 +78,7 @@ def test_a_missing_column_lists_those_found(corpus):
 def test_steering_starts_at_zero_unless_an_earlier_release_began_the_run(tmp_path, version, start):
     flags = ["--use_cpu"]
     if version:
-        Record({"smoothing_schedule": "auto"}).write(tmp_path)
+        Record({"smoothing_schedule": "auto", "label_smoothing_factor": 0.05}).write(tmp_path)
         path = tmp_path / "calibration.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": version}))
         flags += ["--resume_from_checkpoint", str(tmp_path)]

@@ -12,11 +12,10 @@ from transformers import AutoModelForCausalLM
 
 from hf_calib import apply_calibration
 from hf_calib.calibration.record import Record
-from hf_calib.calibration.repairs.top_label import TopLabel
-from hf_calib.calibration.repairs.vector import Vector
+from hf_calib.calibration.repairs import TopLabel, Vector
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.tasks.choices.data import read_questions
+from hf_calib.tasks.questions import read_questions
 from tests import tiny
 from tests.launching import on_two_ranks
 

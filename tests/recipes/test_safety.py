@@ -19,7 +19,7 @@ from hf_calib.calibration.record import Record
 from hf_calib.data.text import tokenise_text
 from hf_calib.io.files import read_lines
 from hf_calib.io.folder import RunFolder
-from hf_calib.tasks.images.data import open_image
+from hf_calib.tasks.image_data import open_image
 from tests import tiny
 from tests.hub_server import TOKEN
 from tests.launching import exit_code_of_fork
@@ -150,7 +150,7 @@ def test_a_kill_at_any_point_of_a_save_leaves_the_old_files_or_the_new(tmp_path)
 def test_steering_is_the_default_and_an_explicit_flag_means_what_it_meant(flags, expected):
     from hf_calib.recipes import translate
 
-    from hf_calib.trainer.flags import parse
+    from hf_calib.recipe.flags import parse
 
     args = parse(translate.Options, ["--from_scratch", "--use_cpu", *flags.split()], translate.defaults)[1]
     assert (args.smoothing_schedule, args.label_smoothing_factor, args.smoothing_prior) == expected

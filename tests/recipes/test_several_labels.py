@@ -15,13 +15,12 @@ from sklearn.linear_model import LogisticRegression
 from transformers import pipeline
 
 from hf_calib.calibration.record import Calibration
-from hf_calib.calibration.repairs.platt import ByLabel
+from hf_calib.calibration.repairs import ByLabel
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import ThresholdRule, label_thresholds
 from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.tasks.classes.data import encoded_labels
-from hf_calib.tasks.classes.texts import read_labelled_texts
+from hf_calib.tasks.class_data import encoded_labels, read_labelled_texts
 from tests import tiny
 from tests.launching import on_two_ranks
 from tests.shortcuts import calibration_for
@@ -97,7 +96,7 @@ def test_a_folded_repair_is_known_by_the_name_that_asked_for_it(name):
 
 def read(path, **options):
     data = read_labelled_texts(classify_text.Options(train_file=str(path), **options))
-    rows, names = data.tables, data.names
+    rows, names = data.tables, data.class_names
     return list(names), encoded_labels(rows, names)["train"].tolist()
 
 

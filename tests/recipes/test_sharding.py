@@ -80,7 +80,7 @@ def on_sharded_ranks(data, tmp_path, mode, families):
 @pytest.mark.parametrize("mode", ["FSDP2", "ZeRO-2", "ZeRO-3", "ZeRO-3 on loading"])
 def test_a_head_temperature_on_sharded_ranks_equals_one_process(data, tmp_path, mode, monkeypatch):
     # Only an unsharded run can go back to its start.
-    monkeypatch.setattr("hf_calib.trainer.heads._fallback_to_the_start", lambda *_: None)
+    monkeypatch.setattr("hf_calib.recipe.heads._fallback_to_the_start", lambda *_: None)
     on_sharded_ranks(data, tmp_path, mode, WITH_TEMPERATURE)
     for family in WITH_TEMPERATURE:
         alone = one_process(data, family)

@@ -15,8 +15,7 @@ from scipy.stats import chisquare
 from sklearn.metrics import log_loss
 
 from hf_calib import cli
-from hf_calib.tools.study_file import read_study
-from hf_calib.tools.study_runs import StudyPlan
+from hf_calib.tools.study_plan import StudyPlan, read_study
 from tests.recipes import made_up_recipe
 
 TWO_ARMS = "recipe: made_up_recipe.py\narms:\n  sharp:\n    weight_decay: 6\n  plain:\n"
@@ -36,7 +35,7 @@ def started(monkeypatch):
             stdout.write(str(stop.code))
         return subprocess.CompletedProcess(command, 0)
 
-    monkeypatch.setattr("hf_calib.tools.study_runs.subprocess", type("", (), {"run": run, "DEVNULL": None}))
+    monkeypatch.setattr("hf_calib.tools.study_plan.subprocess", type("", (), {"run": run, "DEVNULL": None}))
     return folders
 
 

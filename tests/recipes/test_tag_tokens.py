@@ -14,7 +14,7 @@ from transformers import AutoModelForTokenClassification
 
 from hf_calib.errors import InputError
 from hf_calib.metrics.entities import Span, span_confidence
-from hf_calib.tasks.tags.data import WordWindows, in_bio, read_sentences, words_of
+from hf_calib.tasks.tag_data import WordWindows, in_bio, read_sentences, words_of
 from tests import tiny
 from tests.launching import on_two_ranks
 from tests.tasks.test_chats import tokenizer_for

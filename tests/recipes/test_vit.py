@@ -136,7 +136,7 @@ def assert_ships_what_it_measured(photos, tmp_path):
 
 @pytest.mark.parametrize("family", ["vit", "dinov2", "resnet", "convnext", "swin"])
 def test_an_adapter_with_a_temperature_is_shipped_exactly(train, photos, tmp_path, monkeypatch, family):
-    monkeypatch.setattr("hf_calib.trainer.heads._fallback_to_the_start", lambda *_: None)
+    monkeypatch.setattr("hf_calib.recipe.heads._fallback_to_the_start", lambda *_: None)
     train("--use_lora --head_temperature 3 --learning_rate 0.01 --max_steps 3 --repair none", family)
     before = AutoModelForImageClassification.from_pretrained(photos / family).base_model.state_dict()
     after = assert_ships_what_it_measured(photos, tmp_path).base_model.state_dict()
@@ -144,7 +144,7 @@ def test_an_adapter_with_a_temperature_is_shipped_exactly(train, photos, tmp_pat
 
 
 def test_an_adapter_with_a_temperature_resumes_exactly(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("hf_calib.trainer.heads._fallback_to_the_start", lambda *_: None)
+    monkeypatch.setattr("hf_calib.recipe.heads._fallback_to_the_start", lambda *_: None)
     flags = "--use_lora --max_steps 4 --save_strategy steps --save_steps 2 --learning_rate 0.001"
     whole = train(flags)
     resumed = train(f"{flags} --resume_from_checkpoint {tmp_path}/run/checkpoint-2", name="resumed")

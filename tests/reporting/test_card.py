@@ -4,7 +4,7 @@ import pytest
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
-from hf_calib.run.hub import licence_of
+from hf_calib.runs.hub import licence_of
 from tests import tiny
 
 

@@ -12,11 +12,11 @@ from huggingface_hub import ModelCard
 
 from hf_calib import CalibArguments, CalibTrainer
 from hf_calib.calibration.record import Record
+from hf_calib.calibration.results import Results
+from hf_calib.recipe.recipe import Recipe
 from hf_calib.reporting.names import figure
-from hf_calib.reporting.results import Results
-from hf_calib.run.saved import load_saved_weights
-from hf_calib.tasks import task_of_results
-from hf_calib.trainer.run import Run
+from hf_calib.runs.saved import load_saved_weights
+from hf_calib.tasks.registry import task_of_results
 from tests.released import programs, programs_4
 from tests.released.programs import GENERATING, QUICK, TEXTS, files, output_of
 from tests.shortcuts import slow_but_for
@@ -63,7 +63,9 @@ def figures_in(folder):
 
 def assert_page_and_card_agree(folder):
     figures, page = figures_in(folder), Path(folder, "report.html").read_text()
-    headline = [name for name in task_of_results(Results.load(Path(folder))).headline if f"test_{name}" in figures]
+    headline = [
+        name for name in task_of_results(Results.load(Path(folder))).outputs.headline if f"test_{name}" in figures
+    ]
     assert len(headline) >= 3
     for name in headline:
         assert figure(figures[f"test_{name}"], name) in page, name
@@ -78,10 +80,10 @@ def assert_page_and_card_agree(folder):
 def test_every_way_gives_the_same_decisions_and_figures(case, inputs, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(inputs, tmp_path / "work"))
     command, new_file, request = CASES[case]
-    seen, train_and_measure = [], Run.train_and_measure
-    monkeypatch.setattr(Run, "train_and_measure", lambda *given: (seen.extend(given[1:]), train_and_measure(*given)))
+    seen, train = [], Recipe.train
+    monkeypatch.setattr(Recipe, "train", lambda *given: (seen.extend(given[1:]), train(*given)))
     output_of(f"{command} --output_dir run " + " ".join(f"--{flag} {value}" for flag, value in request.items()))
-    recipe_trainer, task, splits = seen
+    recipe_trainer, task, splits = seen[0], seen[1], seen[2].splits
     figures = figures_in("run")
     assert_page_and_card_agree("run")
 

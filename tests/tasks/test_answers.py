@@ -13,14 +13,12 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import hf_calib
 from hf_calib.calibration.correctness import Correctness
-from hf_calib.calibration.repairs.base import Repair
-from hf_calib.calibration.repairs.temperature import Temperature
-from hf_calib.metrics.answers import Answers
+from hf_calib.calibration.repairs import Repair, Temperature
+from hf_calib.metrics.answers import Answers, word_signals
 from hf_calib.metrics.graders import Grader
-from hf_calib.metrics.signals import word_signals
-from hf_calib.modeling.scored_generation import generate_scored
-from hf_calib.tasks import output_rules
-from hf_calib.tasks.translation.task import Translation
+from hf_calib.modeling.generation import generate_scored
+from hf_calib.tasks import rules as output_rules
+from hf_calib.tasks.seq2seq import Translation
 from tests import tiny
 
 QUICK = "--use_cpu --disable_tqdm"
@@ -57,11 +55,11 @@ def test_the_fit_is_logistic_regression_and_a_calibrated_confidence_stays():
     right = generator.random(5000) < truth
     signals = {"a": values[:, 0], "b": values[:, 1]}
     expected = LogisticRegression().fit(values, right).predict_proba(values)[:, 1]
-    assert Correctness.fit(Answers.of(truth, right, signals), False).chance(signals) == pytest.approx(
+    assert Correctness.fit(Answers.of(right, truth, signals).graded(right), False).chance(signals) == pytest.approx(
         expected, abs=2e-3
     )
     for confidence, allowed in ((truth, 1e-9), (truth**0.5, 0.03)):
-        answers = Answers.of(confidence, right)
+        answers = Answers.of(right, confidence).graded(right)
         assert np.abs(Correctness.fit(answers, True).chance(answers.signals) - truth).mean() < allowed
 
 
@@ -102,7 +100,7 @@ def test_graders(grader, output, reference, is_right):
     ],
 )
 def test_a_translations_faults(source, output, reason):
-    found = next(filter(None, (rule(source, output) for rule in Translation.rules)), "")
+    found = next(filter(None, (rule(source, output) for rule in Translation.output_rules)), "")
     assert reason in found
     assert bool(found) == bool(reason)
     assert output_rules.loops("stop stop stop stop stop", "nein nein nein nein nein") == ""

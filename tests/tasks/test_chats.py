@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from hf_calib.data.packing import filled_rows
+from hf_calib.data.collator import filled_rows
 from hf_calib.errors import InputError
-from hf_calib.io.json_rows import nested_cell
-from hf_calib.tasks.chat.conversations import Chat
-from hf_calib.tasks.chat.tokens import ChatTokenizer, tokenise_chats
-from hf_calib.tasks.language_model.data import read_corpus
+from hf_calib.io.tables import nested_cell
+from hf_calib.tasks.chats import Chat, ChatTokenizer, tokenise_chats
+from hf_calib.tasks.corpus import read_corpus
 
 TURNS = [
     {"role": role, "content": content}
@@ -175,7 +174,8 @@ def test_a_file_with_text_and_chats_is_asked_about(tmp_path):
     (path := tmp_path / "rows.jsonl").write_text(json.dumps({"messages": TURNS, "text": "a"}))
     with pytest.raises(ValueError, match="--text_column text, or with --messages_column messages"):
         read_corpus(language_model.Options(train_file=str(path)))
-    assert read_corpus(language_model.Options(train_file=str(path), messages_column="messages")).form == "chat"
+    data = read_corpus(language_model.Options(train_file=str(path), messages_column="messages"))
+    assert "chat" in data.tables["train"].column_names
 
 
 @pytest.mark.parametrize("write", [json.dumps, repr, lambda items: str(np.array(items))])

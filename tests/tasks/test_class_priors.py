@@ -6,8 +6,8 @@ import pytest
 from scipy.special import softmax
 
 from hf_calib.errors import InputError
-from hf_calib.tasks.classes.options import ClassifierOptions
-from hf_calib.tasks.classes.priors import prior_from_files
+from hf_calib.tasks.class_data import prior_from_files
+from hf_calib.tasks.options import ClassifierOptions
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import sentencepiece
 import transformers
 
 from hf_calib.metrics.texts import bleu_and_chrf
-from hf_calib.tasks.translation.languages import iso_code, set_languages, source_prefix, valid_codes
+from hf_calib.tasks.pairs import iso_code, set_languages, source_prefix, valid_codes
 from tests import tiny
 
 

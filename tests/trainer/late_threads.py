@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from hf_calib.run import ranks
+from hf_calib.modeling import ranks
 
 if __name__ == "__main__":
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
@@ -17,4 +17,4 @@ if __name__ == "__main__":
     assert workers
     for worker in workers:
         os.sched_setscheduler(int(worker.name), os.SCHED_IDLE, os.sched_param(0))
-    ranks.from_all(None)
+    ranks.all_gather_object(None)

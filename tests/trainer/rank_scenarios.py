@@ -17,8 +17,7 @@ from transformers import AutoModelForCausalLM, DataCollatorForSeq2Seq, TrainerCa
 
 from hf_calib import CalibArguments, CalibTrainer
 from hf_calib.errors import TrainingError
-from hf_calib.run.ranks import from_all, from_main, summed_on_host
-from hf_calib.run.sharing import made_once
+from hf_calib.modeling.ranks import all_gather_object, all_reduce_on_host, from_main, made_once
 from tests import tiny
 from tests.pretend_cuda import pretend_cuda
 
@@ -183,7 +182,7 @@ def mixing_differs(folder):
         "gradient_accumulation_steps": 2 // RANKS,
     }
     tiny.trainer(folder, model, tiny.images() * 2, processing_class=None, **settings).train()
-    first, second = from_all(seen[-1]) if RANKS > 1 else seen[-2:]
+    first, second = all_gather_object(seen[-1]) if RANKS > 1 else seen[-2:]
     return not torch.equal(first, second) and [first, second]
 
 
@@ -262,13 +261,13 @@ def cards_of_unequal_memory(folder):
         cuda.free = (1 + 7 * RANK) << 20
         trainer = tiny.trainer(folder, tiny.model("t5"))
         scored = trainer.score_rows(rows)
-        assert trainer.map_batches(list, range(300), [len(row["input_ids"]) for row in rows]) == [*range(300)]
+        assert trainer.runner.map_batches(list, range(300), [len(row["input_ids"]) for row in rows]) == [*range(300)]
     return [row.nll for row in scored.scores]
 
 
 def counts_meet_on_the_host_beside_nccl(folder):
     with patch.object(torch.distributed, "get_backend", lambda: "nccl"):
-        return summed_on_host([1 / RANKS, 2.0 * (RANK == 0)], SimpleNamespace(device="meta", ddp_timeout=60))
+        return all_reduce_on_host([1 / RANKS, 2.0 * (RANK == 0)], SimpleNamespace(device="meta", ddp_timeout=60))
 
 
 def data_is_made_once(folder):
@@ -286,7 +285,7 @@ def data_is_made_once(folder):
 
 def long_wait(folder):
     """The first rank works alone for longer than a collective of training may take."""
-    from_all(None)
+    all_gather_object(None)
     limit = torch.distributed.distributed_c10d._set_pg_timeout if RANKS > 1 else lambda _: None
     limit(timedelta(seconds=1))
     found = from_main(lambda: time.sleep(2 * (RANKS > 1)) or RANK)

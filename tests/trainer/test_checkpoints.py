@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import DataCollatorForLanguageModeling, EarlyStoppingCallback, Trainer, TrainerCallback
 
-from hf_calib.io.checkpoints import whole_checkpoints
+from hf_calib.io.folder import whole_checkpoints
 from tests import tiny
 from tests.launching import exit_code_of_fork
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
 from hf_calib import analytic_temperature, cumulative_spectral_gradient
-from hf_calib.tasks.images.data import ImageCollator
+from hf_calib.tasks.image_data import ImageCollator
 from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
 from tests.oracles import dense_loss

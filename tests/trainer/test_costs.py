@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from hf_calib.trainer.objectives import memo
+from hf_calib.trainer.objectives import tokens as memo
 from tests import tiny
 from tests.oracles import hard_label_metrics
 

@@ -12,10 +12,10 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import hf_calib
 from hf_calib.errors import TrainingError
-from hf_calib.io.checkpoints import step_of
+from hf_calib.io.folder import step_of
 from hf_calib.modeling.memory import Capacity
 from hf_calib.trainer import devices
-from hf_calib.trainer.objectives.schedules import Steering
+from hf_calib.trainer.stepper import Steering
 from tests import tiny
 from tests.pretend_cuda import pretend_cuda
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForImageClassification, AutoModelF
 
 from hf_calib.metrics.logistic import fit_logistic
 from hf_calib.modeling.features import Features
-from hf_calib.trainer import counting
+from hf_calib.trainer import plan
 from tests import tiny
 
 
@@ -98,8 +98,8 @@ def test_kept_features_reach_a_head_with_a_temperature(tmp_path, train, monkeypa
 
 
 def test_a_recipe_counts_its_targets_once(tmp_path, train, monkeypatch):
-    calls, count = [], counting.count_targets
-    monkeypatch.setattr(counting, "count_targets", lambda *given: calls.append(1) or count(*given))
+    calls, count = [], plan.count_targets
+    monkeypatch.setattr(plan, "count_targets", lambda *given: calls.append(1) or count(*given))
     smoothing = "--label_smoothing_factor 0.1 --smoothing_prior class_frequency"
     train(f"--model_name_or_path {tmp_path}/base {smoothing} --fold_calibration")
     assert len(calls) == 1

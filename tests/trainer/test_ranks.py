@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hf_calib.modeling.sharding import check_arrangement, why_unfused
+from hf_calib.trainer.trainer import CalibTrainer
 from tests import tiny
 from tests.launching import ROOT, on_two_ranks
 from tests.trainer import late_threads, rank_scenarios
@@ -49,15 +49,14 @@ def test_untested_arrangements_are_not_fused(tmp_path, plugins, gpus, name):
         gpus,
     )
     trainer.get_tp_size = trainer.get_cp_size = trainer.get_sp_size = lambda: 1
-    assert name in why_unfused(trainer)
+    assert name in trainer._setup.why_unfused
 
 
 @pytest.mark.parametrize(("size", "name"), [("tp", "Tensor"), ("cp", "Context"), ("sp", "Sequence")])
-def test_split_layers_and_sequences_are_refused(tmp_path, size, name):
-    trainer = tiny.trainer(tmp_path, tiny.model("t5"))
-    setattr(trainer, f"get_{size}_size", lambda: 2)
+def test_split_layers_and_sequences_are_refused(tmp_path, monkeypatch, size, name):
+    monkeypatch.setattr(CalibTrainer, f"get_{size}_size", lambda _: 2)
     with pytest.raises(ValueError, match=f"{name} parallelism is not supported"):
-        check_arrangement(trainer)
+        tiny.trainer(tmp_path, tiny.model("t5"))
 
 
 @pytest.mark.parametrize("path", sorted(Path(ROOT, "recipes", "accelerate").iterdir()), ids=lambda path: path.name)

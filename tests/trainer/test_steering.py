@@ -3,7 +3,7 @@ import pytest
 import torch
 from scipy.optimize import brentq
 
-from hf_calib.trainer.objectives.schedules import Steering
+from hf_calib.trainer.stepper import Steering
 from tests import tiny
 
 STEERED = {"smoothing_schedule": "auto", "learning_rate": 0.02, "lr_scheduler_type": "constant", "logging_steps": 1}
@@ -69,7 +69,7 @@ def test_probing_reads_a_small_share_and_leaves_training_as_it_was(tmp_path):
 
 def test_token_repairs_agree_with_the_full_logits(tmp_path):
     from hf_calib.calibration.choosing import TokenEvidence
-    from hf_calib.metrics.scores import temperature_curves
+    from hf_calib.metrics.meter import temperature_curves
 
     logits = 4 * torch.randn(3000, 50, dtype=torch.float64)
     labels = torch.distributions.Categorical(logits=logits / 1.5).sample()

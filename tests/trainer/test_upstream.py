@@ -1,4 +1,4 @@
-"""The private members of the stock trainer that `hf_calib.trainer.upstream` relies on."""
+"""The private members of the stock trainer that `hf_calib.trainer` relies on."""
 
 import inspect
 
@@ -8,7 +8,8 @@ from accelerate import Accelerator
 from transformers import PreTrainedConfig, PreTrainedModel, Seq2SeqTrainer, Trainer, TrainingArguments
 
 from hf_calib.data.models import attention_of
-from hf_calib.trainer.upstream import use_one_gpu, version_of
+from hf_calib.trainer.devices import use_one_gpu
+from hf_calib.trainer.stepper import version_of
 
 
 @pytest.mark.parametrize(

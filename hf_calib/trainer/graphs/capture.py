@@ -1,4 +1,7 @@
-"""Capturing a CUDA graph, such that a failure leaves the process fit for eager training."""
+"""What rules a CUDA graph out, and capturing one such that a failure leaves the process fit for eager training.
+
+A graph runs none of the Python that it was captured from, and sees no change to it.
+"""
 
 import gc
 import random
@@ -7,13 +10,27 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
+from inspect import isfunction
+from operator import attrgetter
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
 from transformers.utils import import_utils
 
+from hf_calib.data.models import without_wrappers
+from hf_calib.modeling.capture import is_dispatched
 from hf_calib.modeling.trials import overridden
+from hf_calib.trainer.arguments import CalibArguments
+from hf_calib.trainer.objectives.tokens import TokenObjective
+from hf_calib.trainer.setup import Setup
+from hf_calib.vision.head import SharedBatchNorm
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_SET_BY_SAVING = ("architectures", "dtype", "transformers_version")
 
 
 class NotReplayable(Exception):
@@ -132,3 +149,90 @@ def _without_collecting_garbage() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def obstacle_in_setup(setup: Setup, objective: TokenObjective | None) -> str:
+    """Empty if there is none."""
+    args, model = setup.args, without_wrappers(setup.model)
+    shares_statistics = any(isinstance(module, SharedBatchNorm | nn.SyncBatchNorm) for module in model.modules())
+    is_compiled = (
+        args.torch_compile or model is not setup.model or setup.accelerator.state.dynamo_plugin.backend != "NO"
+    )
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    obstacles = {
+        "the model keeps its own loss": objective is None,
+        "compute_loss_func replaces the loss": setup.has_loss_function,
+        "the model is sharded": setup.is_split,
+        "the model is compiled or wrapped": is_compiled,
+        "the model lies on several devices": args.n_gpu > 1 or any(map(is_dispatched, model.modules())),
+        "fp16 and fp8 scale their values as they go": setup.accelerator.mixed_precision not in ("no", "bf16"),
+        "the trained weights are not plain float32": not trained or any(map(_is_unusual, trained)),
+        "the optimiser steps in the backward pass": args.optim.value.endswith(("lomo", "layerwise")),
+        "mixup draws its partners on the CPU": args.mixup_alpha,
+        "MaCS seeds its noise on the CPU": args.macs and args.consistency_weight,
+        "there is a teacher": objective is not None and objective.teacher is not None,
+        "BatchNorm shares its statistics among the ranks": shares_statistics and args.world_size > 1,
+    }
+    found = next((obstacle for obstacle, is_there in obstacles.items() if is_there), "")
+    return found or hook_in(model)
+
+
+def _is_unusual(weight: Tensor) -> bool:
+    return weight.dtype != torch.float32 or type(weight) is not nn.Parameter
+
+
+def hook_in(model: nn.Module) -> str:
+    """The libraries' own functions are let through, since they do the same in every pass."""
+    for place, hook in _hooks(model):
+        if not (isfunction(hook) and hook.__module__.startswith(("transformers.", "peft.", "hf_calib."))):
+            return f"{place} has a hook"
+    return ""
+
+
+def _hooks(model: nn.Module) -> Iterator[tuple[str, Callable[..., Any]]]:
+    for kind in _HOOKS:
+        for hook in getattr(nn.modules.module, f"_global{kind}").values():
+            yield "every module", hook
+        for name, module in model.named_modules():
+            for hook in getattr(module, kind).values():
+                yield name or "the model", hook
+    for name, weight in model.named_parameters():
+        for hooks in (weight._backward_hooks, weight._post_accumulate_grad_hooks):
+            for hook in (hooks or {}).values():
+                yield name, hook
+
+
+class Snapshot:
+    """What the graphs have baked in: the settings of the modules, configs and arguments, and the weights' addresses.
+
+    A callback may change any of them between two steps. Comparing is done in C, and takes a fraction of a millisecond.
+    """
+
+    def __init__(self, model: nn.Module, args: CalibArguments) -> None:
+        settings = [vars(args), *(getattr(nn.modules.module, f"_global{kind}") for kind in _HOOKS)]
+        configs = set()
+        for module in model.modules():
+            settings.append(vars(module))
+            for name, value in vars(module).items():
+                if isinstance(value, PreTrainedConfig):
+                    settings.append(vars(value))
+                    configs.add(id(vars(value)))
+                elif isinstance(value, dict) and (value or name in _HOOKS):
+                    settings.append(value)
+        self._settings = list({id(each): each for each in settings}.values())
+        self._copies = [dict(each) for each in self._settings]
+        self._configs = [pair for pair in zip(self._settings, self._copies, strict=True) if id(pair[0]) in configs]
+        self._tensors = [*model.parameters(), *model.buffers()]
+        self._places = self._current_places()
+
+    def _current_places(self) -> tuple[list[Any], ...]:
+        is_trained_and_hooks = attrgetter("requires_grad", "_backward_hooks", "_post_accumulate_grad_hooks")
+        return list(map(Tensor.data_ptr, self._tensors)), list(map(is_trained_and_hooks, self._tensors))
+
+    def still_holds(self) -> bool:
+        for config, copy in self._configs:
+            copy.update({name: config[name] for name in _SET_BY_SAVING if name in config})
+        try:
+            return self._settings == self._copies and self._current_places() == self._places
+        except (RuntimeError, ValueError):  # An array was replaced, and comparing the two gives no single answer.
+            return False

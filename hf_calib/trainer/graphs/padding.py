@@ -1,6 +1,5 @@
 """Pad batches of tokens to a few shapes, since a graph serves only one. Which rows share a batch stays as it is."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,10 @@ from torch import Tensor, nn
 
 from hf_calib.data.batching import positions_in
 from hf_calib.data.models import base_model, is_seq2seq
-from hf_calib.losses.checks import IGNORE_INDEX
+from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.modeling.behaviour import LABEL_NAMES, Behaviour
+from hf_calib.types import Batch
 
-Batch = Mapping[str, Tensor]
 # A batch's rows, its inputs' length and, for a seq2seq model, its targets' length.
 Shape = tuple[int, ...]
 _SMALLEST_STEP = 8

@@ -17,9 +17,9 @@ from hf_calib.data.models import attention_of
 from hf_calib.modeling.memory import free_bytes
 from hf_calib.modeling.trials import shadowed, trial
 from hf_calib.trainer.graphs.capture import NotReplayable, without_the_host
-from hf_calib.trainer.graphs.padding import Batch
 from hf_calib.trainer.graphs.replay import Replay, values_in
 from hf_calib.trainer.objectives.tokens import Step
+from hf_calib.types import Batch
 
 logger = logging.getLogger(__name__)
 

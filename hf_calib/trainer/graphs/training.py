@@ -2,22 +2,21 @@
 
 import logging
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hf_calib.data.batching import TokenBudget, covering_shapes
-from hf_calib.data.models import as_the_model_needs
+from hf_calib.data.models import prepare_model_inputs
 from hf_calib.data.source import Source, seeded
 from hf_calib.errors import InputError, TrainingError
+from hf_calib.modeling import ranks
 from hf_calib.modeling.memory import is_cuda
-from hf_calib.run import ranks
+from hf_calib.trainer.arguments import CalibArguments
 from hf_calib.trainer.graphs.capture import NotReplayable, on_capture_stream, reason_of
 from hf_calib.trainer.graphs.padding import Padding, can_be_padded
 from hf_calib.trainer.graphs.rehearsal import rehearse
-from hf_calib.trainer.graphs.replay import Replay, holds_only_tensors
-from hf_calib.trainer.graphs.update import replaying_steps
+from hf_calib.trainer.graphs.replay import Replay, holds_only_tensors, replaying_steps
 from hf_calib.trainer.objectives.tokens import TokenObjective
 
 logger = logging.getLogger(__name__)
@@ -25,7 +24,7 @@ logger = logging.getLogger(__name__)
 MOST_SHAPES, _FEWEST_BATCHES = 16, 32
 
 
-def obstacle_in_run(args: Any, batches: int) -> str:
+def obstacle_in_run(args: CalibArguments, batches: int) -> str:
     """What can be told without the model, for a run of so many `batches`. Empty if there is none."""
     if args.cuda_graphs is False:
         return "cuda_graphs is false"
@@ -44,7 +43,7 @@ class GraphedTraining:
         why_eager: Empty once a rehearsal has passed, unless the graphs are given up later.
     """
 
-    def __init__(self, args: Any) -> None:
+    def __init__(self, args: CalibArguments) -> None:
         self._args = args
         self.replay: Replay | None = None
         self.why_eager = "training has not started"
@@ -68,7 +67,7 @@ class GraphedTraining:
             replay = self._rehearsed(model, objective, source, budget, rows)
         except Exception as error:  # If it is the model's or the data's own, eager training will raise it again.
             reason = reason_of(error)
-        reason = next(filter(None, ranks.from_all(reason)), "")
+        reason = next(filter(None, ranks.all_gather_object(reason)), "")
         self.replay, self.why_eager = None if reason else replay, reason
         del replay
         torch.cuda.empty_cache()  # No other stream could use what the rehearsal's has cached.
@@ -84,7 +83,7 @@ class GraphedTraining:
         if not holds_only_tensors(batch):
             raise NotReplayable("its batches hold more than tensors")
         objective.count_targets(batch)  # On a GPU, a label outside the vocabulary would end the process.
-        columns, batch = set(batch), as_the_model_needs(model, dict(batch), pads_left=False)
+        columns, batch = set(batch), prepare_model_inputs(model, dict(batch), pads_left=False)
         padding = None
         if can_be_padded(model, objective.behaviour, batch):
             planned = None if budget is None else covering_shapes(budget.shapes(), MOST_SHAPES)
@@ -111,8 +110,8 @@ class GraphedTraining:
         if self.replay is None:
             return None
         self.replay.follow_the_model()
-        if starts_update and ranks.summed_on_host([bool(self.replay.obstacle)], self._args)[0]:
-            self.why_eager = next(filter(None, ranks.from_all(self.replay.obstacle)))
+        if starts_update and ranks.all_reduce_on_host([bool(self.replay.obstacle)], self._args)[0]:
+            self.why_eager = next(filter(None, ranks.all_gather_object(self.replay.obstacle)))
             self.close()
             if self._args.cuda_graphs is True:
                 raise TrainingError(

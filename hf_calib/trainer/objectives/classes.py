@@ -1,23 +1,38 @@
-"""The whole objective, over explicit target distributions. It serves classifiers, whose logits are small.
+"""The whole objective of a classifier, over explicit target distributions: of one class a row, or of several labels.
 
 L = (1−α)·labels(z, smoothed mixed labels) + α·τ²·KL(teacher ‖ z) − β·H(z) + λm·margin + λc·KL(p(x) ‖ p(x̃))
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hf_calib.losses import classes
-from hf_calib.losses.checks import IGNORE_INDEX, are_distributions, check_soft_labels, real_places
+from hf_calib.errors import InputError
 from hf_calib.losses.priors import prior_like
+from hf_calib.losses.smoothing import (
+    IGNORE_INDEX,
+    are_distributions,
+    check_soft_labels,
+    distillation,
+    divergence,
+    label_loss,
+    margin_loss,
+    negative_entropy,
+    real_places,
+    smoothed_targets,
+)
+from hf_calib.metrics.meter import Columns, Scores
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits
 from hf_calib.modeling.trials import overridden
-from hf_calib.trainer.objectives.teacher import Teacher
-from hf_calib.trainer.objectives.tokens import Step, Terms, TokenObjective
+from hf_calib.trainer.arguments import CalibArguments
+from hf_calib.trainer.objectives.tokens import Memo, Step, Terms, TokenObjective
+from hf_calib.trainer.teacher import Teacher
+from hf_calib.types import Batch, ModelOutput, MutableBatch
 from hf_calib.vision.head import SharedBatchNorm
 from hf_calib.vision.pixels import PixelFormat, mixed, mixup_draw, perturbed
 
@@ -29,7 +44,7 @@ class ClassObjective(TokenObjective):
         behaviour: Behaviour,
         prior: Tensor | None,
         teacher: Teacher | None,
-        args: Any,
+        args: CalibArguments,
         pixel_format: PixelFormat,
         class_weights: Tensor | None,
     ) -> None:
@@ -37,19 +52,19 @@ class ClassObjective(TokenObjective):
         self.args, self.pixel_format, self.class_weights = args, pixel_format, class_weights
         self._class_weights_on_device = class_weights
 
-    def count_targets(self, batch: Mapping[str, Any]) -> int:
+    def count_targets(self, batch: Batch) -> int:
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
             check_soft_labels(batch["labels"], self.behaviour.num_classes)
         return super().count_targets(batch)
 
-    def _distributions(self, batch: Mapping[str, Any], real: Tensor) -> Tensor:
+    def _distributions(self, batch: Batch, real: Tensor) -> Tensor:
         """`[real targets, classes]`."""
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
             return batch["labels"][real].float().clamp_min(0)
         targets = self.targets(batch).flatten()[real]
         return (targets[:, None] == torch.arange(self.behaviour.num_classes, device=targets.device)).float()
 
-    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+    def tally(self, batch: Batch) -> Tensor:
         count, weight, faults = super().tally(batch)
         labels, targets = batch.get("labels", batch.get("shift_labels")), self.targets(batch).long()
         if labels.is_floating_point():
@@ -72,8 +87,8 @@ class ClassObjective(TokenObjective):
         return self._class_weights_on_device / step.mean_weight
 
     def _mixed(
-        self, batch: Mapping[str, Any], labels: Tensor, real: Tensor, generator: np.random.Generator
-    ) -> tuple[dict[str, Any], Tensor]:
+        self, batch: Batch, labels: Tensor, real: Tensor, generator: np.random.Generator
+    ) -> tuple[MutableBatch, Tensor]:
         if not len(labels):
             return dict(batch), labels
         partners, shares = mixup_draw(len(labels), self.args.mixup_alpha, generator)
@@ -81,7 +96,7 @@ class ClassObjective(TokenObjective):
         images[real] = mixed(images[real], partners, shares)
         return {**batch, "pixel_values": images}, mixed(labels, partners, shares)
 
-    def _with_perturbed_copy(self, batch: Mapping[str, Any], generator: np.random.Generator) -> dict[str, Any]:
+    def _with_perturbed_copy(self, batch: Batch, generator: np.random.Generator) -> MutableBatch:
         """One pass over both: DDP expects one, and it is the faster way."""
         args, seed = self.args, int(generator.integers(1 << 62))
         noisy = perturbed(batch["pixel_values"], self.pixel_format, args.macs_noise_std, args.macs_blur_sigma, seed)
@@ -90,9 +105,7 @@ class ClassObjective(TokenObjective):
             for name, value in batch.items()
         }
 
-    def terms(
-        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
-    ) -> tuple[Terms, Any]:
+    def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
         args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
         real = real_places(targets, self.count_targets(batch) if step.targets is None else step.targets)
         labels = self._distributions(batch, real)
@@ -117,27 +130,27 @@ class ClassObjective(TokenObjective):
         log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
         weights = self._class_weights_like(logits, step)
         prior = prior_like(self.prior, logits.shape[-1], logits)
-        smoothed = classes.smoothed_targets(labels, step.smoothing, prior, weights)
-        weighted = {"label_loss": (1.0, classes.label_loss(log_probs, smoothed, args.focal_gamma))}
+        smoothed = smoothed_targets(labels, step.smoothing, prior, weights)
+        weighted = {"label_loss": (1.0, label_loss(log_probs, smoothed, args.focal_gamma))}
         if self.teacher is not None and self.distill_weight:
             weighted["label_loss"] = (1 - self.distill_weight, weighted["label_loss"][1])
             weighted["distill_loss"] = (
                 self.distill_weight,
-                classes.distillation(logits, at_real(self.teacher.logits(seen)), self.distill_temperature),
+                distillation(logits, at_real(self.teacher.logits(seen)), self.distill_temperature),
             )
         if args.confidence_penalty:
-            weighted["negative_entropy"] = (args.confidence_penalty, classes.negative_entropy(log_probs))
+            weighted["negative_entropy"] = (args.confidence_penalty, negative_entropy(log_probs))
         if args.macs and args.margin_weight:
-            weighted["margin_loss"] = (args.margin_weight, classes.margin_loss(logits, labels, args.macs_margin))
+            weighted["margin_loss"] = (args.margin_weight, margin_loss(logits, labels, args.macs_margin))
         if perturbs:
             weighted["consistency_loss"] = (
                 args.consistency_weight,
-                classes.divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
+                divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
             )
         is_ignored = (targets.flatten()[real] == IGNORE_INDEX).to(logits.device)  # Only in a step that is replayed.
         sums = {name: values.masked_fill(is_ignored, 0).sum() for name, (_, values) in weighted.items()}
         loss = torch.stack([weight * sums[name] for name, (weight, _) in weighted.items()]).sum()
-        parts = {"nll": classes.label_loss(log_probs.detach(), labels).sum()}
+        parts = {"nll": label_loss(log_probs.detach(), labels).sum()}
         if len(weighted) > 1:
             parts |= sums
         return self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, both), outputs
@@ -154,3 +167,65 @@ def _batch_norm_fit_for(model: nn.Module, rows: int, is_filler: bool) -> Iterato
             elif isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d) and layer.track_running_stats:
                 stack.enter_context(overridden(layer, training=False))
         yield
+
+
+class LabelsObjective(TokenObjective):
+    """`frequencies` is `u`, the share of the rows that have each label. Without it, `u` is ½."""
+
+    def __init__(
+        self, model: nn.Module, behaviour: Behaviour, frequencies: Tensor | None, args: CalibArguments
+    ) -> None:
+        super().__init__(model, behaviour)
+        self._frequencies, self._args = frequencies, args
+
+    def _faults(self, labels: Tensor) -> Tensor:
+        return ~((labels == IGNORE_INDEX) | ((labels >= 0) & (labels <= 1)))
+
+    def count_targets(self, batch: Batch) -> int:
+        if batch.get("labels") is not None and (faults := self._faults(batch["labels"])).any():
+            raise InputError(
+                f"With several labels a row, each must lie between 0 and 1, and one is {batch['labels'][faults][0]:g}."
+            )
+        return super().count_targets(batch)
+
+    def tally(self, batch: Batch) -> Tensor:
+        count, weight, faults = super().tally(batch)
+        return torch.stack([count, weight, faults + self._faults(batch["labels"]).sum()])
+
+    def _losses(self, logits: Tensor, labels: Tensor, smoothing: float | Tensor) -> Tensor:
+        """0 where there is no label."""
+        labels = labels.to(logits)
+        if self._frequencies is not None:  # Kept on the device, since a copy to it makes the host wait.
+            self._frequencies = self._frequencies.to(logits.dtype).to(logits.device)
+        prior = 0.5 if self._frequencies is None else self._frequencies
+        targets = (1 - smoothing) * labels.clamp_min(0) + smoothing * prior
+        return F.binary_cross_entropy_with_logits(logits, targets, reduction="none") * (labels != IGNORE_INDEX)
+
+    def _logits(self, model: nn.Module, batch: Batch) -> tuple[Tensor, ModelOutput]:
+        outputs = model(**self._inputs(batch))
+        logits: Any = own_loss_and_logits(outputs)[1]
+        return logits.to(torch.promote_types(logits.dtype, torch.float32)), outputs
+
+    def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
+        (logits, outputs), labels = self._logits(model, batch), batch["labels"]
+        parts = {"nll": self._losses(logits.detach(), labels, 0.0).sum()}
+        return Terms(self._losses(logits, labels, step.smoothing).sum(), parts, (labels != IGNORE_INDEX).sum()), outputs
+
+    @torch.no_grad()
+    def measure(
+        self,
+        model: nn.Module,
+        batch: Batch,
+        of_logits: Callable[[Tensor, Tensor], Columns],
+        keep_logits: bool = False,
+        memo: Memo | None = None,
+    ) -> tuple[Columns, ModelOutput]:
+        """`of_logits` meets each row and label as a target with two classes."""
+        logits, outputs = self._logits(model, batch)
+        targets = self.targets(batch).to(logits.device)
+        real = targets != IGNORE_INDEX
+        columns: Any = of_logits(torch.stack([torch.zeros_like(logits), logits], -1)[real], targets[real])
+        if isinstance(columns, Scores):
+            losses = self._losses(logits, batch["labels"], self._args.label_smoothing_factor)
+            columns = columns._replace(loss=losses[real])
+        return columns, outputs

@@ -1,34 +1,48 @@
 """Learn from a few passes over a small batch how a model computes its loss. Its class name plays no part."""
 
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import send_to_device
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from hf_calib.data.models import forward_arguments, is_seq2seq, with_decoder_inputs, with_documents_apart
+from hf_calib.data.models import (
+    attention_of,
+    base_model,
+    device_of,
+    forward_arguments,
+    in_its_precision,
+    is_partitioned,
+    is_seq2seq,
+    is_sharded,
+    with_decoder_inputs,
+    with_documents_apart,
+    without_wrappers,
+)
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX, are_distributions
-from hf_calib.losses.smoothing import ruled_out, smoothed_cross_entropy
+from hf_calib.losses.smoothing import IGNORE_INDEX, are_distributions, check_labels, ruled_out, smoothed_cross_entropy
+from hf_calib.modeling import ranks, sharding
 from hf_calib.modeling.behaviour import Alignment, Behaviour, at_targets, own_loss_and_logits, without_labels
 from hf_calib.modeling.capture import forward_replaced
-from hf_calib.modeling.head import LayerCall, Trace, trace
-from hf_calib.modeling.head_probe import CannotFuse, fit_head, head_to_fuse
+from hf_calib.modeling.gpu_kernels import drop_hub_kernels_that_fail
+from hf_calib.modeling.head import CannotFuse, LayerCall, Trace, fit_head, head_to_fuse, trace
 from hf_calib.modeling.trials import Reference, shrunk, trial
 from hf_calib.trainer.objectives.tokens import Step, TokenObjective
+from hf_calib.trainer.setup import Setup
+from hf_calib.types import Batch, ModelOutput, MutableBatch
 
 
 class NotCrossEntropy(Exception):
     """The model's own loss is of another kind. The message says how."""
 
 
-def probe(
-    model: nn.Module, batch: Mapping[str, Any], why_unfused: str = "", compares_gradients: bool = True
-) -> Behaviour:
+def probe(model: nn.Module, batch: Batch, why_unfused: str = "", compares_gradients: bool = True) -> Behaviour:
     """The cheapest way to reproduce the model's own loss and gradients. With `why_unfused`, fusing is not tried."""
     if (several := _several_labels(model, batch)) is not None:
         return several
@@ -79,7 +93,7 @@ def probe(
         return labelled
 
 
-def _several_labels(model: nn.Module, batch: Mapping[str, Any]) -> Behaviour | None:
+def _several_labels(model: nn.Module, batch: Batch) -> Behaviour | None:
     """For a model whose own loss is the binary cross-entropy of each of a row's labels."""
     labels, problem_type = batch.get("labels"), getattr(getattr(model, "config", None), "problem_type", None)
     if not isinstance(labels, Tensor) or labels.ndim != 2 or "labels" not in forward_arguments(model):
@@ -97,7 +111,7 @@ def _several_labels(model: nn.Module, batch: Mapping[str, Any]) -> Behaviour | N
     return Behaviour(2, Alignment(several_labels=True), why_unfused="its logits are small", one_label_per_row=True)
 
 
-def _with_plain_labels(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
+def _with_plain_labels(model: nn.Module, batch: Batch) -> MutableBatch:
     labels = batch.get("labels", batch.get("shift_labels"))
     problem_type = getattr(getattr(model, "config", None), "problem_type", None)
     if not isinstance(labels, Tensor):
@@ -109,7 +123,7 @@ def _with_plain_labels(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, 
     return with_decoder_inputs(model, {**without_labels(batch), "labels": labels.long()})
 
 
-def _first_pass(model: nn.Module, batch: dict[str, Any]) -> tuple[dict[str, Any], Tensor, Trace, bool]:
+def _first_pass(model: nn.Module, batch: MutableBatch) -> tuple[MutableBatch, Tensor, Trace, bool]:
     """The smallest batch that the model accepts, its logits and their trace, and whether it insisted on labels."""
     attempts = [(shrunk(batch), False), (batch, False), (batch, True)]
     for number, (candidate, with_labels) in enumerate(attempts, 1):
@@ -129,7 +143,7 @@ def _first_pass(model: nn.Module, batch: dict[str, Any]) -> tuple[dict[str, Any]
     return candidate, logits, traced, with_labels
 
 
-def _random_labels(model: nn.Module, batch: Mapping[str, Any], logits: Tensor) -> Tensor:
+def _random_labels(model: nn.Module, batch: Batch, logits: Tensor) -> Tensor:
     """Labels at every attended position: the real ones may all be masked, or lie outside the vocabulary."""
     labels, mask = batch["labels"], batch.get("attention_mask")
     possible = (~ruled_out(logits).flatten(0, -2).any(0)).nonzero()[:, 0].cpu()
@@ -145,7 +159,7 @@ def _random_labels(model: nn.Module, batch: Mapping[str, Any], logits: Tensor) -
     return labels
 
 
-def _find_alignment(model: nn.Module, batch: dict[str, Any], head: LayerCall | None) -> Alignment | None:
+def _find_alignment(model: nn.Module, batch: MutableBatch, head: LayerCall | None) -> Alignment | None:
     """The alignment under which the model's own loss less the cross-entropy does not depend on the labels.
 
     None if the model has no loss of its own.
@@ -191,12 +205,12 @@ def _find_alignment(model: nn.Module, batch: dict[str, Any], head: LayerCall | N
     return best
 
 
-def _guess_alignment(batch: Mapping[str, Any], labels: Tensor) -> Alignment:
+def _guess_alignment(batch: Batch, labels: Tensor) -> Alignment:
     """With no loss to observe, labels that repeat the input are shifted: otherwise there is nothing to learn."""
     return Alignment(shifts=repeats_input({**batch, "labels": labels}))
 
 
-def repeats_input(batch: Mapping[str, Any]) -> bool:
+def repeats_input(batch: Batch) -> bool:
     labels, inputs = batch["labels"], batch.get("input_ids")
     if not isinstance(inputs, Tensor) or inputs.shape != labels.shape or "decoder_input_ids" in batch:
         return False
@@ -204,7 +218,7 @@ def repeats_input(batch: Mapping[str, Any]) -> bool:
     return bool(real.any() and (labels == inputs)[real].all())
 
 
-def _own_loss(outputs: Any, weights: dict[str, float]) -> Tensor:
+def _own_loss(outputs: ModelOutput, weights: dict[str, float]) -> Tensor:
     """The model's loss. `weights` receives its derivative with respect to each other loss among the outputs."""
     loss = own_loss_and_logits(outputs)[0]
     assert loss is not None
@@ -214,3 +228,73 @@ def _own_loss(outputs: Any, weights: dict[str, float]) -> Tensor:
             if weight:
                 weights[name] = float(weight)
     return loss.mean()
+
+
+def probed(setup: Setup, batch: Batch, why_unfused: str) -> Behaviour | str:
+    """The model's behaviour, or why its loss is no cross-entropy."""
+    model, device, has_engine = without_wrappers(setup.model), setup.args.device, setup.has_engine
+    # A backward pass would need weights that are gone by then, or set off DeepSpeed's own bookkeeping.
+    is_offloaded = any(parameter.is_meta for parameter in model.parameters())
+    compares_gradients = not (is_partitioned(model) or has_engine or is_offloaded)
+    drop_hub_kernels_that_fail(model)
+
+    def attempt() -> Behaviour | str:
+        try:
+            inputs = in_its_precision(model, send_to_device(dict(batch), device_of(model)))
+            return probe(model, inputs, why_unfused, compares_gradients)
+        except NotCrossEntropy as reason:
+            return str(reason)
+        except IndexError:
+            # Labels reach an embedding as the input or as the decoder's input, where a bad one fails obscurely.
+            config = model.config.get_text_config(decoder=True)
+            check_labels(batch["labels"], config.vocab_size)
+            check_labels(batch["input_ids"], config.vocab_size)
+            raise
+
+    def run() -> Behaviour | str:
+        if setup.is_fsdp_enabled and device_of(model).type != device.type and sharding.fits_whole(model, device):
+            with suppress(torch.OutOfMemoryError), _as_in_training(model, device, setup.accelerator.mixed_precision):
+                return attempt()
+        try:
+            with _plain_attention(model) if device_of(model).type != device.type else nullcontext():
+                return attempt()  # In the weights' own precision, which shows the smallest difference.
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except Exception:
+            if device_of(model).type == device.type and setup.accelerator.mixed_precision == "no":
+                raise
+        with _as_in_training(model, device, setup.accelerator.mixed_precision):
+            return attempt()
+
+    # Before FSDP shards a model, only the first rank may hold its weights. Afterwards, a pass needs all ranks.
+    if is_partitioned(model) and not has_engine:
+        with sharding.without_engine(model, device):
+            return run()
+    return run() if is_sharded(model) else ranks.from_main(run)
+
+
+@contextmanager
+def _plain_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Flash attention has no kernel for the host, where a model waits that may be too large for one device."""
+    model = base_model(model)
+    with ExitStack() as stack:
+        chosen = attention_of(getattr(model, "config", None))
+        if chosen not in (None, "eager", "sdpa"):
+            with suppress(ValueError):
+                model.set_attn_implementation("eager")
+                stack.callback(model.set_attn_implementation, chosen)
+        yield
+
+
+@contextmanager
+def _as_in_training(model: PreTrainedModel, device: torch.device, mixed_precision: str) -> Iterator[None]:
+    """On the device, and under autocast."""
+    home, dtype = device_of(model), {"bf16": torch.bfloat16, "fp16": torch.float16}.get(mixed_precision)
+    with ExitStack() as stack:
+        if home.type != device.type:
+            stack.callback(model.to, home)
+            model.to(device)
+            drop_hub_kernels_that_fail(model)
+        # A cached cast from a pass without gradients would be used again by one that needs them.
+        stack.enter_context(torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False))
+        yield

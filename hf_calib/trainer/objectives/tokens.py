@@ -1,5 +1,6 @@
 """The forward pass of a token model, as sums that the trainer normalises."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -11,13 +12,18 @@ from torch import Tensor, nn
 
 from hf_calib.data.models import with_decoder_inputs, with_documents_apart
 from hf_calib.errors import InputError
-from hf_calib.losses.checks import IGNORE_INDEX, check_labels, outside_vocabulary, real_rows
-from hf_calib.losses.classes import distillation
 from hf_calib.losses.distillation import DistillingSweep, Teaching
 from hf_calib.losses.head import LinearHead, product_dtype, widest_float
 from hf_calib.losses.linear import swept_sums
-from hf_calib.losses.smoothing import smoothed_loss_sums
-from hf_calib.metrics.scores import Columns, HeadInput
+from hf_calib.losses.smoothing import (
+    IGNORE_INDEX,
+    check_labels,
+    distillation,
+    outside_vocabulary,
+    real_rows,
+    smoothed_loss_sums,
+)
+from hf_calib.metrics.meter import Columns, HeadInput
 from hf_calib.modeling.behaviour import (
     LABEL_NAMES,
     Behaviour,
@@ -27,10 +33,43 @@ from hf_calib.modeling.behaviour import (
     without_labels,
 )
 from hf_calib.modeling.capture import HeadCapture, depend_on
-from hf_calib.trainer.objectives.memo import Memo
-from hf_calib.trainer.objectives.teacher import Teacher
+from hf_calib.trainer.teacher import Teacher
+from hf_calib.types import Batch, ModelOutput, MutableBatch
 
 logger = logging.getLogger(__name__)
+
+_MOST_BYTES = 256 << 20
+
+
+class Memo:
+    """For as long as the weights stay as they are. It lives on the host, and takes nothing more once it is full."""
+
+    def __init__(self) -> None:
+        self._inputs: dict[bytes, HeadInput] = {}
+        self._bytes = 0
+
+    @staticmethod
+    def key(batch: Batch) -> bytes | None:
+        """None for a batch that holds more than tensors and numbers."""
+        digest = hashlib.blake2b()
+        for name, value in sorted(batch.items()):
+            if isinstance(value, torch.Tensor):
+                digest.update(f"{name} {value.shape} {value.dtype}".encode())
+                digest.update(value.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+            elif isinstance(value, int | float | None):
+                digest.update(f"{name} {value}".encode())
+            else:
+                return None
+        return digest.digest()
+
+    def put(self, key: bytes | None, given: HeadInput) -> None:
+        if key is not None and self._bytes + given.rows.nbytes <= _MOST_BYTES:
+            self._inputs[key] = given._replace(rows=given.rows.to("cpu", copy=True))
+            self._bytes += given.rows.nbytes
+
+    def get(self, key: bytes | None) -> HeadInput | None:
+        known = None if key is None else self._inputs.get(key)
+        return None if known is None else known._replace(rows=known.rows.to(known.labels.device))
 
 
 class Terms(NamedTuple):
@@ -75,24 +114,22 @@ class TokenObjective:
     def is_fused(self) -> bool:
         return self._capture is not None
 
-    def targets(self, batch: Mapping[str, Any]) -> Tensor:
+    def targets(self, batch: Batch) -> Tensor:
         return self.behaviour.alignment.targets(batch)
 
-    def count_targets(self, batch: Mapping[str, Any]) -> int:
+    def count_targets(self, batch: Batch) -> int:
         """Also refuses a label outside the vocabulary, before an embedding or a kernel meets it."""
         targets = self.targets(_labelled(batch))
         check_labels(targets, self.behaviour.num_classes)
         return int((targets != IGNORE_INDEX).sum())
 
-    def tally(self, batch: Mapping[str, Any]) -> Tensor:
+    def tally(self, batch: Batch) -> Tensor:
         """On the batch's device: its real targets, their total weight, and the faults that `count_targets` names."""
         targets = self.targets(_labelled(batch))
         count, faults = (targets != IGNORE_INDEX).sum(), outside_vocabulary(targets, self.behaviour.num_classes).sum()
         return torch.stack([count, count, faults]).to(widest_float(targets.device))
 
-    def terms(
-        self, model: nn.Module, batch: Mapping[str, Any], step: Step, keep_logits: bool = False
-    ) -> tuple[Terms, Any]:
+    def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
         targets, num_classes = self.targets(batch), self.behaviour.num_classes
         teacher, kind, count = self.teacher if self.distill_weight else None, None, step.targets
@@ -136,7 +173,7 @@ class TokenObjective:
         for capture in self._captures:
             capture.check()
 
-    def _with_auxiliary_loss(self, terms: Terms, outputs: Any, batch: Mapping[str, Any]) -> Terms:
+    def _with_auxiliary_loss(self, terms: Terms, outputs: ModelOutput, batch: Batch) -> Terms:
         """The model's own extra loss is a mean, so it enters the sum once for each target."""
         own_loss, logits = own_loss_and_logits(outputs)
         if self.behaviour.needs_labels and own_loss is not None and logits is not None:
@@ -157,11 +194,11 @@ class TokenObjective:
     def measure(
         self,
         model: nn.Module,
-        batch: Mapping[str, Any],
+        batch: Batch,
         of_logits: Callable[[Tensor, Tensor], Columns],
         keep_logits: bool = False,
         memo: Memo | None = None,
-    ) -> tuple[Columns, Any]:
+    ) -> tuple[Columns, ModelOutput]:
         """What `of_logits` says of each real target's logits and label, row by row, and the model's outputs.
 
         The model does not run, and the outputs are None, if `memo` has met this batch.
@@ -186,7 +223,7 @@ class TokenObjective:
             found = of_logits(*real_rows(at_targets(logits, targets), targets, num_classes))
         return found, outputs
 
-    def _inputs(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+    def _inputs(self, batch: Batch) -> MutableBatch:
         inputs = with_documents_apart(self.model, with_decoder_inputs(self.model, dict(batch)))
         if not self.behaviour.needs_labels:
             return without_labels(inputs)
@@ -198,9 +235,7 @@ class TokenObjective:
             name: inputs[name].masked_fill(is_empty, 0) for name in LABEL_NAMES if inputs.get(name) is not None
         }
 
-    def _forward(
-        self, model: nn.Module, batch: Mapping[str, Any], fused: Any, checks_later: bool = False
-    ) -> tuple[Any, Any]:
+    def _forward(self, model: nn.Module, batch: Batch, fused: Any, checks_later: bool = False) -> tuple[Any, Any]:
         if not self._capture or fused is None:
             return model(**self._inputs(batch)), None
         outputs, result = self._capture.run(model, self._inputs(batch), fused, checks_later)
@@ -210,7 +245,7 @@ class TokenObjective:
         return outputs, result
 
 
-def _labelled(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+def _labelled(batch: Batch) -> Mapping[str, Any]:
     if not has_labels(batch):
         raise InputError(f"A batch has no labels, only {sorted(batch)}. Add them in the dataset or the collator.")
     return batch

@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 
 from hf_calib.losses import accelerated
-from hf_calib.tasks.classes.model import freeze_backbone
+from hf_calib.tasks.models import freeze_backbone
 from tests import tiny
 from tests.oracles import dense_loss
 from tests.trainer.graphs.runs import IMAGE_FAMILIES, assert_same, outcome, trainer_for

@@ -6,13 +6,14 @@ import pstats
 import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 from safetensors.torch import load_file
 from transformers import AutoTokenizer, TrainerCallback
 
 from hf_calib.data.batching import TokenBudget, covering_shapes, positions_in
 from hf_calib.errors import TrainingError
-from hf_calib.run.models import build_from_scratch
-from hf_calib.run.options import ScratchOptions
+from hf_calib.tasks.models import build_from_scratch
+from hf_calib.tasks.options import ScratchOptions
 from hf_calib.trainer.graphs.training import MOST_SHAPES
 from tests import tiny
 from tests.pretend_cuda import LATENESS, pretend_cuda
@@ -106,7 +107,9 @@ def test_every_batch_fits_one_of_the_shapes_and_none_is_longer_than_the_data(see
 def test_multi30k_needs_16_shapes_and_a_fifth_of_padding(real_data, tokenizer):
     en, de = ((real_data / "multi30k" / f"train.{side}").read_text("utf-8").splitlines() for side in ("en", "de"))
     if tokenizer == "learned":
-        tokenise = build_from_scratch("seq2seq", en + de, ScratchOptions(from_scratch=True))[1]
+        tokenise = build_from_scratch(
+            "seq2seq", Dataset.from_dict({"en": en, "de": de}), ScratchOptions(from_scratch=True)
+        )[1]
     else:
         tokenise, en = AutoTokenizer.from_pretrained(tokenizer), [f"translate English to German: {each}" for each in en]
     lengths = np.array([[*map(len, tokenise(side).input_ids)] for side in (en, de)]).T

@@ -1,1 +1,0 @@
-"""What follows training, for use from Python. The commands call these."""

@@ -1,0 +1,1 @@
+"""Using a calibrated model: `Predictor`, `check`, `Calibrator` and `apply_calibration`."""

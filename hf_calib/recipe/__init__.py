@@ -1,0 +1,1 @@
+"""What the recipes share: flags, the frame of a run, progress, and a classifier's start and diagnostics."""

@@ -1,1 +1,0 @@
-"""What every task shares: the `Task` and `Scorer` interfaces, and the steps from predictions to a finished folder."""

@@ -1,1 +1,0 @@
-"""Language models that answer in a conversation."""

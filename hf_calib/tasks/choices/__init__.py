@@ -1,1 +1,0 @@
-"""Questions with choices, answered by a language model."""

@@ -1,1 +1,0 @@
-"""Causal and masked language models."""

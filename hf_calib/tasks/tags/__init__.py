@@ -1,1 +1,0 @@
-"""A tag for each word, as for named entities."""

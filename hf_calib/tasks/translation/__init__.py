@@ -1,1 +1,0 @@
-"""Translations and summaries."""
