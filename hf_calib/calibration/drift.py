@@ -119,7 +119,7 @@ class MahalanobisDetector:
     def fit(
         cls, validation: np.ndarray, train: np.ndarray | None = None, classes: np.ndarray | None = None
     ) -> tuple["MahalanobisDetector", np.ndarray]:
-        """And the validation rows' distances. Without `train`, each is measured from the other validation rows."""
+        """A detector and the validation rows' distances. Without `train`, each is measured from the other rows."""
         fitted = cls._around(validation if train is None else train, classes)
         if train is not None:
             return fitted.with_limit(validation)

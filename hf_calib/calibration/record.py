@@ -132,7 +132,7 @@ class Calibration:
         return np.where(answers.refused, -np.inf, scores)
 
     def foldable_repairs(self, head_has_bias: bool) -> list[Repair]:
-        """Those that weights can hold, best first. Without a bias, that is a temperature at most."""
+        """The repairs that weights can hold, best first. Without a bias, that is a temperature at most."""
         foldable = []
         for repair in (self.remaining_repair, *self.fallbacks):
             affine = repair.affine()

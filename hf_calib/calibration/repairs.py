@@ -93,7 +93,7 @@ class Repair:
         return np.where(np.isneginf(logits), -np.inf, affine.scaled(centred(logits)) + affine.bias)
 
     def apply_to_tensor(self, logits: Any) -> Any:
-        """The same for a PyTorch tensor, with classes on its last axis."""
+        """`apply` for a PyTorch tensor, with classes on its last axis."""
         affine = self.affine()
         if affine is not None and affine.bias is None:
             return logits * affine.scale

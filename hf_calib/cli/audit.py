@@ -59,7 +59,7 @@ def audit(flags: Namespace) -> None:
 
 
 def _columns_to_judge(flags: Namespace, header: Iterable[str]) -> tuple[list[str], str | None]:
-    """Those that make the input, and that of the groups: from the flags, from a run, or by their usual names."""
+    """The input's columns and the group's: from the flags, from a run, or by their usual names."""
     task = Record.load(flags.run).task if flags.run else {}
     names = flags.input_columns or [
         *candidates(header, task.get("input_columns", ()))[:1],

@@ -127,11 +127,11 @@ def robustness(flags: Namespace) -> None:
     import torch
 
     from hf_calib.recipe.robustness import (
-        families_seen,
+        families_trained_on,
+        measure_under_corruptions,
         predictor,
         robustness_sections,
         robustness_table,
-        under_corruptions,
     )
     from hf_calib.tasks.class_data import encoded_labels
     from hf_calib.tasks.image_data import ProcessedImages, read_image_splits
@@ -151,7 +151,9 @@ def robustness(flags: Namespace) -> None:
         rows = ProcessedImages(splits["test"], encoded_labels(splits, names)["test"], processor, training=False)
     model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     predictors = {"model": predictor(model, processor)}
-    result = under_corruptions(predictors, rows, names, options, families_seen(record.objective), quiet=flags.json)
+    result = measure_under_corruptions(
+        predictors, rows, names, options, families_trained_on(record.objective), quiet=flags.json
+    )
     if flags.html:
         mean = result["models"]["model"]["mean"]
         finding = f"Under corruption the accuracy is on average {mean['accuracy']:.1%}, and the ECE {mean['ece']:.3f}."

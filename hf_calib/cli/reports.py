@@ -58,7 +58,7 @@ def report(flags: Namespace) -> None:
     form.verdict_column = request.correct_column
     stores = Record.find(path) is not None and (flags.store or _is_decision(request)) and not flags.no_store
     with Run(path).locked() if stores else nullcontext():
-        results = read_results(path, form, flags.validation, flags.validation_labels, allows_outputs=True)
+        results = read_results(path, form, flags.validation, flags.validation_labels, allows_texts=True)
         task = _checked_task(results, flags, request)
         results = replace(results, calibration=fit(task, results, request, flags.threshold))
         options = {"desmooth": flags.desmooth, "by": flags.by, "num_bins": flags.bins, "seed": flags.seed}

@@ -86,7 +86,7 @@ class Answering:
         return self._beside_their_rows(chunk, self._answers(chunk, self.calibration))
 
     def _answers(self, chunk: Chunk, calibration: Calibration) -> list[Cells]:
-        """Those of the rows that were not skipped."""
+        """The answer of each row that was not skipped."""
         if chunk.predictions is None:
             return []
         outputs, texts = self.task.outputs(chunk.predictions), chunk.predictions.texts

@@ -144,7 +144,7 @@ def _without_nulls(cell: Cell) -> Any:
 
 
 def plain_columns(dataset: Dataset) -> list[str]:
-    """Those whose cells can be written as text."""
+    """The columns whose cells can be written as text."""
     kinds = (pa.types.is_primitive, pa.types.is_string, pa.types.is_large_string, pa.types.is_dictionary)
     return [column.name for column in dataset.data.schema if any(is_kind(column.type) for is_kind in kinds)]
 

@@ -86,7 +86,7 @@ def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, for
 
 
 def _refuse_markup(path: Path, form: FileFormat) -> None:
-    """Its lines are no rows, and a model would answer each all the same."""
+    """Refuse XML, HTML and the like. Their lines are no rows, and a model would answer each all the same."""
     first = next((line for line in text_lines(path, form.encoding) if line.strip()), "")
     if suffix_of(path) in _MARKUP_SUFFIXES or first.lstrip().casefold().startswith(("<?xml", "<!doctype", "<html")):
         raise InputError(
@@ -168,7 +168,7 @@ def _listed(rows: Examples) -> list[Cell]:
 
 
 def _is_record(row: Any) -> bool:
-    """Not an image or a recording as `datasets` keeps one."""
+    """Whether it is a row of named cells, and not an image or a recording as `datasets` keeps one."""
     return isinstance(row, Mapping) and not ("array" in row or row.keys() == {"bytes", "path"})
 
 

@@ -19,7 +19,7 @@ def spelling(value: object) -> str:
 
 
 def class_key(value: object) -> str:
-    """The same for `3`, `3.0` and `3,0`, and for `Cat` and `cat`."""
+    """A key that is the same for `3`, `3.0` and `3,0`, and for `Cat` and `cat`."""
     text = spelling(value)
     return str(int(whole[1])) if (whole := re.fullmatch(r"([+-]?\d+)(?:[.,]0*)?", text)) else text.casefold()
 

@@ -32,19 +32,19 @@ def run_file(folder: Path, *splits: str) -> Path | None:
     return next((path for split in splits if (path := folder / f"{split}_predictions.parquet").is_file()), None)
 
 
-def is_outputs(predictions: Predictions) -> bool:
+def is_judged_texts(predictions: Predictions) -> bool:
     return predictions.about.get("task") == "outputs"
 
 
 def read_predictions(path: Path, form: PredictionFormat | None = None) -> Predictions:
-    predictions = read_predictions_or_outputs(path, form or PredictionFormat())
-    if is_outputs(predictions):
+    predictions = read_predictions_or_texts(path, form or PredictionFormat())
+    if is_judged_texts(predictions):
         raise InputError(f"{path} holds a system's outputs and verdicts, and this needs labels and probabilities.")
     return predictions
 
 
-def read_unlabelled_outputs(path: Path) -> Predictions:
-    """Logits or probabilities, from an `.npy` file or under one of those names in an `.npz` file."""
+def read_unlabelled_scores(path: Path) -> Predictions:
+    """Logits or probabilities, from an `.npy` file or under those names in an `.npz` file. Every label is 0."""
     with _reading_arrays(path) as file:
         saved = np.load(file, allow_pickle=False)
         kind = (
@@ -63,7 +63,8 @@ def _are_probs(values: np.ndarray) -> bool:
     return values.dtype.kind in "iuf" and not ((values < -1e-3) | (values > 1 + 1e-3)).any()
 
 
-def read_predictions_or_outputs(path: Path, form: PredictionFormat) -> Predictions:
+def read_predictions_or_texts(path: Path, form: PredictionFormat) -> Predictions:
+    """Read a file or a run's folder. Of a file's two classes the positive one is put second; a run keeps its order."""
     if path.is_dir():
         if (kept := run_file(path, "test", "validation")) is None:
             raise InputError(
@@ -75,7 +76,7 @@ def read_predictions_or_outputs(path: Path, form: PredictionFormat) -> Predictio
     if not path.stat().st_size:
         raise InputError(f"{path} is empty.")
     found, positive_label = _read(path, form), form.positive_label
-    if is_outputs(found):
+    if is_judged_texts(found):
         return found
     if found.num_classes > MOST_CLASSES and not found.is_grouped:
         raise InputError(
@@ -105,7 +106,7 @@ def _read(path: Path, form: PredictionFormat) -> Predictions:
             is_of_a_run = METADATA_KEY in (pq.read_schema(path).metadata or {})
         if is_of_a_run:
             return from_run_table(read_parquet(path), path)
-    table = open_table(path, lambda names: is_header(names, form) or holds_outputs(names, form), form)
+    table = open_table(path, lambda names: is_header(names, form) or holds_judged_texts(names, form), form)
     columns, numbers = table.columns()
     columns = [[None if cell is ABSENT else cell for cell in cells] if ABSENT in cells else cells for cells in columns]
 
@@ -113,8 +114,8 @@ def _read(path: Path, form: PredictionFormat) -> Predictions:
         is_shifted = table.unit == "line" and suffix not in JSON_SUFFIXES
         return table.where(numbers[row]) + (f" (data row {row + 1})" if is_shifted else "")
 
-    if holds_outputs(table.header, form):
-        return read_outputs(str(path), dict(zip(table.header, columns, strict=True)), where, form)
+    if holds_judged_texts(table.header, form):
+        return read_judged_texts(str(path), dict(zip(table.header, columns, strict=True)), where, form)
     return PredictionTable(str(path), table.header, columns, where, form).read()
 
 
@@ -187,7 +188,9 @@ def _from_arrays(path: Path, kind: str, labels: np.ndarray, values: np.ndarray) 
     return Predictions.from_probs(checked_probs(values, where), labels, example=example)
 
 
-def holds_outputs(header: Sequence[str], form: PredictionFormat) -> bool:
+def holds_judged_texts(header: Sequence[str], form: PredictionFormat) -> bool:
+    """Whether a table holds generated texts that were judged, and not a classifier's probabilities."""
+
     def has(*names: str | None) -> bool:
         return bool(candidates(header, [name for name in names if name]))
 
@@ -199,10 +202,10 @@ def holds_outputs(header: Sequence[str], form: PredictionFormat) -> bool:
     return is_judged and has(form.confidence_column or "confidence", *_LOG_PROBS) and not is_of_classes
 
 
-def read_outputs(
+def read_judged_texts(
     name: str, columns: Mapping[str, Sequence[Cell]], where: Callable[[int], str], form: PredictionFormat
 ) -> Predictions:
-    """Its `sentences` hold the outputs. It has no targets to measure."""
+    """Another system's texts, with their confidence and quality. Other columns, such as verdicts, stay as text."""
 
     def cells(*names: str) -> Any:
         matches = candidates(columns, names)
@@ -263,7 +266,7 @@ def _log_probs(cell: Cell, where: str, tokens: Any) -> np.ndarray:
 
 
 def predictions_of(probs: ArrayLike | None, logits: ArrayLike | None, labels: np.ndarray | None = None) -> Predictions:
-    """`labels` count from 0. A vector is the probability, or the log-odds, of the second of two classes."""
+    """Checked predictions from arrays. Absent `labels` are 0. A vector is for the second of two classes."""
     if (probs is None) == (logits is None):
         raise InputError("Give either probabilities, or logits by keyword: logits=.")
     given: Any = probs if logits is None else logits

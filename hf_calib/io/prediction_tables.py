@@ -239,7 +239,7 @@ class PredictionTable:
         return np.array([np.nan if number is None else number for number in numbers])
 
     def _class_columns(self, roles: dict[str, list[str]], flagged: dict[str, str]) -> list[int]:
-        """Those that a flag names, or that have a prefix such as `prob_`, or else the numbers that add up to 1."""
+        """The classes' columns: as a flag names them, with a prefix such as `prob_`, or numbers that sum to 1."""
         if self.form.class_columns:
             return [self._places[name] for name, role in flagged.items() if role == "class"]
         if self.form.probability_column or self.form.confidence_column:

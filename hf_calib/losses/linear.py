@@ -70,7 +70,7 @@ class _FusedLoss(torch.autograd.Function):
 
 
 def _scaled(gradient: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one pass, where autograd would make a second one to narrow it."""
+    """`gradient * factor` as `dtype`, in place if that is its type. Autograd would take a second pass to narrow it."""
     return torch.mul(
         gradient, factor, out=gradient if gradient.dtype == dtype else torch.empty_like(gradient, dtype=dtype)
     )
@@ -85,7 +85,7 @@ def swept_sums(
     kind: Callable[..., Sweep] | None = None,
     count: int | None = None,
 ) -> tuple[Tensor, ...]:
-    """The loss and then its parts, summed over the real targets.
+    """The fields of `LossSums`, summed over the real targets in a sweep: one pass over tiles of the logits.
 
     `prior` is None or comes from `as_prior`, `kind` is by default the fastest sweep, `count` is as in `real_rows`, and
     `smoothing` as in `Sweep`.

@@ -91,7 +91,7 @@ class Bootstrap:
         self._weights = np.array([np.ones(self._size), *(np.bincount(row, minlength=self._size) for row in picks)])
 
     def over(self, units: np.ndarray) -> "Bootstrap":
-        """The same draws, for other targets of the same units."""
+        """A bootstrap with the same draws, for other targets of the same units."""
         other = copy.copy(self)
         other._blocks = self._block_of_unit[units]
         return other

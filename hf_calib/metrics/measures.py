@@ -74,7 +74,7 @@ class Measures:
         self.decided = predictions.predicted if decided is None else decided
 
     def compute(self, names: Iterable[str] | None = None) -> dict[str, Estimate]:
-        """Those of the metrics that apply; by default all, with the task's own near the top."""
+        """The named metrics that apply; by default all, with the task's own near the top."""
         if names is None:
             names = [*_FIRST, *(name for owner in type(self).__mro__ for name in vars(owner) if name in REGISTERED)]
         estimates = {name: getattr(self, name)() for name in dict.fromkeys(names) if hasattr(self, name)}

@@ -40,6 +40,7 @@ def depend_on(tensor: Tensor) -> Tensor:
 
 
 def stand_in(hidden: Tensor, values: Tensor, for_every_row: bool) -> Tensor:
+    """`values` as the logits that the model gets in place of real ones: `[1, 1, classes]`, or one for each row."""
     return values.to(hidden.device).expand(len(hidden) if for_every_row else 1, 1, -1).clone()
 
 
@@ -62,11 +63,13 @@ def follows(head: LinearHead, given: Tensor, returned: Tensor, tolerance: float)
 
 
 class HeadCapture:
-    def __init__(self, model: nn.Module, recipe: HeadSpec, num_classes: int) -> None:
-        self._model, self._recipe, self._num_classes = model, recipe, num_classes
-        self._layer = cast(nn.Linear, model.get_submodule(recipe.name))
+    """Runs a function in place of the output layer, and checks what the model does to the logits after that."""
+
+    def __init__(self, model: nn.Module, spec: HeadSpec, num_classes: int) -> None:
+        self._model, self._spec, self._num_classes = model, spec, num_classes
+        self._layer = cast(nn.Linear, model.get_submodule(spec.name))
         self._synthetic_logits = synthetic_logits(self._layer.out_features)
-        self._fixed_offset = recipe.fixed_offset
+        self._fixed_offset = spec.fixed_offset
         self.is_faithful = torch.tensor(True)  # Changed in place, since a CUDA graph holds its address.
         self._compute: Any = None
         self._results: list[tuple[Any, LinearHead]] = []
@@ -105,6 +108,7 @@ class HeadCapture:
         return outputs, result
 
     def check(self) -> None:
+        """Raise if a check that `run` put off has failed, and start afresh."""
         if not self.is_faithful:
             self.is_faithful.fill_(True)
             raise RuntimeError(_UNFAITHFUL)
@@ -112,17 +116,17 @@ class HeadCapture:
     def _in_place_of_the_head(self, hidden: Tensor) -> Tensor:
         weight: Tensor
         bias: Tensor | None
-        recipe, weight, bias = self._recipe, self._layer.weight, self._layer.bias
+        spec, weight, bias = self._spec, self._layer.weight, self._layer.bias
         if len(weight) > self._num_classes:
             weight, bias = weight[: self._num_classes], None if bias is None else bias[: self._num_classes]
         # Kept on the device, since a copy to it makes the host wait too.
         self._synthetic_logits = self._synthetic_logits.to(hidden.device)
         offset = self._fixed_offset = None if self._fixed_offset is None else self._fixed_offset.to(hidden.device)
-        if recipe.trained_offset_name:
-            offset = reduce(getattr, recipe.trained_offset_name.split("."), self._model).flatten()  # type: ignore
-        head = LinearHead(weight, bias, offset, recipe.scale, recipe.cap)
+        if spec.trained_offset_name:
+            offset = reduce(getattr, spec.trained_offset_name.split("."), self._model).flatten()  # type: ignore
+        head = LinearHead(weight, bias, offset, spec.scale, spec.cap)
         result = self._compute(hidden, head)
         # When the layer returns, FSDP2 frees its parameters' memory, and ZeRO-3 empties them.
         kept_offset = None if offset is None else offset.detach().clone()
         self._results.append((result, head._replace(weight=torch.empty(len(weight), 0), offset=kept_offset)))
-        return stand_in(hidden, self._synthetic_logits, recipe.needs_every_row) + depend_on(result[0])
+        return stand_in(hidden, self._synthetic_logits, spec.needs_every_row) + depend_on(result[0])

@@ -181,7 +181,7 @@ def mean_states(model: PreTrainedModel, batch: Mapping[str, Tensor], counted: Te
 
 
 class SeenStates:
-    """Those of the inputs that went through the model, by their content. The first that is seen of each stays."""
+    """The mean hidden state of each input that went through the model, by its content. The first one stays."""
 
     def __init__(self) -> None:
         self.known: dict[bytes, np.ndarray] = {}

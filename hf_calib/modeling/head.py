@@ -89,7 +89,7 @@ def head_within_backbone(model: PreTrainedModel) -> nn.Module | None:
 
 
 def head_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
-    """Those that are not the backbone's own."""
+    """The parameters that are not the backbone's own."""
     within = head_within_backbone(model)
     of_backbone = {*map(id, model.base_model.parameters())} - {*map(id, within.parameters() if within else ())}
     return [parameter for parameter in model.parameters() if id(parameter) not in of_backbone]

@@ -94,7 +94,7 @@ class Outputs:
         raise NotImplementedError
 
     def graded_answers(self, calibration: Calibration, level: str = ANSWERS) -> GradedAnswers | None:
-        """Those of a measured split."""
+        """The answers of a measured split, each marked right or wrong."""
         answers = self.answers(calibration, level)
         if answers is None:
             return None

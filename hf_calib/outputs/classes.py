@@ -68,7 +68,7 @@ class ClassOutputs(Outputs):
         return None if calibration.threshold is None else self.predictions.decisions(calibration.threshold)[0]
 
     def fit_thresholds(self, calibration: Calibration, request: Request, unseen: Predictions | None) -> Calibration:
-        """Also how common each class is."""
+        """With each class's frequency and, for two classes, the threshold for saying yes."""
         if self.predictions.probs is None:
             return calibration
         frequencies = repaired_probs(self.predictions, calibration).mean(0).tolist()

@@ -118,7 +118,7 @@ def task_to_calibrate(
 
 
 def _promises(record: Record | None) -> Json:
-    """Those that the model has are set again, on the fresh rows."""
+    """The flags that ask for the record's promises, so that those are set again on the fresh rows."""
     request = with_earlier_guarantees(Request(), record.calibration) if record else Request()
     names = ("max_error", "confidence_level", "coverage", "set_score", "sets_by_class", "out_of_scope_share")
     flags = {name: getattr(request, name) for name in names if getattr(request, name) != getattr(Request, name)}

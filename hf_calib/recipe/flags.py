@@ -72,7 +72,7 @@ def parse(
 def configured(
     kind: type[Options], given: Settings, defaults: Callable[[Options], Json]
 ) -> tuple[Options, CalibArguments]:
-    """The same from values, by the names of their flags."""
+    """A recipe's options and training arguments from values, by the names of their flags."""
     from hf_calib.trainer.arguments import RecipeArguments
 
     own, stock = ({setting.name for setting in fields(each)} for each in (kind, RecipeArguments))

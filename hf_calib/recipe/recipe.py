@@ -258,7 +258,7 @@ class Recipe:
             raise
 
     def _take_earlier_record(self) -> None:
-        """That of the model which is measured, if it has one."""
+        """Give the trainer the record of the model that is measured, if it has one."""
         trainer, draft, folder = self.trainer, self.draft, None
         if name := self.options.model_name_or_path:
             with suppress(InputError):
@@ -283,7 +283,7 @@ class Recipe:
             self._remove_earlier_run(with_checkpoints=not self._is_in_place)
 
     def _remove_earlier_run(self, with_checkpoints: bool = True) -> None:
-        """Its weights stay until new ones replace them. Whatever is not on its list is the user's."""
+        """Remove an earlier run's results. Its weights stay until new ones replace them, and the user's files stay."""
         with ranks.failing_together():
             if self.args.should_save:
                 self.run.files.remove({*self.run.files.files("description", "result")} - {UNFINISHED_NAME})

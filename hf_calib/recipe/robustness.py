@@ -56,7 +56,8 @@ def predictor(model: PreTrainedModel, processor: Processor) -> LogitsOfImages:
     return lambda pictures: classify(pixel_values(processor, pictures))
 
 
-def families_seen(objective: Settings) -> list[str]:
+def families_trained_on(objective: Settings) -> list[str]:
+    """The families of corruption that training applied: MaCS's consistency term adds noise and blur."""
     perturbs = objective.get("macs") and objective["consistency_weight"]
     return [
         family
@@ -66,7 +67,7 @@ def families_seen(objective: Settings) -> list[str]:
 
 
 @torch.no_grad()
-def under_corruptions(
+def measure_under_corruptions(
     predictors: Mapping[str, LogitsOfImages],
     rows: ProcessedImages | None,
     names: list[str],
@@ -137,13 +138,13 @@ def add_corruptions(
     rows: ProcessedImages,
     options: ImageOptions,
 ) -> None:
-    """The last predictor is the run's own model."""
+    """Measure under corruptions, and add the figures, the sections and robustness.json to the run."""
     if not (options.corruptions or options.corruptions_dir):
         return
     model = recipe.trainer.model
-    names, seen = list(model.config.id2label.values()), families_seen(vars(recipe.args))
+    names, seen = list(model.config.id2label.values()), families_trained_on(vars(recipe.args))
     quiet = recipe.args.disable_tqdm or recipe.args.process_index > 0
-    measure = partial(under_corruptions, predictors, rows, names, options, seen, quiet)
+    measure = partial(measure_under_corruptions, predictors, rows, names, options, seen, quiet)
     found = measure() if is_sharded(model) else ranks.from_main(measure)  # A sharded pass needs every rank.
     for owner, figures in found["models"].items():
         prefix = "teacher_corruption" if owner == "teacher" else "corruption"

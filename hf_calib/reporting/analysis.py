@@ -94,7 +94,7 @@ class Analysis:
 
     @property
     def temperature(self) -> float | None:
-        """That of the lowest NLL. A record drops it when a repair is folded, and the predictions keep it."""
+        """The temperature of the lowest NLL. A record drops it when a repair is folded, and the predictions keep it."""
         was_measured = "calibrated" in self.predictions.views
         return self.predictions.about["temperature"] if was_measured else self.calibration.temperature
 

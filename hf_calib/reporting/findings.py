@@ -98,7 +98,7 @@ def _is_no_better_than_before(analysis: Analysis) -> bool:
     )
 
 
-def decisions(analysis: Analysis, has_learned: bool) -> list[Finding]:
+def decision_findings(analysis: Analysis, has_learned: bool) -> list[Finding]:
     return [
         Finding(
             "Which answers need no review?", abstention_in_words(analysis.abstention) if analysis.abstention else ""
@@ -118,8 +118,8 @@ def _surely_off_by(bins: Reliability) -> np.ndarray:
     return np.where(bins.counts >= _FEWEST_UNITS, least, 0)
 
 
-def _in_plain_words(bins: Reliability, phrase: Phrase) -> str:
-    """The range that is most surely off or, failing that, a well filled one near 90%."""
+def _one_bin_in_words(bins: Reliability, phrase: Phrase) -> str:
+    """One bin of confidence in a sentence: that which is most surely off, or else a well filled one near 90%."""
     off = _surely_off_by(bins)
     if off.any():
         chosen = (off if off.max() >= _LARGE_GAP else off * np.sqrt(bins.counts)).argmax()
@@ -129,7 +129,7 @@ def _in_plain_words(bins: Reliability, phrase: Phrase) -> str:
     return phrase(percent(bins.confidence[chosen]), percent(bins.accuracy[chosen]))
 
 
-def trust(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str:
+def trust_in_words(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str:
     measured = analysis.raw
     gap, ece = measured.metrics["overconfidence"], measured.metrics["ece"]
     error = measured.metrics.get("ece_positive", ece)
@@ -162,10 +162,11 @@ def trust(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str:
         if is_small and verdict.startswith("No:")
         else ""
     )
-    return f"{verdict} {_in_plain_words(measured.reliability, phrase)} {average}; {chance}.{hidden}"
+    return f"{verdict} {_one_bin_in_words(measured.reliability, phrase)} {average}; {chance}.{hidden}"
 
 
 def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
+    """Which repair was fitted, and its effect. `raw` is of the saved weights, so it includes a folded repair."""
     repair, views = analysis.calibration.repair, analysis.views
     extra = f" Desmoothing {_changes(analysis.raw, views['desmoothed'])}." if "desmoothed" in views else ""
     if repair is None and "calibrated" in views:
@@ -188,7 +189,7 @@ def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
         return f"The weights hold {repair}, from validation data, and all figures here include it.{effect}"
     if "repaired" not in views:
         return f"The validation data gave {repair}. Its effect is measured only on test data."
-    after, opening = _in_plain_words(analysis.repaired.reliability, phrase), ""
+    after, opening = _one_bin_in_words(analysis.repaired.reliability, phrase), ""
     if "exported" in views:
         opening = (
             f"An export has an ECE of {views['exported'].metrics['ece'].value:.3f}: weights cannot hold the best "
@@ -212,7 +213,7 @@ def _changes(before: Metrics, after: Metrics) -> str:
     return ", and ".join(change(name) for name in ("ece", "nll") if name in after.metrics)
 
 
-def sentence_ranking(prr: Estimate | None) -> str:
+def ranking_in_words(prr: Estimate | None) -> str:
     if prr is None or prr.value is None:
         return ""
     verdict = "Yes." if (prr.low or 0) > 0 else "Not clearly."
@@ -288,7 +289,7 @@ def _slices(analysis: Analysis) -> str:
 
 
 def _error_to_ask_for(analysis: Analysis) -> str:
-    """Where a run has no promise yet, and could have one."""
+    """A value of --max_error to suggest, where a run promises no error rate yet and could. Otherwise empty."""
     promise, record = analysis.calibration.abstention, analysis.results.record
     if record is None or record.task.get("exported") or (promise is not None and promise.threshold is not None):
         return ""
@@ -299,13 +300,14 @@ def _error_to_ask_for(analysis: Analysis) -> str:
 
 
 def _without(flag: str, flags: Sequence[str]) -> list[str]:
-    """Nor its value."""
+    """`flags` without `flag` and its value."""
     return [word for place, word in enumerate(flags) if flag not in flags[max(0, place - 1) : place + 1]]
 
 
 def next_step(
     analysis: Analysis, learning: Learning, has_faults: bool, can_fold: bool, flags: Sequence[str]
 ) -> Finding:
+    """What to do next. `has_faults`: it should not be shipped. `can_fold`: weights can hold its repair."""
     folder, step = analysis.results.path, partial(Finding, "What next?")
     path = shlex.quote(str(folder))
     if not learning.has_learned and analysis.predictions.num_examples < _FEWEST_UNITS:

@@ -22,7 +22,7 @@ from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import answers_json, readable_bins
 from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, texts_section
 from hf_calib.reporting.classes import MOST_LABELS_SHOWN, ClassReporter, LabelReporter
-from hf_calib.reporting.findings import Learning, abstention_in_words, in_paragraphs, sentence_ranking
+from hf_calib.reporting.findings import Learning, abstention_in_words, in_paragraphs, ranking_in_words
 from hf_calib.reporting.names import figure, in_words
 from hf_calib.reporting.page import Finding, Section, mistakes_section, render, sentence_section
 from hf_calib.reporting.report import Reporter
@@ -175,7 +175,7 @@ class TableReporter(Reporter):
         by_people = sentences is not None and sentences.word_ok is not None
         listed = answer_findings(analysis.judged, self.outputs.noun, calibration.grader, by_people)
         if self._ranking is not None:
-            ranking = sentence_ranking(self._ranking) or "That cannot be said, since all have the same quality."
+            ranking = ranking_in_words(self._ranking) or "That cannot be said, since all have the same quality."
             listed.append(Finding("Does confidence find the bad sentences?", ranking))
         if analysis.abstention is not None:
             listed.append(Finding("Which answers need no review?", abstention_in_words(analysis.abstention)))

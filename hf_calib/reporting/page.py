@@ -30,7 +30,7 @@ _RISK = "The error rate if the model answered only where it is most confident, a
 
 
 class ShownText(NamedTuple):
-    """A generated text, as its words with each one's chance of being right, and the texts that go with it."""
+    """A generated text: whether it is right, its words with each one's chance, and the texts that go beside it."""
 
     verdict: str
     words: list[tuple[str, float]]
@@ -90,13 +90,13 @@ def mistakes_section(table: Table) -> Section:
     return Section("Most confident mistakes", explanation, table=table, is_prose_table=True, quotes_rows=True)
 
 
-def calibration_sections(analysis: Analysis, of_what: str = "") -> list[Section]:
+def calibration_sections(analysis: Analysis, title_prefix: str = "") -> list[Section]:
     """The reliability of each version of the probabilities, and what is decided on them."""
     diagrams = [
         plots.reliability_diagram({name: figures.reliability}, figures.measures.judges_positives, first_colour=number)
         for number, (name, figures) in enumerate(tables.versions(analysis).items())
     ]
-    sections = [Section(f"{of_what}Does it happen as often as it says?", _RELIABILITY, pictures=diagrams)]
+    sections = [Section(f"{title_prefix}Does it happen as often as it says?", _RELIABILITY, pictures=diagrams)]
     if analysis.slices:
         order = "accuracy" if analysis.sliced_by == "class" else "ECE"
         explanation = f"Worst first, by {order}. Noise inflates the ECE of a small slice, so go by its interval."
@@ -109,6 +109,7 @@ def calibration_sections(analysis: Analysis, of_what: str = "") -> list[Section]
 
 
 def _risk_section(analysis: Analysis) -> Section:
+    """The risk-coverage curve: of whole answers where those were judged, with the refused ones last."""
     shipped, abstention, judged = analysis.shipped, analysis.abstention, analysis.judged.get("answers")
     marks = (abstention.promise.max_error, float(abstention.accepted.mean())) if abstention else None
     if judged is None:
@@ -177,7 +178,7 @@ def _template(name: str) -> Any:
     return environment.get_template(name)
 
 
-def rendered(sections: Sequence[Section]) -> list[str]:
+def sections_html(sections: Sequence[Section]) -> list[str]:
     """The HTML inside each section that has something to show."""
     filled = (
         section
@@ -207,13 +208,14 @@ def render(
     status: Finding | None = None,
     levels: Section | None = None,
 ) -> str:
+    """A whole page. `status` and the table of error `levels` head it, and `added` has a recipe's sections as HTML."""
     listed = [Finding("", finding) if isinstance(finding, str) else finding for finding in findings]
     return _template("report.html").render(
         title=title,
         findings=listed,
-        sections=rendered(sections),
+        sections=sections_html(sections),
         notes=notes,
         added=added,
         status=status,
-        levels=rendered([levels] if levels else []),
+        levels=sections_html([levels] if levels else []),
     )

@@ -43,11 +43,11 @@ class Reporter:
         return f"When it says {said}, it is right {happened} of the time."
 
     def findings(self) -> list[Finding]:
-        """Its own questions, which follow that of the repair."""
+        """The questions and answers that this kind adds, after that of the repair."""
         return []
 
     def sections(self) -> list[Section]:
-        """Its own part of the page."""
+        """The sections that this kind adds to the page."""
         return [mistakes_section(mistakes_table(self.analysis.shipped, self.analysis.calibration.repaired_threshold))]
 
     def terminal_tables(self) -> list[Table]:
@@ -136,10 +136,10 @@ class Reporter:
         listed = [
             *answer_findings(self._own_answers(), self.outputs.noun, analysis.calibration.grader, False),
             Finding("Did it learn?", findings.learning_in_words(learning, analysis)),
-            Finding(f"Can {subject} be trusted?", findings.trust(analysis, learning.has_learned, phrase)),
+            Finding(f"Can {subject} be trusted?", findings.trust_in_words(analysis, learning.has_learned, phrase)),
             Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
             *self.findings(),
-            *findings.decisions(analysis, learning.has_learned),
+            *findings.decision_findings(analysis, learning.has_learned),
             self._next_step(learning),
         ]
         return [finding for finding in listed if finding.answer]

@@ -136,7 +136,7 @@ def _as_exported(task: Task, saved: SavedModel, predictions: Predictions, repair
 
 
 def _for_promises(task: Task, saved: SavedModel, predictions: Predictions, repair: Repair) -> Predictions | None:
-    """The same, for setting promises on, which is worth running the model again where the run kept whole inputs."""
+    """`_as_exported`, but it runs the model again where the texts would differ and the run kept whole inputs."""
     view = _as_exported(task, saved, predictions, repair)
     if not isinstance(task, Generation) or (view is not None and view.sentences is not None):
         return view
@@ -284,7 +284,7 @@ def export(
 
 
 def _faults(reporter: Reporter) -> list[str]:
-    """But for a promise that could not be made, which gets a line of its own."""
+    """Why it should not be shipped, but for a promise that could not be made, which gets a line of its own."""
     analysis = reporter.analysis
     if analysis.abstention is not None and analysis.abstention.promise.threshold is None:
         analysis = replace(analysis, abstention=None)

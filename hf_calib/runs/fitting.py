@@ -13,7 +13,7 @@ from hf_calib.calibration.request import Request
 from hf_calib.calibration.results import Results, for_a_repair, independent_rows, relations_of
 from hf_calib.errors import InputError
 from hf_calib.io.flags import FileFormat
-from hf_calib.io.prediction_files import read_unlabelled_outputs
+from hf_calib.io.prediction_files import read_unlabelled_scores
 from hf_calib.metrics.graders import Grader
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.base import Outputs
@@ -177,7 +177,7 @@ def _out_of_scope_scorer(task: Task, results: Results, request: Request) -> OutO
 
 
 def _of_outputs(task: Task, results: Results, path: Path, calibration: Calibration) -> np.ndarray:
-    rows, validation = read_unlabelled_outputs(path), results.predictions["validation"]
+    rows, validation = read_unlabelled_scores(path), results.predictions["validation"]
     if validation.is_grouped or rows.num_classes != validation.num_classes:
         raise InputError(
             f"{path} has {rows.num_classes} classes, and the validation data others. Give the same model's outputs."

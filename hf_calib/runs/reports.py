@@ -14,10 +14,10 @@ from hf_calib.calibration.results import PREFIXES, Results
 from hf_calib.io.atomic import write_text
 from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.prediction_files import (
-    is_outputs,
+    is_judged_texts,
     labelled_predictions,
     read_predictions,
-    read_predictions_or_outputs,
+    read_predictions_or_texts,
     run_file,
 )
 from hf_calib.io.writing import check_page
@@ -119,14 +119,14 @@ def read_results(
     form: PredictionFormat,
     validation: Path | None = None,
     validation_labels: str | None = None,
-    allows_outputs: bool = False,
+    allows_texts: bool = False,
 ) -> Results:
     """Of a finished run or a file of predictions. `validation` takes the place of a run's own.
 
     Args:
-        allows_outputs: The file may be a table of another system's texts.
+        allows_texts: The file may be a table of another system's texts.
     """
-    read = read_predictions_or_outputs if allows_outputs else read_predictions
+    read = read_predictions_or_texts if allows_texts else read_predictions
     if path.is_dir():
         with (run := Run(path)).unchanged():
             run.refuse_unfinished()
@@ -139,7 +139,7 @@ def read_results(
         return results.with_validation(None) if form.positive_label else results
     if validation.is_dir():
         validation = validation / "validation_predictions.parquet"
-    read = read_predictions_or_outputs if is_outputs(results.shown) else read_predictions
+    read = read_predictions_or_texts if is_judged_texts(results.shown) else read_predictions
     return results.with_validation(read(validation, _with_labels(form, validation_labels)))
 
 

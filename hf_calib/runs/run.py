@@ -29,7 +29,7 @@ from hf_calib.io.folder import (
 from hf_calib.reporting.analysis import analyse, stored_figures
 from hf_calib.reporting.card import DIAGRAM_NAME, Use, card_text
 from hf_calib.reporting.kinds import reporter_for
-from hf_calib.reporting.page import Section, added_sections, diagram_of, rendered
+from hf_calib.reporting.page import Section, added_sections, diagram_of, sections_html
 from hf_calib.reporting.report import Reporter
 from hf_calib.reporting.suspects import Pictures, write_suspects
 from hf_calib.runs.fitting import fit, repair_of_an_export
@@ -125,7 +125,7 @@ class Run:
             )
 
     def measured_files(self) -> list[str]:
-        """Those that say how the saved weights did on some rows, and so must not outlive them."""
+        """The files that say how the saved weights did on some rows, and so must not outlive them."""
         results = [name for name in self.files.files("result") if name not in (STATE_NAME, UNFINISHED_NAME)]
         return [*results, *_OF_MEASURED_WEIGHTS] if results else []
 
@@ -221,7 +221,7 @@ def _write_page(staging: Path, reporter: Reporter, extras: Extras) -> None:
         reporter.analysis.suspects = None
     if reporter.analysis.suspects:
         write_suspects(staging / SUSPECTS_NAME, reporter.analysis.suspects)
-    added = added_sections(results.path / REPORT_NAME) if extras.sections is None else rendered(extras.sections)
+    added = added_sections(results.path / REPORT_NAME) if extras.sections is None else sections_html(extras.sections)
     title = f"{results.path.absolute().name}, on the {results.split} data"
     (staging / REPORT_NAME).write_text(reporter.page(title, added, extras.pictures, quotes_rows), encoding="utf-8")
 

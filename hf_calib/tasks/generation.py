@@ -60,7 +60,7 @@ class Tokens(Task):
 
 @dataclass(frozen=True)
 class AnotherSystem(Tokens):
-    """Its texts are known only from a table."""
+    """A system whose texts are known only from a table."""
 
     name = "outputs"
     outputs = TableOfTexts

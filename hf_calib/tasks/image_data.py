@@ -249,7 +249,7 @@ def read_image_splits(options: ImageOptions) -> tuple[Splits, list[str]]:
 
 
 def _labelled_splits(options: ImageOptions) -> tuple[Splits, list[str] | None]:
-    """And the classes in order, if the first split declares them."""
+    """Each split's images with their labels, and the classes in order if the first split declares them."""
     found: dict[str, tuple[Dataset, list[str] | None]]
     layouts = options.layouts({"image": names_for(options.image_column, IMAGE_NAMES)})
     if not options.has_data:

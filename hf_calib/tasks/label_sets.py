@@ -41,7 +41,7 @@ def labels_in(cell: str) -> list[str]:
 
 
 def indicator_columns(rows: Dataset, asked: Sequence[str] | None, where: str) -> list[str]:
-    """Those that are asked for; or else all but an id, if there are several and each holds only 0 and 1."""
+    """The labels' columns as asked for; or else all but an id, if there are several and each holds only 0 and 1."""
     others = [name for name in rows.column_names if name.startswith(OTHER_COLUMN)]
     if asked is None:
         answers = {name: {class_key(cell) for cell in rows.unique(name)} for name in others}

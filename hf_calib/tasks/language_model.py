@@ -122,7 +122,7 @@ class LanguageModel(Generation):
 
 @dataclass(frozen=True)
 class ChatModel(LanguageModel):
-    """Its input goes through the tokenizer's chat template."""
+    """A language model whose input goes through the tokenizer's chat template."""
 
     name = "chat"
     usual_new_tokens = 256

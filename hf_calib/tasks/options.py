@@ -99,7 +99,7 @@ class RecipeOptions(Request, FileFormat):
 
     @property
     def data_flags(self) -> Json:
-        """Those that said how to read the rows. A run keeps them, so that `check` and `calibrate` read alike."""
+        """The flags that said how to read the rows. A run keeps them, so that `check` and `calibrate` read alike."""
         names = (each.name for each in fields(self) if each.name.endswith(_OF_THE_DATA))
         own = (name for name in names if name not in ("group_column", "correct_column"))
         return {name: getattr(self, name) for name in own if getattr(self, name)}

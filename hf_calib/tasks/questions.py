@@ -55,7 +55,7 @@ class Question(NamedTuple):
 
 
 def choice_columns(names: Sequence[str]) -> list[str]:
-    """Those named A, B, C… or choice_1, choice_2…, in order. A stray letter, such as `x`, is none of them."""
+    """The columns named A, B, C… or choice_1, choice_2…, in order. A stray letter, such as `x`, is none of them."""
     places = {}
     for name in names:
         if found := _ONE_CHOICE.fullmatch(plain_name(name)):

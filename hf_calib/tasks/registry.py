@@ -98,7 +98,7 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class Unknown(Task):
-    """That of any other model, which can be trained and saved, but not run."""
+    """The task of any other model, which can be trained and saved, but not run."""
 
     name = "other"
 

@@ -145,7 +145,7 @@ class Runner(Loaded, Protocol):
 
     @property
     def generation_settings(self) -> Settings:
-        """Those of a trainer's arguments, which outrank the model's own."""
+        """The settings for `generate` among a trainer's arguments, which outrank the model's own."""
 
     def desmoothing(self) -> Desmoothing:
         """The repair that undoes the smoothing that the model was trained with."""

@@ -164,7 +164,7 @@ model = $model_class.from_pretrained($location)"""
         return self._tokenized(loaded, text_in(cell), text_in(second))
 
     def preprocess_split(self, loaded: Loaded, split: Split) -> Preprocessed:
-        """The same for the rows of a split, which are encoded already."""
+        """`preprocess` for the rows of a split, which are encoded already."""
         rows, texts, tokenizer = split.rows, split.texts.get("input", []), loaded.processor
         has_texts = self.role == "text" and hasattr(rows, "__len__") and 0 < len(texts) == len(rows)
         if not has_texts or not hasattr(tokenizer, "all_special_ids") or "input_ids" not in rows[0]:
@@ -226,7 +226,7 @@ model = $model_class.from_pretrained($location)"""
         return {"name": self.name} | {each.name: value for each, value in values if value != each.default}
 
     def flags(self) -> Json:
-        """Those with which `load_dataset` and `load_model` would make this task again, for fresh rows."""
+        """The flags with which `load_dataset` and `load_model` would make this task again, for fresh rows."""
         return {}
 
     def card_facts(self) -> Json:

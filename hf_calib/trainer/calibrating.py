@@ -68,7 +68,7 @@ def _with_logits(over_targets: Pass, several_labels: bool) -> Predictions:
 
 
 def _token_temperature(over_targets: Pass) -> tuple[float, int]:
-    """And the number of targets."""
+    """The temperature of the lowest NLL on the tokens, and the number of targets."""
     totals = torch.zeros(3, dtype=torch.float64)
 
     def derivatives(beta: float) -> tuple[float, float]:

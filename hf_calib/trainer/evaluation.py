@@ -69,7 +69,7 @@ class Evaluation:
         generation_pad: int | None = None,
     ) -> None:
         """`source` is None for a loader that a subclass built. `order` is that of the rows, if they were sorted."""
-        self._loader, self.dataset, self._is_ours = loader, loader.dataset, source is not None
+        self._loader, self.dataset, self._is_our_loader = loader, loader.dataset, source is not None
         self._joins_rows = source is None or source.is_flattened
         self._places = None if order is None else np.argsort(order)
         self._accelerator, self._objective, self._keep_rows = accelerator, objective, keep_rows
@@ -101,26 +101,26 @@ class Evaluation:
     def _real_rows(self, batch: MutableBatch) -> int:
         """How many of the batch's first rows count. The others only keep this rank in step."""
         rows, rank = find_batch_size(batch) or 0, self._accelerator.process_index
-        if self._is_ours:
+        if self._is_our_loader:
             return 0 if batch.pop(FILLER, False) else rows
         owners = self._accelerator.gather_for_metrics(torch.full((rows,), rank, device=self._accelerator.device))
         return int((owners == rank).sum())
 
-    def real_targets(self, targets: Tensor) -> list[int]:
+    def targets_per_row(self, targets: Tensor) -> list[int]:
         """The number of targets in each row of this batch that counts."""
         return (targets != IGNORE_INDEX).reshape(len(targets), -1).sum(1)[: self._rows_in_batch].tolist()
 
-    def add(self, scores: Scores, batch: Batch, custom_loss: Tensor | None, is_ours: bool) -> None:
-        """`is_ours` says that an override of the loss only passed ours on."""
+    def add(self, scores: Scores, batch: Batch, custom_loss: Tensor | None, loss_is_unchanged: bool) -> None:
+        """Count a batch's scores. `loss_is_unchanged` says that an override of the loss only passed ours on."""
         assert self._objective is not None
         self._was_scored = True
         targets = self._objective.targets(batch)
-        per_row = self.real_targets(targets)
+        per_row = self.targets_per_row(targets)
         scores = Scores(*(column[: sum(per_row)].cpu() for column in scores))
         self._meter.add_scores(scores)
         self._loss_sums[0] += float(scores.loss.sum(dtype=torch.float64))
         if custom_loss is not None and per_row:
-            self._loss_sums[1:] += (float(custom_loss) * len(per_row), len(per_row), not is_ours)
+            self._loss_sums[1:] += (float(custom_loss) * len(per_row), len(per_row), not loss_is_unchanged)
         if self._keep_rows:
             is_joined = self._joins_rows and len(targets) == len(per_row) == 1
             sizes = _targets_of_joined_rows(targets, batch) if is_joined else per_row
@@ -129,7 +129,7 @@ class Evaluation:
 
     def gather(self, values: ModelOutput) -> ModelOutput:
         """This batch's outputs from all ranks, whose batches may differ in size."""
-        if not self._is_ours:
+        if not self._is_our_loader:
             return self._accelerator.gather_for_metrics(values)
         if isinstance(values, Tensor) and values.ndim == 1:
             # The stock loop repeats the loss for a full batch.
@@ -155,6 +155,7 @@ class Evaluation:
         return self.in_order(predictions)
 
     def ordering(self, compute_metrics: Callable[..., dict] | None) -> Callable[..., dict] | None:
+        """`compute_metrics`, wrapped so that it gets the rows in the dataset's order."""
         if compute_metrics is None:
             return None
 
@@ -199,8 +200,8 @@ def _targets_of_joined_rows(targets: Tensor, batch: Batch) -> list[int]:
 
 
 @dataclass
-class Scoring:
-    """A pass that keeps each row's scores.
+class ScoringRequest:
+    """Asks a pass to keep each row's scores.
 
     Attributes:
         generates: None leaves that to `predict_with_generate`.
@@ -226,7 +227,7 @@ class Evaluator:
     """
 
     def __init__(self) -> None:
-        self._scoring: Scoring | None = None
+        self._scoring: ScoringRequest | None = None
         self.current: Evaluation | None = None
         self.own_keys: set[str] = set()
         self._memo: Memo | None = None
@@ -234,6 +235,7 @@ class Evaluator:
         self.forget()
 
     def forget(self) -> None:
+        """Drop the results and the kept passes, as is due whenever the weights change."""
         self.results: dict[str, float] = {}
         self.reliability: Reliability | None = None
         self.diagram: bytes | None = None  # That of a finished report, which outranks a later evaluation's.
@@ -242,7 +244,10 @@ class Evaluator:
 
     @contextmanager
     def reusing_passes(self, weights_stay_in_place: bool) -> Iterator[None]:
-        """In here, nothing may change the weights without calling `forget`."""
+        """In here, what reaches the head is kept for the next pass over the same rows, unless the weights are sharded.
+
+        Nothing may change the weights without calling `forget`.
+        """
         is_new = self._memo is None and weights_stay_in_place
         with overridden(self, _memo=Memo()) if is_new else nullcontext():
             yield
@@ -261,7 +266,7 @@ class Evaluator:
                 self.results |= {name: value for name, value in entry.items() if name.startswith("eval_")}
 
     @contextmanager
-    def scoring(self, scoring: Scoring) -> Iterator[None]:
+    def scoring(self, scoring: ScoringRequest) -> Iterator[None]:
         with overridden(self, _scoring=scoring):
             yield
 
@@ -283,6 +288,7 @@ class Evaluator:
         step: int,
         stock_loop: Callable[[Evaluation], EvalLoopOutput],
     ) -> EvalLoopOutput:
+        """Run the stock evaluation loop over our loader, and add our metrics to its output."""
         scoring, generates = self._scoring, self.generates(setup.args)
         pad = padding_token(setup.processing_class, setup.model) if generates else None
         may_sort = self._may_sort(setup, objective, loss_only)
@@ -322,7 +328,7 @@ class Evaluator:
         return planned[0], source, planned[1]
 
     def _capacity(self, setup: Setup, objective: TokenObjective | None, generates: bool) -> Capacity | None:
-        """Another loss than ours is a mean over the batch, so its batches stay as they are."""
+        """How much a batch may hold in the free memory. None keeps fixed batches, as a loss that is not ours needs."""
         if objective is None or setup.loss_is_custom or (free := setup.memory_for_batches()) is None:
             return None
         holds_logits = not objective.is_fused and predicts_tokens(setup.model, objective.behaviour)
@@ -387,12 +393,15 @@ class Evaluator:
         generation_options: Settings,
         stock_step: Callable[[bool], tuple[Any, Any, Any, bool]] | None,
     ) -> tuple[Tensor | None, Any, Any]:
-        """`stock_step` is given where the loss is not ours alone. It also says whether ours came back unchanged."""
+        """The trainer's `prediction_step`: a batch's loss, predictions and labels.
+
+        `stock_step` is given where the loss may not be ours. It returns those three, and whether the loss is ours.
+        """
         generates = self.generates(setup.args) and not loss_only
         wants_logits = self._wants_logits(setup.args, loss_only)
-        loss, predictions, labels, is_ours = None, None, batch.get("labels"), True
+        loss, predictions, labels, loss_is_unchanged = None, None, batch.get("labels"), True
         if stock_step is not None and (has_labels(batch) or not generates):
-            loss, predictions, labels, is_ours = stock_step(not wants_logits)
+            loss, predictions, labels, loss_is_unchanged = stock_step(not wants_logits)
         if objective is not None:
             keep_logits = wants_logits and predictions is None
             with setup.kernels(model):
@@ -400,7 +409,7 @@ class Evaluator:
                     model, batch, self._scorer(setup.args, objective), keep_logits, self._memo
                 )
             if self.current is not None:
-                self.current.add(scores, batch, loss, is_ours)
+                self.current.add(scores, batch, loss, loss_is_unchanged)
             loss = scores.loss.sum() / max(1, len(scores.loss)) if loss is None else loss
             if keep_logits:
                 predictions = stock_predictions(setup.model, outputs, ignore_keys)
@@ -428,5 +437,5 @@ class Evaluator:
         for batch in map(setup.on_device, evaluation):
             with observing(model), setup.kernels(model):
                 columns, _ = objective.measure(model, batch, of_logits, memo=self._memo)
-            per_row = evaluation.real_targets(objective.targets(batch))
+            per_row = evaluation.targets_per_row(objective.targets(batch))
             yield per_row, [column[: sum(per_row)].cpu() for column in columns]

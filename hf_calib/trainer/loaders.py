@@ -33,6 +33,7 @@ def source_of(loader: DataLoader) -> Source:
 
 
 def _shard(args: CalibArguments, one_seed: bool = False) -> Shard:
+    """This rank's share of the batches. With `one_seed`, every batch is collated under the same seed."""
     return Shard(args.process_index, args.world_size, args.seed if args.data_seed is None else args.data_seed, one_seed)
 
 
@@ -60,7 +61,10 @@ def _on_device(loader: DataLoader, args: CalibArguments) -> DataLoader:
 
 
 def training_loader(setup: Setup, stock: DataLoader, batch_size: int, fillers_allowed: bool) -> DataLoader:
-    """Without `fillers_allowed` the loss is not ours, and may be NaN on a batch without targets."""
+    """This rank's training batches, or `stock` where they cannot be planned anew.
+
+    A filler is a batch without targets that keeps ranks in step. A loss that is not ours may be NaN on one.
+    """
     args, source, options = setup.args, source_of(stock), _worker_options(setup.args)
     keep_stock = (args.world_size > 1 and (not fillers_allowed or setup.accelerator.split_batches)) or (
         args.train_sampling_strategy == "batch_rebalance"
@@ -122,7 +126,7 @@ def single_pass_loader(
     capacity: Capacity | None = None,
     keeps_workers: bool = False,
 ) -> tuple[DataLoader, np.ndarray | None]:
-    """A loader over every row once, and the order of the rows if they were sorted by length.
+    """A loader over every row once, or a stream's first `max_stream_rows`; and the rows' order if they were sorted.
 
     With a `capacity`, which needs `sort`, a batch holds as many rows as fit into it.
     """

@@ -122,7 +122,7 @@ def _corpus_scores(task: Seq2Seq, written: Predictions, split: Split, prefix: st
 
 
 def _token_scores(runner: TrainerRunner, split: Split, prefix: str, repair: Repair) -> Predictions:
-    """Those of the reference's tokens. Their logits are too large to keep, so they stream through the trainer."""
+    """The scores of the reference's tokens. Their logits are too large to keep, so they stream through the trainer."""
     scored = runner.score_rows(split.rows, prefix, repair=repair)
     runner.metrics |= scored.metrics
     columns = {name: values.numpy() for name, values in concatenated(scored.scores)._asdict().items() if name != "loss"}

@@ -128,7 +128,7 @@ def _check_best_metric(args: CalibArguments, sets: Examples) -> None:
 
 
 def check_data(sources: Mapping[str, Source], objective: TokenObjective, masks_at_random: bool) -> None:
-    """So that a bad row in the validation data does not wait for the first evaluation."""
+    """Try the data now, so that a bad validation row does not wait for the first evaluation."""
     for name, source in sources.items():
         try:
             source.check_labels(objective.behaviour.num_classes)

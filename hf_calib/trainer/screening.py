@@ -42,7 +42,7 @@ Features = list[np.ndarray | None]  # For each input; None for one that was read
 
 
 def input_features(runner: TrainerRunner, task: Task, given: Preprocessed, seen: SeenStates) -> Features:
-    """Those of the inputs as `predict` would read them."""
+    """The features of the inputs, as `predict` would read them."""
     if not isinstance(task, Generation):
         return list(_states(runner, runner.setup.plain_source(given.rows), seen)[0])
     states = iter(_states(runner, Source(given.rows, task.collator(runner)), seen)[0])
@@ -53,7 +53,7 @@ def input_features(runner: TrainerRunner, task: Task, given: Preprocessed, seen:
 def fitted_detector(
     runner: TrainerRunner, validation: Features, seen: SeenStates, was_trained: bool
 ) -> tuple[MahalanobisDetector, np.ndarray] | None:
-    """And the validation rows' distances, as if it had not seen them. None for too few rows, or too many features."""
+    """A detector, and the validation rows' held-out distances. None for too few rows, or too many features."""
     known = {row: features for row, features in enumerate(validation) if features is not None}
     if len(known) < FEWEST_FAMILIAR_ROWS or (states := np.stack([*known.values()])).shape[1] > _WIDEST:
         return None
@@ -69,7 +69,7 @@ def fitted_detector(
 
 
 def _training_states(runner: TrainerRunner, seen: SeenStates) -> tuple[np.ndarray | None, np.ndarray | None]:
-    """Those of some training rows, and the rows' classes if each class has enough of them."""
+    """The features of some training rows, and the rows' classes if each class has enough of them."""
     setup = runner.setup
     if setup.train_dataset is None:
         return None, None

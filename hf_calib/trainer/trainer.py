@@ -95,7 +95,7 @@ from hf_calib.trainer.devices import (
     settings_to_keep,
     with_smaller_batches,
 )
-from hf_calib.trainer.evaluation import Evaluation, Evaluator, OfLogits, Scoring
+from hf_calib.trainer.evaluation import Evaluation, Evaluator, OfLogits, ScoringRequest
 from hf_calib.trainer.graphs.capture import obstacle_in_setup
 from hf_calib.trainer.graphs.replay import Replay
 from hf_calib.trainer.graphs.training import GraphedTraining, obstacle_in_run
@@ -887,7 +887,7 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
                 raise InputError("There is no fitted temperature yet. Call fit_temperature() first.")
             repair = Temperature(self.temperature)
         generate = False if repair is not None else generate
-        scoring = Scoring(
+        scoring = ScoringRequest(
             repair or Repair(),
             generate,
             generate is None and self.compute_metrics is not None,
@@ -1103,7 +1103,7 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
         return figures
 
     def _task(self) -> Task:
-        """That of the record if it suits what the model is trained on here, and otherwise the model's own."""
+        """The record's task if it suits what the model is trained on here, and otherwise the model's own."""
         behaviour = None if self._objective is None else self._objective.behaviour
         info, settings = ModelInfo.of(self.model, behaviour), self.record.task
         own, named = task_of_model(info, {"chat": settings.get("chat")}), task_of_model(info, settings)

@@ -41,7 +41,7 @@ def _workable(image: Image.Image) -> np.ndarray:
 
 
 def generated(images: Sequence[Image.Image], labels: np.ndarray) -> Iterator[Corrupted]:
-    """The same on every call. It seeds NumPy's global generator, which the library draws from."""
+    """Each corruption of the images, alike on every call. It seeds NumPy's global generator, which the library uses."""
     corrupt, arrays = library(), [_workable(image) for image in images]
     for name in CORRUPTIONS:
         for severity in SEVERITIES:

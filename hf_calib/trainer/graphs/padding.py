@@ -81,7 +81,7 @@ class Padding:
         return part, self.padded(part, (shape[0] + 1, *lengths))
 
     def _sizes(self, batch: Batch, name: str, shape: Shape) -> Shape:
-        """Those of one tensor, in a batch of that shape."""
+        """The sizes of one tensor, in a batch of that shape."""
         values = batch[name]
         if values.ndim == 1 or (name in LABEL_NAMES and not self._has_label_for_each_token):
             return shape[0], *values.shape[1:]

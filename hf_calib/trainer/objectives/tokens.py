@@ -118,7 +118,7 @@ class TokenObjective:
         return self.behaviour.alignment.targets(batch)
 
     def count_targets(self, batch: Batch) -> int:
-        """Also refuses a label outside the vocabulary, before an embedding or a kernel meets it."""
+        """Count a batch's targets, and refuse a label outside the vocabulary before a kernel meets it."""
         targets = self.targets(_labelled(batch))
         check_labels(targets, self.behaviour.num_classes)
         return int((targets != IGNORE_INDEX).sum())
