@@ -110,11 +110,10 @@ def freeze_unsaved_weights(model: nn.Module) -> list[str]:
     frozen = [name for name in skipped if weights[name].requires_grad and id(weights[name]) not in also_saved]
     for name in frozen:
         weights[name].requires_grad_(False)
-    _refuse_weights_beside_an_adapter(model)
     return frozen
 
 
-def _refuse_weights_beside_an_adapter(model: PreTrainedModel) -> None:
+def refuse_weights_beside_an_adapter(model: PreTrainedModel) -> None:
     """Someone has unfrozen these on purpose, so they are not frozen again."""
     if model is base_model(model) or is_sharded(model) or model.active_peft_config.is_prompt_learning:
         return

@@ -104,7 +104,15 @@ from hf_calib.trainer.loaders import source_of, token_budget_of, training_loader
 from hf_calib.trainer.measuring import ReportDraft, add_views, measure_splits, write_report
 from hf_calib.trainer.objectives.tokens import TokenObjective
 from hf_calib.trainer.plan import Planner, masks_at_random
-from hf_calib.trainer.saver import Saver, freeze_unsaved_weights, mark_as_trained, record_of, task_settings, unfrozen
+from hf_calib.trainer.saver import (
+    Saver,
+    freeze_unsaved_weights,
+    mark_as_trained,
+    record_of,
+    refuse_weights_beside_an_adapter,
+    task_settings,
+    unfrozen,
+)
 from hf_calib.trainer.screening import dataset_for_a_repair, repeats_in
 from hf_calib.trainer.setup import Setup, TrainerRunner
 from hf_calib.trainer.stepper import Stepper
@@ -170,13 +178,14 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
         self.teacher: Teacher | None = None
         self._first_token_layers: Sequence[nn.Linear] = ()
         self._weights_in_flops = 0
-        self._unsaved: list[str] = []
         self.shows_plan = False  # A recipe then says what was chosen, and the trainer need not.
         with warnings.catch_warnings():
             # Both are about the smoothing of the base class, which does not run.
             warnings.filterwarnings("ignore", "Label smoothing is not compatible with multi-label")
             warnings.filterwarnings("ignore", "`label_smoothing_factor` is deprecated in", FutureWarning)
             super().__init__(*args, **kwargs)
+        # Before an evaluation can shard the model, after which FSDP2 would go on computing their gradients.
+        self._unsaved = freeze_unsaved_weights(without_wrappers(self.model))
         routers_weight = None
         if hasattr(self, "aux_loss_enabled"):  # TRL's trainer.
             routers_weight = self.router_aux_loss_coef if self.aux_loss_enabled else 0.0
@@ -470,7 +479,8 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
     def _start_training(self, dataloader: DataLoader) -> None:
         source, model = source_of(dataloader), without_wrappers(self.model)
         self.check_training()
-        self._unsaved = freeze_unsaved_weights(model) or self._unsaved
+        self._unsaved = freeze_unsaved_weights(model) or self._unsaved  # `model_init` may have made another.
+        refuse_weights_beside_an_adapter(model)
         if (objective := self._objective_for(source, needs_labels=True)) is not None:
             preflight.check_data(
                 {"train_dataset": source, **self._validation_sources()},

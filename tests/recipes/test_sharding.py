@@ -98,7 +98,7 @@ def test_two_sharded_ranks_equal_one_process(data, tmp_path, mode):
     families = MODES[mode][-1]
     done = on_sharded_ranks(data, tmp_path, mode, families)
     choices = [line for line in done.stderr.splitlines() if "fused loss" in line]
-    assert choices and all("Using the fused loss" in line for line in choices), choices
+    assert choices and [line for line in choices if "Using the fused loss" not in line] == []
     for family in families:
         alone = one_process(data, family)
         assert ("corruption_nll" in figures_in(alone)) == (family == "vit")
