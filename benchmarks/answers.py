@@ -24,8 +24,8 @@ from hf_calib.calibration.results import Results
 from hf_calib.cli import main as hf_calib_command
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.intervals import Bootstrap, Estimate
+from hf_calib.metrics.names import in_words
 from hf_calib.reporting.analysis import analyse
-from hf_calib.reporting.names import in_words
 from hf_calib.runs.fitting import fit
 from hf_calib.tasks.registry import task_of_results
 

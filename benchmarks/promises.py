@@ -1,6 +1,6 @@
 """The README's commands on 1,000 support tickets of ten classes, and on all of banking77.
 
-python benchmarks/promises.py DATA [--models NAME ...] [--sets 0 1 2] [--all]
+python benchmarks/promises.py DATA [--models NAME ...] [--sets 0 1 2] [--all] [--drift]
 """
 
 import argparse
@@ -8,11 +8,13 @@ import contextlib
 import json
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
+from hf_calib import load
 from hf_calib.cli import main as hf_calib
 
 MODELS = ("distilbert/distilbert-base-uncased", "sentence-transformers/all-MiniLM-L6-v2")
@@ -56,13 +58,43 @@ def trial(model: str, train: pd.DataFrame, test: pd.DataFrame) -> str:
     return " | ".join(cells)
 
 
+def drift_trial(data: Path, model: str, seed: int, files: int = 1000) -> str:
+    """A model of 12 intents meets files of 500 rows: unchanged, and with 30% from five other intents."""
+    rows = pd.concat(pd.read_csv(data / "banking77" / f"{split}.csv") for split in ("train", "test"))
+    generator = np.random.default_rng(seed)
+    names = generator.permutation(sorted(rows.category.unique()))
+    known = rows[rows.category.isin(names[:12])].sample(frac=1, random_state=seed)
+    new = pd.concat([known[1000:], rows[rows.category.isin(names[12:])].groupby("category").tail(40)])
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        known[:1000].to_csv("train.csv", index=False)
+        command(f"classify-text --model_name_or_path {model} --train_file train.csv --max_error 0.05 --output_dir run")
+        predictor = load("run")
+    # The model reads each row once. `check` then takes these very steps on a file's rows.
+    answering = predictor.answering(predictor.task.open_inputs(new.text))
+    list(answering.decided(withholds_on_drift=False))
+    observations, alarms = answering.observations, np.zeros(2)
+    for _ in range(files):
+        usual = generator.choice(len(known) - 1000, 500, replace=False)
+        others = np.flatnonzero(new.category.isin(generator.choice(names[12:], 5, replace=False)))
+        for kind, file in enumerate((usual, [*usual[:350], *generator.choice(others, 150, replace=False)])):
+            answering.observations = [observations[row] for row in file]
+            alarms[kind] += bool(answering.drift())
+    return " | ".join(f"{count / files:.1%}" for count in alarms)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=lambda path: Path(path).resolve())
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--sets", nargs="*", type=int, default=[0, 1, 2])
     parser.add_argument("--all", action="store_true", help="also all 77 classes")
+    parser.add_argument("--drift", action="store_true", help="in place of that, how often check notices new intents")
     flags = parser.parse_args()
+    if flags.drift:
+        print("| model | classes | false alarms | noticed |")
+        for model, seed in product(flags.models, flags.sets):
+            print(f"| {model} | set {seed} | {drift_trial(flags.data, model, seed)} |", flush=True)
+        return
     print("| model | classes | accuracy | TF-IDF | accepted | their error | ECE (noise) | kept |")
     for model in flags.models:
         for seed in flags.sets:

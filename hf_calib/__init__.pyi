@@ -1,10 +1,10 @@
-from .calibration.desmoothing import Desmoother as Desmoother
 from .data.collator import CalibCollator as CalibCollator
 from .inference.applying import apply_calibration as apply_calibration
 from .inference.calibrator import Calibrator as Calibrator
 from .inference.predictor import Predictor as Predictor
 from .inference.predictor import load as load
 from .losses.linear import linear_smoothed_cross_entropy as linear_smoothed_cross_entropy
+from .losses.smoothing import Desmoother as Desmoother
 from .losses.smoothing import smoothed_cross_entropy as smoothed_cross_entropy
 from .metrics.intervals import wilson_interval as wilson_interval
 from .metrics.meter import CalibrationMeter as CalibrationMeter
@@ -15,5 +15,5 @@ from .runs.reports import report as report
 from .trainer.arguments import CalibArguments as CalibArguments
 from .trainer.trainer import CalibMixin as CalibMixin
 from .trainer.trainer import CalibTrainer as CalibTrainer
-from .vision.csg import cumulative_spectral_gradient as cumulative_spectral_gradient
+from .vision.head import cumulative_spectral_gradient as cumulative_spectral_gradient
 from .vision.temperature import analytic_temperature as analytic_temperature

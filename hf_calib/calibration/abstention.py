@@ -4,17 +4,61 @@ The threshold comes from a fixed-sequence test (Learn then Test, arXiv 2110.0105
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import betainc, betaincinv
+from scipy.special import bdtr, betainc, betaincinv
 
+from hf_calib.calibration.evidence import effective_size, one_of_each
+from hf_calib.types import Json
+
+USUAL_ERROR = 0.05  # Rows are held out, and drawn for labelling, so that this could be promised later.
 _THRESHOLDS, _GRANTS = 100, 4
 _MOST_ROWS_CONSIDERED, _FEWEST_TO_EXTRAPOLATE = 10_000_000, 10
 _ERRORS_TO_OFFER = (*(np.arange(1, 10) / 1000), *(np.arange(1, 100) / 100))
 _OUT_OF_SCOPE_GRANTS = (0.3, 0.5, 0.65, 0.8)  # Shares of the rows. Among fewer, the foreign ones always weigh too much.
+_WRONG_IN_ENOUGH_ROWS = 15  # At the promised error. A model that is wrong half as often then passes as a rule.
+
+
+def chance_of_so_few(errors: Any, answers: Any, error_rate: float) -> Any:
+    """The p-value of the exact binomial test, also for counts that are not whole."""
+    return np.where(errors < answers, betainc(np.maximum(answers - errors, 1e-9), errors + 1, 1 - error_rate), 1.0)
+
+
+def chance_of_so_many(errors: Any, answers: Any, error_rate: float) -> Any:
+    return chance_of_so_few(answers - errors, answers, 1 - error_rate)
+
+
+def fewest_rows(max_error: float, risk: float) -> float:
+    """How many independent rows a model that is never wrong needs for that promise."""
+    return math.log(risk / _GRANTS) / math.log(1 - max_error)
+
+
+def enough_rows(max_error: float) -> int:
+    """How many to hold out or to label for that promise."""
+    return math.ceil(round(_WRONG_IN_ENOUGH_ROWS / max_error, 6))
+
+
+def most_errors(rows: int, max_error: float, risk: float) -> int:
+    """How many of so many accepted answers may be wrong, for the test to pass in any case."""
+    return int((bdtr(np.arange(rows), rows, max_error) <= risk / _GRANTS).sum()) - 1
+
+
+class Counts(NamedTuple):
+    """At each threshold: how many of the `answers` reach it, and how many of those are wrong."""
+
+    answers: int
+    accepted: np.ndarray
+    errors: np.ndarray
+
+    @classmethod
+    def at(cls, thresholds: list[float], scores: np.ndarray, wrong: np.ndarray) -> "Counts":
+        return cls(len(scores), _reaching(thresholds, scores), _reaching(thresholds, scores[wrong]))
+
+
+def _reaching(thresholds: list[float], scores: np.ndarray) -> np.ndarray:
+    return len(scores) - np.searchsorted(np.sort(scores), thresholds)
 
 
 @dataclass(frozen=True)
@@ -22,11 +66,12 @@ class RiskCurve:
     """At each threshold, strictest first: how many of the `answers` reach it, and how many of those are wrong.
 
     Attributes:
-        independent: How many independent answers the accepted ones are worth. Those of one group count as one.
+        independent: About how many independent answers the accepted ones are worth, for the test of drift.
         refused: How many answers may never be accepted.
         out_of_scope: How many of `out_of_scope_rows` rows that belong to no class reach it.
         out_of_scope_share: The share of such rows that a later promise is to withstand.
         shipped_shares: The share of the answers that reach it under the fit that is shipped, which has seen them.
+        samples: A threshold must pass on each of these. The first is of independent answers. They are not stored.
     """
 
     thresholds: list[float]
@@ -39,45 +84,41 @@ class RiskCurve:
     out_of_scope_rows: int = 0
     out_of_scope_share: float | None = None
     shipped_shares: list[float] | None = None
+    samples: tuple[Counts, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(cls, scores: np.ndarray, wrong: np.ndarray, groups: np.ndarray | None = None) -> "RiskCurve":
-        """An answer that may never be accepted has a score of −inf."""
-        order = np.argsort(-scores, kind="stable")[: int((scores > -np.inf).sum())]
-        descending = scores[order]
-        places = np.unique(np.ceil(np.linspace(0, len(order), _THRESHOLDS + 1)[1:]).astype(int))
-        counts = np.unique(
-            np.searchsorted(-descending, -descending[places[places > 0] - 1], "right")
-        )  # With their ties.
-        # Kish's effective sample size, m² / Σ size². A group's answer of rank r adds 2r + 1 to that sum.
-        squares = (2 * _ranks_within(order if groups is None else groups[order]) + 1).cumsum()
-        return cls(
-            descending[counts - 1].tolist(),
-            counts.tolist(),
-            wrong[order].cumsum()[counts - 1].tolist(),
-            (counts**2 / squares[counts - 1]).tolist(),
-            len(scores),
-            len(scores) - len(order),
-        )
+        """An answer that may never be accepted has a score of −inf. The answers of a group are not independent."""
+        groups = np.arange(len(scores)) if groups is None else groups
+        drawn = one_of_each(groups)
+        return cls.untested(scores, wrong, groups).tested_on(scores[drawn], wrong[drawn]).tested_on(scores, wrong)
+
+    @classmethod
+    def untested(cls, scores: np.ndarray, wrong: np.ndarray, groups: np.ndarray) -> "RiskCurve":
+        """With the thresholds at the quantiles of the scores, and no samples yet."""
+        descending = -np.sort(-scores[scores > -np.inf])
+        places = np.ceil(np.linspace(0, len(descending), _THRESHOLDS + 1)[1:]).astype(int)
+        thresholds = np.unique(descending[places[places > 0] - 1])[::-1].tolist()
+        answers, accepted, errors = Counts.at(thresholds, scores, wrong)
+        worth = accepted * effective_size(groups) / max(1, answers)
+        return cls(thresholds, accepted.tolist(), errors.tolist(), worth.tolist(), answers, answers - len(descending))
+
+    def tested_on(self, scores: np.ndarray, wrong: np.ndarray) -> "RiskCurve":
+        return replace(self, samples=(*self.samples, Counts.at(self.thresholds, scores, wrong)))
 
     def with_out_of_scope(self, scores: np.ndarray) -> "RiskCurve":
-        return replace(self, out_of_scope=self._reached_by(scores).tolist(), out_of_scope_rows=len(scores))
+        return replace(self, out_of_scope=_reaching(self.thresholds, scores).tolist(), out_of_scope_rows=len(scores))
 
     def with_shipped(self, scores: np.ndarray) -> "RiskCurve":
-        return replace(self, shipped_shares=(self._reached_by(scores) / max(1, len(scores))).tolist())
-
-    def _reached_by(self, scores: np.ndarray) -> np.ndarray:
-        return len(scores) - np.searchsorted(np.sort(scores), self.thresholds)
+        return replace(self, shipped_shares=(_reaching(self.thresholds, scores) / max(1, len(scores))).tolist())
 
     def with_more_out_of_scope(self, growth: float) -> "RiskCurve":
         """As if so many times the rows of no class had been given."""
         reached = [round(growth * count) for count in self.out_of_scope or ()]
         return replace(self, out_of_scope=reached, out_of_scope_rows=round(growth * self.out_of_scope_rows))
 
-    def error_bounds(self, risk: float) -> np.ndarray:
-        """Clopper and Pearson's upper bound at each threshold."""
-        rows = np.array(self.independent)
-        return _upper(rows * np.divide(self.errors, self.accepted), rows, risk)
+    def as_json(self) -> Json:
+        return {name: value for name, value in vars(self).items() if name != "samples"}
 
     def loosest(
         self, max_error: float, risk: float, out_of_scope_share: float | None = None, growth: float = 1.0
@@ -85,21 +126,26 @@ class RiskCurve:
         """The place of the loosest threshold that passes. `growth` pretends to have so many times the answers."""
         if not self.thresholds:
             return None
-        rows = growth * np.array(self.independent)
-        errors = rows * np.divide(self.errors, self.accepted)
-        fewest = math.log(risk / _GRANTS) / math.log(1 - max_error)
+        counts = np.min([sample.accepted for sample in self.samples], axis=0)
+        fewest = fewest_rows(max_error, risk)
         # The later starts are for a model that is right often enough, but hardly knows when.
-        sizes = np.geomspace(fewest, max(fewest, rows.max() / 2), _GRANTS)
-        starts = np.searchsorted(np.maximum.accumulate(rows), sizes)
-        p_values = np.where(errors < rows, betainc(np.maximum(rows - errors, 1e-9), errors + 1, 1 - max_error), 1.0)
-        passes: Callable[[int, float], Any] = lambda place, level: p_values[place] <= level  # noqa: E731
+        starts = np.searchsorted(growth * counts, np.geomspace(fewest, max(fewest, growth * counts[-1] / 2), _GRANTS))
         if out_of_scope_share:
             starts = np.searchsorted(self.accepted, self.answers * np.array(_OUT_OF_SCOPE_GRANTS))
-            passes = lambda place, level: self._mixed_error(place, level, out_of_scope_share, growth) <= max_error  # noqa: E731
+        of_samples = [
+            chance_of_so_few(growth * each.errors, growth * each.accepted, max_error) for each in self.samples
+        ]
+        p_values = np.max(of_samples, axis=0)
+
+        def passes(place: int, level: float) -> bool:
+            if not out_of_scope_share:
+                return p_values[place] <= level
+            return self._mixed_error(place, level, out_of_scope_share, growth) <= max_error
+
         # Grown, a few lucky answers at the top would pass for many.
-        first = 0 if growth == 1 else np.searchsorted(self.accepted, min(_FEWEST_TO_EXTRAPOLATE, self.accepted[-1]))
+        first = 0 if growth == 1 else np.searchsorted(counts, min(_FEWEST_TO_EXTRAPOLATE, counts[-1]))
         level, loosest = 0.0, None
-        for place, grants in enumerate(np.bincount(starts.clip(first, len(rows) - 1), minlength=len(rows))):
+        for place, grants in enumerate(np.bincount(starts.clip(first, len(counts) - 1), minlength=len(counts))):
             level += risk / _GRANTS * grants
             if level and passes(place, level):
                 loosest = place
@@ -110,29 +156,23 @@ class RiskCurve:
     def _mixed_error(self, place: int, level: float, share: float, growth: float) -> float:
         """A bound on the error where `share` of the rows belong to no class. Its three parts share the `level`."""
         assert self.out_of_scope is not None
-        worth = growth * self.independent[place] / self.accepted[place]
-        rows, errors = worth * self.answers, worth * self.errors[place]
+        at_place = [(each.answers, each.accepted[place], each.errors[place]) for each in self.samples]
+        rows, accepted, errors = growth * np.array(at_place).T
         wrong = _upper(errors, rows, level / 4)
-        right = 1 - _upper(rows - worth * self.accepted[place] + errors, rows, level / 4)
+        right = 1 - _upper(rows - accepted + errors, rows, level / 4)
         foreign = _upper(self.out_of_scope[place], self.out_of_scope_rows, level / 2)
         bad = (1 - share) * wrong + share * foreign
-        return float(bad / (bad + (1 - share) * right))
+        return float((bad / (bad + (1 - share) * right)).max())
 
 
-def _ranks_within(groups: np.ndarray) -> np.ndarray:
-    order = np.argsort(groups, kind="stable")
-    ranks = np.empty(len(groups), int)
-    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
-    return ranks
-
-
-def _rounded_up(count: float) -> int:
+def rounded_up(count: float) -> int:
     """To two digits."""
     step = 10 ** max(0, len(str(math.ceil(count))) - 2)
     return math.ceil(count / step) * step
 
 
 def _upper(errors: Any, rows: Any, risk: float) -> Any:
+    """Clopper and Pearson's upper bound on a rate."""
     return np.where(errors < rows, betaincinv(errors + 1, np.maximum(rows - errors, 1e-9), 1 - risk), 1.0)
 
 
@@ -142,7 +182,7 @@ class Abstention:
 
     Attributes:
         threshold: None where no threshold can promise that.
-        rows: How many answers it was set on.
+        rows: How many independent answers it was set on.
         rows_needed: Without a threshold, about how many validation rows would give one; None if more would not.
         min_quality: For generated text, the quality below which it counts as wrong.
         on: The column that the threshold is for. Where that is `confidence`, `p_correct` rises with it.
@@ -150,6 +190,7 @@ class Abstention:
         out_of_scope_share: It holds with up to this share of rows that belong to no class.
         out_of_scope_rows_needed: Without a threshold, about how many examples of those it takes, if they are too few.
         withdrawn: Why there is no threshold, where the numbers of rows and errors alone would not say.
+        unit: What counts once in it: a "row", a "distinct input", a "sentence" or a "group". None before version 5.
     """
 
     max_error: float
@@ -163,6 +204,7 @@ class Abstention:
     out_of_scope_share: float | None = None
     out_of_scope_rows_needed: int | None = None
     withdrawn: str | None = None
+    unit: str | None = None
 
     @classmethod
     def fit(cls, scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence_level: float) -> "Abstention":
@@ -181,7 +223,7 @@ class Abstention:
     ) -> "Abstention":
         """The risk is shared among the `models` that the same rows chose from. The user gave `given_rows` in all."""
         risk, share = (1 - confidence_level) / models, out_of_scope_share
-        made = cls(max_error, confidence_level, None, curve.answers, out_of_scope_share=share)
+        made = cls(max_error, confidence_level, None, curve.samples[0].answers, out_of_scope_share=share)
         if (place := curve.loosest(max_error, risk, share)) is not None:
             return replace(made, threshold=curve.thresholds[place])
         errors = (error for error in _ERRORS_TO_OFFER if error > max_error)
@@ -191,7 +233,7 @@ class Abstention:
             both = curve.with_more_out_of_scope(growth)
             if both.loosest(max_error, risk, share, growth) is None:
                 continue
-            needed, examples = _rounded_up(growth * rows), _rounded_up(both.out_of_scope_rows)
+            needed, examples = rounded_up(growth * rows), rounded_up(both.out_of_scope_rows)
             if curve.loosest(max_error, risk, share, growth) is not None:
                 return replace(made, rows_needed=needed)
             if both.loosest(max_error, risk, share) is not None:
@@ -200,7 +242,16 @@ class Abstention:
         return made
 
     def accepts(self, score: Any) -> Any:
-        return score >= (np.inf if self.threshold is None else self.threshold)
+        return score >= (math.inf if self.threshold is None else self.threshold)
+
+    @property
+    def scope(self) -> str:
+        """What the promise is about, in a sentence. Empty for rows that are independent."""
+        if self.unit == "distinct input":
+            return "That holds by row, and also with near-duplicates counted once."
+        if self.unit in ("sentence", "group"):
+            return f"Each {self.unit} counts equally in that, however many answers it has."
+        return ""
 
     def remedy(self) -> str:
         if self.withdrawn:
@@ -211,7 +262,7 @@ class Abstention:
         }
         if wanted := " and ".join(f"{count:,} {what}" for what, count in needed.items() if count):
             remedy = f"It was tried on {self.rows:,} answers. About {wanted} would do."
-        elif self.rows < math.log((1 - self.confidence_level) / _GRANTS) / math.log(1 - self.max_error):
+        elif self.rows < fewest_rows(self.max_error, 1 - self.confidence_level):
             remedy = (
                 f"It was tried on {self.rows:,} answers, too few even for a model that is never wrong. "
                 "Give more validation data."

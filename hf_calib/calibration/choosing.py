@@ -6,22 +6,20 @@ out too, unless the squared error says otherwise. A classifier may give back som
 for a top confidence that is clearly better by both other measures.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
-from scipy.interpolate import BarycentricInterpolator
 
+from hf_calib.calibration.evidence import FOLDS, Relations, Rows
 from hf_calib.calibration.repairs import MATCHED, REPAIRS, Repair, Temperature, TopLabel, match_confidence
 from hf_calib.errors import InputError
 from hf_calib.metrics.intervals import Bootstrap
 from hf_calib.metrics.measures import top_label_bins
 from hf_calib.metrics.predictions import Predictions
 
-FOLDS = 5
-Rows = np.ndarray
 _FEWEST_EXAMPLES = 20
 # The probabilities that a choice, and then the last fit, look at. More would cost time and change nothing.
 _CHOICE_VALUES, _FIT_VALUES, _ALWAYS_ROWS = 300_000, 2_000_000, 5000
@@ -30,41 +28,12 @@ _AFFORDABLE_NLL = 0.01
 _UNSEEN_MISTAKES = 3  # Where up to this many are to be expected, it is no surprise to see none.
 
 
-def first_equals(keys: Iterable[Hashable | None]) -> np.ndarray:
-    """For each row, the number of the first with the same key. None equals nothing."""
-    firsts: dict[Hashable, int] = {}
-    return np.array([row if key is None else firsts.setdefault(key, row) for row, key in enumerate(keys)], int)
-
-
-@dataclass(frozen=True)
-class Relations:
-    """A number for each row: one that equal `inputs` share, and one that the rows of a group do."""
-
-    inputs: np.ndarray
-    groups: np.ndarray | None = None
-
-    @property
-    def units(self) -> np.ndarray:
-        """What is drawn independently."""
-        return self.inputs if self.groups is None else self.groups
-
-    def folds(self, rows: Rows) -> list[tuple[Rows, Rows]]:
-        """For each fold of `rows`: those to fit on, and those that are held out."""
-        units, unit_of = np.unique(self.units[rows], return_inverse=True)
-        fold_of = (np.random.default_rng(0).permutation(len(units)) % FOLDS)[unit_of]
-        inputs = self.inputs[rows]
-        return [
-            (rows[~np.isin(inputs, inputs[fold_of == fold])], rows[fold_of == fold])
-            for fold in range(min(FOLDS, len(units)))
-        ]
-
-
 class Candidate(NamedTuple):
     kind: type[Repair]
     fit: Callable[[Rows], Repair]
 
 
-class Evidence(Protocol):
+class RepairData(Protocol):
     """Validation data, in a form that repairs can be fitted to and scored on. Rows are numbers of examples."""
 
     predictions: Predictions
@@ -85,7 +54,7 @@ class Choice:
     was_asked_for: bool = True
 
 
-class StoredEvidence:
+class StoredScores:
     """Predictions with every class's probability, or with that of the top class alone."""
 
     def __init__(self, predictions: Predictions, several_labels: bool = False) -> None:
@@ -108,7 +77,7 @@ class StoredEvidence:
         return repair.repaired(self.predictions.select(rows))
 
 
-class TokenEvidence:
+class TokenScores:
     """A few numbers for each token in place of its logits: its confidence and NLL at a grid of temperatures.
 
     Both are smooth in the temperature, so a polynomial through the grid gives them anywhere within it.
@@ -124,6 +93,8 @@ class TokenEvidence:
     def __init__(
         self, temperature: float, example: np.ndarray, correct: np.ndarray, log_confidence: np.ndarray, nll: np.ndarray
     ) -> None:
+        from scipy.interpolate import BarycentricInterpolator
+
         self._log_confidence, self._nll = log_confidence, nll
         self._grid = np.array(self.betas(temperature)[1:])
         self._weights_at = BarycentricInterpolator(np.log(self._grid), np.eye(self._NODES))
@@ -167,10 +138,10 @@ class TokenEvidence:
 
 
 def choose(
-    evidence: Evidence, method: str = "auto", temperature: float | None = None, relations: Relations | None = None
+    data: RepairData, method: str = "auto", temperature: float | None = None, relations: Relations | None = None
 ) -> Choice:
     """`method` is "auto" or a repair's name. `temperature` is that of the lowest NLL on all rows, if known."""
-    candidates, predictions = evidence.candidates(), evidence.predictions
+    candidates, predictions = data.candidates(), data.predictions
 
     def fitted(name: str) -> Repair:
         if name == "temperature" and temperature is not None:
@@ -191,7 +162,7 @@ def choose(
     rivals = [name for name, each in candidates.items() if each.kind.competes(predictions, different)]
     folds = relations.folds(rows)
     has_choice = len(rivals) > 1 and _allows_a_choice(predictions, folds)
-    scores = _held_out_scores(evidence, rivals, folds, relations) if has_choice else {}
+    scores = _held_out_scores(data, rivals, folds, relations) if has_choice else {}
     best = partial(_best, scores, may_trade_nll=not predictions.is_grouped)
     winner = fitted(best(scores) if method == "auto" else method)
     fallbacks = [best(names) for names in _foldable_instead(winner, {name: candidates[name].kind for name in scores})]
@@ -247,15 +218,15 @@ def _sample(predictions: Predictions, most_values: int) -> Rows:
 
 
 def _held_out_scores(
-    evidence: Evidence, names: list[str], folds: list[tuple[Rows, Rows]], relations: Relations
+    data: RepairData, names: list[str], folds: list[tuple[Rows, Rows]], relations: Relations
 ) -> dict[str, dict[str, np.ndarray]]:
     """For each candidate and measure: its value, and then its paired bootstrap draws."""
-    examples = evidence.predictions.units
+    examples = data.predictions.units
     units = relations.units[np.concatenate([examples[np.isin(examples, held)] for _, held in folds])]
     bootstrap, scores = Bootstrap(np.unique(units, return_inverse=True)[1]), {}
     for name in names:
-        fit = evidence.candidates()[name].fit
-        parts = [evidence.repaired(fit(others), held) for others, held in folds]
+        fit = data.candidates()[name].fit
+        parts = [data.repaired(fit(others), held) for others, held in folds]
         labels, predicted, confidence = (
             np.concatenate([getattr(part, column) for part in parts])
             for column in ("labels", "predicted", "confidence")
@@ -265,7 +236,7 @@ def _held_out_scores(
             "ece": np.abs(bins.hits - bins.confidence).sum(1) / bins.total[:, 0],
             "top_label_brier": bootstrap.mean((confidence - (labels == predicted)) ** 2),
         }
-        if evidence.predictions.probs is not None or isinstance(evidence, TokenEvidence):
+        if data.predictions.probs is not None or isinstance(data, TokenScores):
             scores[name]["nll"] = bootstrap.mean(np.concatenate([part.nll for part in parts]))
     return scores
 

@@ -2,92 +2,125 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.stats import fisher_exact
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
-from hf_calib.calibration.choosing import Relations, first_equals
+from hf_calib.calibration.evidence import Relations, Repeats, effective_size
+from hf_calib.metrics.duplicates import UNKNOWN, Fingerprint, first_equals
 
 FEWEST_TO_JUDGE = 100
-# Together these raise a false alarm on at most 1.5% of unchanged files.
-_SURENESS_LEVEL, _REFUSAL_LEVEL = 0.01, 0.005
+_LEVEL = 0.003  # Of each of the four tests. Together they raise a false alarm on at most 1.2% of unchanged files.
 _ROUNDING = 1e-5  # By so much, a score may differ from one batch to another.
 _MOST_ROUNDS, _SETTLED = 500, 1e-6
-FEWEST_FAMILIAR_ROWS = 50
+FEWEST_FAMILIAR_ROWS, _MOST_USUAL_DISTANCES = 50, 1000
 _FAMILIAR_SHARE = 0.99
 
 
-@dataclass
-class Drift:
-    """Counts new answers at the thresholds of the validation data's `curve`, so its memory is constant.
+class Observation(NamedTuple):
+    """What is kept of one new row.
 
-    As many rows of no class as a promise withstands, its `out_of_scope_share`, are no drift.
+    Attributes:
+        scores: What a threshold is compared with, for each of its answers; −inf where none may accept it.
+        distance: From the training data. NaN where that is unknown.
+        group: Its cell of the column of groups.
     """
 
-    curve: RiskCurve
-    out_of_scope_share: float | None = None
-    answers: int = 0
-    refused: int = 0
-    _first_reached: np.ndarray = field(init=False)
+    scores: Sequence[float]
+    distance: float = math.nan
+    fingerprint: Fingerprint = UNKNOWN
+    group: object = None
 
-    def __post_init__(self) -> None:
-        self._descending = -np.array(self.curve.thresholds)
-        self._first_reached = np.zeros(len(self._descending) + 1, int)
 
-    def add(self, score: float) -> None:
-        """An answer that may never be accepted has a score of −inf."""
-        self._first_reached[np.searchsorted(self._descending, -score - _ROUNDING)] += 1
-        self.answers, self.refused = self.answers + 1, self.refused + (score == -np.inf)
+class _Shares(NamedTuple):
+    """The shares of the validation answers and of the new ones that pass each of some marks, and how many each are."""
 
-    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
-        """That reach each threshold: of the validation answers, and of the new ones."""
-        # Where scores lie close together, the folds' fits shift them by more than they spread. So either fit will do.
-        old = np.minimum(np.array(self.curve.accepted) / self.curve.answers, self.curve.shipped_shares or 1.0)
-        return old, self._first_reached.cumsum()[:-1] / self.answers
+    old: np.ndarray
+    new: np.ndarray
+    old_count: float
+    new_count: float
 
-    def findings(self) -> list[str]:
-        """What has clearly moved."""
-        if not self.answers or not self.curve.thresholds:
-            return []
-        (old, new), curve, moved = self._shares(), self.curve, []
-        refused, of_what = curve.refused, "the validation answers"
-        if (share := self.out_of_scope_share) and curve.out_of_scope:
-            foreign = np.array(curve.out_of_scope) / curve.out_of_scope_rows
-            old = np.minimum(old, (1 - share) * old + share * foreign)
-            refused, of_what = round(curve.answers * (1 - old[-1])), "the mix that the promise allows for"
-        # The one-sided Kolmogorov–Smirnov test. The validation answers count for what they are worth.
-        place, worth = int((old - new).argmax()), curve.answers * curve.independent[-1] / curve.accepted[-1]
-        size = worth * self.answers / (worth + self.answers)
-        if old[place] > new[place] and math.exp(-2 * size * (old - new)[place] ** 2) <= _SURENESS_LEVEL:
-            moved.append(
-                f"The model is less sure: {new[place]:.0%} of these answers reach {curve.thresholds[place]:.3g}, where "
-                f"{old[place]:.0%} of {of_what} did."
-            )
-        table = [[self.refused, self.answers - self.refused], [refused, curve.answers - refused]]
-        if fisher_exact(table, alternative="greater").pvalue <= _REFUSAL_LEVEL:
-            moved.append(
-                f"{self.refused / self.answers:.0%} of these answers can never be accepted, where "
-                f"{refused / curve.answers:.0%} of {of_what} could not."
-            )
+    def widest_gap(self) -> int | None:
+        """The mark at which the new ones fall shortest, if the one-sided Kolmogorov–Smirnov test finds that clear."""
+        gaps, size = self.old - self.new, self.old_count * self.new_count / (self.old_count + self.new_count)
+        return int(gaps.argmax()) if gaps.max() > 0 and math.exp(-2 * size * gaps.max() ** 2) <= _LEVEL else None
+
+    def falls_short_at(self, mark: int) -> bool:
+        """By Fisher's exact test."""
+        from scipy.stats import fisher_exact
+
+        samples = ((self.new[mark], self.new_count), (self.old[mark], self.old_count))
+        table = [[round(count * share), round(count * (1 - share))] for share, count in samples]
+        return fisher_exact(table, alternative="less").pvalue <= _LEVEL
+
+
+def drift_in(
+    rows: Sequence[Observation],
+    curve: RiskCurve | None,
+    promise: Abstention | None = None,
+    detector: "MahalanobisDetector | None" = None,
+) -> list[str] | None:
+    """What has clearly moved, in sentences. None where there are too few distinct rows to tell, or no `curve`.
+
+    As many rows of no class as the promise withstands are no drift.
+    """
+    if len(rows) < FEWEST_TO_JUDGE or curve is None or not curve.thresholds:
+        return None
+    evidence = Repeats.among([row.fingerprint for row in rows], None).evidence([row.group for row in rows])
+    distinct, units = [rows[number] for number in evidence.distinct], evidence.relations.units[evidence.distinct]
+    scores = np.array([score for row in distinct for score in row.scores])
+    if min(len(distinct), len(scores)) < FEWEST_TO_JUDGE:
+        return None
+    worth = curve.answers * curve.independent[-1] / curve.accepted[-1]
+    new_worth = effective_size(np.repeat(units, [len(row.scores) for row in distinct]))
+    moved = _in_scores(scores, curve, promise, worth, new_worth)
+    distances = np.sort([row.distance for row in distinct if not math.isnan(row.distance)])
+    if detector is None or (usual := detector.usual_distances) is None or len(distances) < FEWEST_TO_JUDGE:
         return moved
+    old = (1 - ((promise and promise.out_of_scope_share) or 0)) * np.arange(1, len(usual) + 1) / len(usual)
+    new = np.searchsorted(distances, (1 + _ROUNDING) * usual, "right") / len(distances)
+    if (mark := _Shares(old, new, min(worth, len(usual)), min(new_worth, len(distances))).widest_gap()) is not None:
+        moved.append(
+            f"These inputs lie further from what the model knows: {1 - new[mark]:.0%} are beyond a distance that "
+            f"{1 - old[mark]:.0%} were expected to pass."
+        )
+    return moved
 
-    def tightened(self, promise: Abstention) -> float | None:
-        """The loosest threshold at which the error is estimated to be as promised. This is no guarantee.
 
-        Rows of a new kind are seldom among the surer half. So that half tells how many rows are of the old kind, and
-        whatever is accepted beyond their share counts as wrong.
-        """
-        assert promise.threshold is not None
-        (old, new), thresholds = self._shares(), np.array(self.curve.thresholds)
-        middle = min(int(np.searchsorted(old, 0.5)), len(old) - 1)
-        familiar = np.minimum(new, min(1.0, new[middle] / max(old[middle], 1e-12)) * old)
-        wrong = new - familiar + familiar * self.curve.error_bounds(1 - promise.confidence_level)
-        fits = (thresholds >= promise.threshold) & (new > 0) & (wrong <= promise.max_error * new)
-        return float(thresholds[fits].min()) if fits.any() else None
+def _in_scores(
+    scores: np.ndarray, curve: RiskCurve, promise: Abstention | None, worth: float, new_worth: float
+) -> list[str]:
+    """Whether the model is less sure, accepts less, or refuses more."""
+    # Where scores lie close together, the folds' fits shift them by more than they spread. So either fit will do.
+    old = np.minimum(np.array(curve.accepted) / curve.answers, curve.shipped_shares or 1.0)
+    old, of_what = np.append(old, 1 - curve.refused / curve.answers), "the validation answers"
+    if promise is not None and promise.out_of_scope_share and curve.out_of_scope:
+        foreign = np.array([*curve.out_of_scope, curve.out_of_scope[-1]]) / curve.out_of_scope_rows
+        mixed = (1 - promise.out_of_scope_share) * old + promise.out_of_scope_share * foreign
+        old, of_what = np.minimum(old, mixed), "the mix that the promise allows for"
+    marks = np.append(np.array(curve.thresholds) - _ROUNDING, -np.inf)  # The last is passed by all that is not refused.
+    new = 1 - np.searchsorted(np.sort(scores), marks, "right") / len(scores)
+    shares, moved = _Shares(old, new, worth, new_worth), []
+    if promise is not None and promise.threshold is not None:
+        mark = int(np.abs(np.array(curve.thresholds) - promise.threshold).argmin())
+        if shares.falls_short_at(mark):
+            moved.append(
+                f"{new[mark]:.0%} of these answers pass the threshold, where {old[mark]:.0%} of {of_what} did."
+            )
+    if not moved and (gap := _Shares(old[:-1], new[:-1], worth, new_worth).widest_gap()) is not None:
+        moved.append(
+            f"The model is less sure: {new[gap]:.0%} of these answers reach {curve.thresholds[gap]:.3g}, where "
+            f"{old[gap]:.0%} of {of_what} did."
+        )
+    if shares.falls_short_at(-1):
+        moved.append(
+            f"{1 - new[-1]:.0%} of these answers can never be accepted, where {1 - old[-1]:.0%} of {of_what} could not."
+        )
+    return moved
 
 
 def reweighted(probs: np.ndarray, old: np.ndarray, new: np.ndarray) -> np.ndarray:
@@ -109,11 +142,18 @@ def estimate_frequencies(batches: Callable[[], Iterable[np.ndarray]], old: np.nd
 
 @dataclass(frozen=True, eq=False)
 class MahalanobisDetector:
-    """`means` has a row for each class, or one in all. A distance above `limit` is unfamiliar. No input is kept."""
+    """How far an input's features are from those of the training data. No input is kept.
+
+    Attributes:
+        means: A row for each class, or one in all.
+        limit: An input at a greater distance is unfamiliar.
+        usual_distances: Those of the new, distinct validation rows, ascending. None before version 5.
+    """
 
     means: np.ndarray
     covariance: np.ndarray
     limit: float = np.inf
+    usual_distances: np.ndarray | None = None
 
     @classmethod
     def fit(
@@ -133,6 +173,10 @@ class MahalanobisDetector:
         """From rows that it was not fitted on, and their distances."""
         distances = self.distances(validation)
         return replace(self, limit=_limit(distances)), distances
+
+    def with_usual_distances(self, distances: np.ndarray) -> "MahalanobisDetector":
+        known = np.random.default_rng(0).permutation(distances[~np.isnan(distances)])[:_MOST_USUAL_DISTANCES]
+        return replace(self, usual_distances=np.sort(known) if len(known) >= FEWEST_FAMILIAR_ROWS else None)
 
     @classmethod
     def _around(cls, features: np.ndarray, classes: np.ndarray | None) -> "MahalanobisDetector":

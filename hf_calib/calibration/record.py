@@ -33,13 +33,13 @@ logger = logging.getLogger(__name__)
 PRIOR_NAME = "calibration/prior.safetensors"  # In a subfolder: some servers load every such file beside the weights.
 FAMILIARITY_NAME = "calibration/familiarity.safetensors"
 RECORD_FILES = [RECORD_NAME, PRIOR_NAME, FAMILIARITY_NAME]
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 _OWN_TAGS = ("hf_calib", "label-smoothing", "generated_from_trainer")
 # That release's defaults. Only a classifier's own limit was kept, by its tokenizer.
 _PAIR_LENGTH, _BLOCK_LENGTH = 256, 512
 
 
-def fingerprint(repaired: Predictions) -> list[float]:
+def size_and_nll(repaired: Predictions) -> list[float]:
     return [len(repaired.labels), float((repaired.confidence if repaired.nll is None else repaired.nll).mean())]
 
 
@@ -142,7 +142,7 @@ class Calibration:
 
     def was_fitted_on(self, repaired: Predictions) -> bool:
         """Whether these are the rows that the repair was fitted on. Where that is unknown, they are taken to be."""
-        return self.fitted_on is None or bool(np.allclose(self.fitted_on, fingerprint(repaired), rtol=1e-3, atol=1e-4))
+        return self.fitted_on is None or bool(np.allclose(self.fitted_on, size_and_nll(repaired), rtol=1e-3, atol=1e-4))
 
     def without_promises(self) -> "Calibration":
         """Without all that rests on the answers as they were."""
@@ -204,9 +204,9 @@ class Record:
 
     @property
     def age(self) -> dict[str, bool]:
-        """Whether version 0.2 or earlier began this run, and whether 0.3 or earlier did. `task` carries that on."""
-        marks = {"is_older_run": self.format_version < 3, "began_before_version_4": self.format_version < 4}
-        return {name: True for name, is_old in marks.items() if is_old or self.task.get(name)}
+        """The versions of the format that this run began before. `task` carries that on."""
+        marks = {"is_older_run": 3, "began_before_version_4": 4, "began_before_version_5": 5}
+        return {name: True for name, version in marks.items() if self.format_version < version or self.task.get(name)}
 
     @property
     def head_in_words(self) -> str:
@@ -232,6 +232,8 @@ class Record:
             (folder / PRIOR_NAME).write_bytes(safetensors.save({"prior": np.ascontiguousarray(self.prior)}))
         if (familiar := self.familiarity) is not None:
             arrays = {"means": familiar.means, "covariance": familiar.covariance, "limit": np.array([familiar.limit])}
+            if familiar.usual_distances is not None:
+                arrays["usual_distances"] = familiar.usual_distances
             (folder / FAMILIARITY_NAME).parent.mkdir(exist_ok=True)
             (folder / FAMILIARITY_NAME).write_bytes(
                 safetensors.save({name: np.ascontiguousarray(each) for name, each in arrays.items()})
@@ -276,7 +278,7 @@ class Record:
             "levels": fitted.levels,
             "familiarity_file": None if self.familiarity is None else FAMILIARITY_NAME,
             "task": self.task,
-            "curve": fitted.curve and asdict(fitted.curve),
+            "curve": fitted.curve and fitted.curve.as_json(),
         }
 
     @classmethod
@@ -362,7 +364,8 @@ def _familiarity_in(content: Json, folder: Path) -> MahalanobisDetector | None:
     if not content.get("familiarity_file"):
         return None
     arrays = safetensors.load((folder / FAMILIARITY_NAME).read_bytes())
-    return MahalanobisDetector(arrays["means"].copy(), arrays["covariance"].copy(), float(arrays["limit"][0]))
+    limit = float(arrays.pop("limit")[0])
+    return MahalanobisDetector(**{name: values.copy() for name, values in arrays.items()}, limit=limit)
 
 
 def task_of_version_1(folder: Path) -> Json:

@@ -546,7 +546,7 @@ class Desmoothing(Repair):
         return self.apply_to_tensor(torch.from_numpy(logits)).numpy()
 
     def apply_to_tensor(self, logits: Any) -> Any:
-        from hf_calib.calibration.desmoothing import Desmoother
+        from hf_calib.losses.smoothing import Desmoother
 
         return Desmoother(self.smoothing, self.prior).log_probs(logits)
 

@@ -1,7 +1,7 @@
 """Sets of classes that hold the true one with a stated probability (split conformal prediction)."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -36,6 +36,13 @@ class Sets:
         threshold = _quantile(of_truth, coverage)
         assert threshold is not None
         return cls(coverage, score, threshold, len(labels))
+
+    def widened_by(self, other: "Sets") -> "Sets":
+        """With the looser threshold of the two, so that the sets cover what either does."""
+        looser = np.maximum(np.array(self.threshold, float), np.array(other.threshold, float))
+        if looser.ndim == 0:
+            return replace(self, threshold=float(looser))
+        return replace(self, threshold=[None if math.isnan(each) else each for each in looser.tolist()])
 
     def members(self, probs: np.ndarray) -> np.ndarray:
         """`[rows, classes]`: whether each class is in each row's set."""

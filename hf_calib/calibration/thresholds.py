@@ -32,6 +32,10 @@ class Sweep:
         self.precision, self.recall = ratio(found, found + self.false_positives), ratio(found, found[-1])
         self.f1 = ratio(2 * found, 2 * found + self.false_positives + self.false_negatives)
 
+    @property
+    def best_f1_threshold(self) -> float:
+        return float(self.thresholds[np.nanargmax(self.f1)])
+
 
 @dataclass(frozen=True)
 class ThresholdRule:
@@ -74,6 +78,10 @@ class ThresholdRule:
             if self.min_precision
             else "the best F1"
         )
+
+    def safest(self, thresholds: Sequence[Any]) -> Any:
+        """Of several samples' thresholds, label by label: the lowest for a recall, and otherwise the highest."""
+        return (np.min if self.min_recall else np.max)(thresholds, axis=0).tolist()
 
     def choose(self, sweep: Sweep) -> float:
         if self.guaranteed_at:

@@ -38,7 +38,7 @@ def audit(flags: Namespace) -> None:
     if len(names) > 1:
         splits = {name: with_one_input(columns, names, name) for name, columns in splits.items()}
     (name, first), source = next(iter(splits.items())), next(iter(paths.values()), Path())
-    leakage, wrong = find_leakage(splits, flags.label_column, group_column), WrongLabels("")
+    leakage, wrong = find_leakage(splits, flags.label_column, group_column, flags.input_column), WrongLabels("")
     if not flags.no_suspects:
         wrong = wrong_labels(first, leakage.label_column, name, source if source.is_dir() else source.parent, flags)
     if flags.suspects:

@@ -116,6 +116,9 @@ def _add_check(check: Parser) -> None:
     check.add_argument("--correct_column", metavar="NAME", help="or that of verdicts on its answers: 1 or 0")
     check.add_argument("--grader", help="for generated text: another than the model was calibrated with")
     check.add_argument("--min_quality", type=float, help="the least score of that grader that is right")
+    check.add_argument(
+        "--to_label", type=Path, metavar="FILE", help="write a random sample of the rows, to be labelled"
+    )
     check.add_argument("--batch_size", type=int, help="rows at a time; by default as many as suit their lengths")
     check.add_switch("--json", "print JSON")
     check.add_fields("reading the file", FileFormat)
@@ -160,7 +163,7 @@ def _add_predict(predict: Parser) -> None:
     predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
     predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
     predict.add_argument("--batch_size", type=int, help="rows at a time; by default as many as suit their lengths")
-    predict.add_switch("--no_tighten", "keep the promise's threshold on a file that has drifted")
+    predict.add_switch("--no_tighten", "accept by the promise's threshold even on a file that has drifted")
     _add_device(predict)
     predict.add_switch("--disable_tqdm", "show no progress bar")
     predict.add_fields("reading the file", FileFormat)

@@ -13,8 +13,8 @@ from hf_calib.calibration.record import Record
 from hf_calib.calibration.request import Request
 from hf_calib.cli.output import FAILED_STATUS, show
 from hf_calib.errors import InputError
-from hf_calib.inference import checking
-from hf_calib.inference.checking import BROKEN, DRIFTED, HOLDS, truths_in
+from hf_calib.inference.checking import BROKEN, DRIFTED, HOLDS
+from hf_calib.inference.labelling import truths_in, write_sample
 from hf_calib.inference.predictor import Predictor
 from hf_calib.io.atomic import write_text, written_whole
 from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff
@@ -22,7 +22,7 @@ from hf_calib.io.flags import FileFormat
 from hf_calib.io.opening import suffix_of
 from hf_calib.io.writing import check_output, check_page, write_rows
 from hf_calib.metrics.graders import Grader
-from hf_calib.reporting.findings import in_paragraphs
+from hf_calib.reporting.findings import RETRAIN, in_paragraphs, retraining
 from hf_calib.reporting.page import Finding, render
 from hf_calib.reporting.tables import bullets, text_table
 from hf_calib.runs import export as exporting
@@ -91,36 +91,65 @@ def predict(flags: Namespace) -> None:
 
 
 def check(flags: Namespace) -> None:
+    if flags.to_label and flags.to_label.exists():
+        raise InputError(f"{flags.to_label} exists, and may hold your labels. Give --to_label another name.")
+    if flags.to_label:
+        check_output(flags.to_label, [flags.file], False, "--to_label")
     predictor = Predictor.of_run(Run.open(flags.run), Request(), batch_size=flags.batch_size)
     if flags.answer_format:
         data_flags = (predictor.task.data_flags or {}) | {"answer_format": flags.answer_format}
         predictor.task = replace(predictor.task, data_flags=data_flags)
-    inputs = predictor.task.open_inputs(flags.file, flags.input_columns or (), FileFormat.from_flags(flags))
-    truths = truths_in(predictor.task, inputs, flags.correct_column or flags.label_column, bool(flags.correct_column))
+    task, promise = predictor.task, predictor.calibration.abstention
+    inputs = task.open_inputs(flags.file, flags.input_columns or (), FileFormat.from_flags(flags))
+    truths = truths_in(task, inputs, flags.correct_column or flags.label_column, bool(flags.correct_column))
     grader = Grader(flags.grader, flags.min_quality, may_import=True) if flags.grader else None
-    outcome = checking.check(predictor.answering(inputs, sys.stderr.isatty()), truths, grader)
-    needs_examples = bool(predictor.calibration.out_of_scope_share)
-    show(json.dumps(outcome, indent=2) if flags.json else _in_words(outcome, flags, needs_examples))
+    column = truths.column if truths and not truths.are_verdicts else None
+    sample = write_sample(flags.to_label, task, inputs, promise, column) if flags.to_label else None
+    outcome = predictor.check_inputs(inputs, truths, grader, sys.stderr.isatty())
+    if flags.json:
+        show(json.dumps(outcome, indent=2))
+    else:
+        verdict = in_paragraphs([Finding(outcome["verdict"].capitalize(), outcome["why"])])
+        steps = in_paragraphs(_steps_after_check(outcome, flags, predictor, sample))
+        show("\n\n".join(filter(None, [verdict, bullets(outcome["moved"] + outcome["notes"]), steps])))
     if outcome["verdict"] in (BROKEN, DRIFTED):
         sys.exit(FAILED_STATUS)
 
 
-def _in_words(outcome: Json, flags: Namespace, needs_examples: bool) -> str:
-    verdict, sample = outcome["verdict"], outcome["worth_labelling"]
-    parts = [
-        in_paragraphs([Finding(verdict.capitalize(), outcome["why"])]),
-        bullets(outcome["moved"] + outcome["notes"]),
-    ]
-    if verdict not in (HOLDS, BROKEN) and sample:
-        numbers = ", ".join(str(each["row"]) for each in sample)
-        advice = f"To know, label these {len(sample)} accepted rows, which were drawn at random, and check again:"
-        parts.append(in_paragraphs([Finding(advice, numbers)]))
-    if verdict in (BROKEN, DRIFTED):
-        command = f"hf-calib calibrate {shlex.quote(flags.run)} --validation_file labelled.csv --output_dir runs/again"
-        if needs_examples:
-            command += " --out_of_scope_file of_no_class.csv"
-        parts.append(f"To set the promise again, label a random sample of all the new rows, and run:\n  {command}")
-    return "\n\n".join(filter(None, parts))
+def _steps_after_check(
+    outcome: Json, flags: Namespace, predictor: Predictor, sample: tuple[int, str] | None
+) -> list[Finding]:
+    """`sample` is the size of the file that was written to be labelled, and its column to fill."""
+    model, calibration, steps = shlex.quote(flags.run), predictor.calibration, []
+
+    def calibrating(labelled: Path) -> str:
+        examples = " --out_of_scope_file of_no_class.csv" if calibration.out_of_scope_share else ""
+        file = shlex.quote(str(labelled))
+        return f"hf-calib calibrate {model} --validation_file {file} --output_dir runs/again{examples}"
+
+    if (new := outcome["new_classes"]) and (command := retraining(predictor.saved.record, calibration.abstention)):
+        lacks = f"{sum(new.values()):,} rows have a class that the model lacks: {', '.join(map(repr, [*new][:5]))}"
+        steps.append(Finding("New classes", f"{lacks}{', …' if len(new) > 5 else '.'} {RETRAIN}", command))
+    if sample is not None:
+        fill = (
+            f"{flags.to_label} has {sample[0]:,} rows, drawn at random. Fill in its column {sample[1]!r}, from the top."
+        )
+        steps.append(Finding("What next?", fill, f"hf-calib check {model} {shlex.quote(str(flags.to_label))}"))
+        steps.append(
+            Finding("And if it does not hold?", "Set the promise again on the same file:", calibrating(flags.to_label))
+        )
+    elif outcome["labelled"] and outcome["verdict"] != HOLDS and not outcome["labels_needed"]:
+        steps.append(
+            Finding(
+                "What next?",
+                "If these rows are a random sample, set the promise again on them:",
+                calibrating(flags.file),
+            )
+        )
+    elif not outcome["labelled"] and calibration.abstention is not None:
+        command = f"hf-calib check {model} {shlex.quote(str(flags.file))} --to_label sample.csv"
+        steps.append(Finding("What next?", "To learn the error, label a random sample of these rows:", command))
+    return steps
 
 
 def robustness(flags: Namespace) -> None:

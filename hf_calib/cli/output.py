@@ -10,7 +10,7 @@ from typing import Any
 
 from hf_calib.errors import InputError
 from hf_calib.metrics.answers import ANSWER_TITLES
-from hf_calib.metrics.table import METRICS
+from hf_calib.metrics.names import METRICS
 from hf_calib.types import Json, Settings
 
 FAILED_STATUS = 3  # Bad input has 1, and bad flags 2.

@@ -20,8 +20,8 @@ from hf_calib.io.writing import check_output, check_page
 from hf_calib.metrics import comparison
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.measures import Measures, bootstrap_for
+from hf_calib.metrics.names import METRICS, better
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.table import METRICS, better
 from hf_calib.outputs.base import repaired
 from hf_calib.outputs.text import NO_CLASSES
 from hf_calib.reporting import tables

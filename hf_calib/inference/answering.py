@@ -1,6 +1,7 @@
 """Answer a file's rows with a saved model, some at a time, and accept those that its promise covers."""
 
 import json
+import random
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -11,19 +12,21 @@ import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from hf_calib.calibration.drift import FEWEST_TO_JUDGE, Drift, estimate_frequencies, reweighted
+from hf_calib.calibration.drift import FEWEST_TO_JUDGE, Observation, drift_in, estimate_frequencies, reweighted
 from hf_calib.calibration.record import Calibration
 from hf_calib.errors import InputError
+from hf_calib.io.columns import cell_named
 from hf_calib.io.inputs import Inputs
-from hf_calib.metrics.predictions import INPUT_KEY, REASON, Predictions
+from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.outputs.classes import repaired_probs
 from hf_calib.reporting.kinds import reporter_for
-from hf_calib.runs.saved import Chunk, SavedModel, predicted_chunks, row_chunks
+from hf_calib.runs.saved import Chunk, SavedModel, input_fingerprint, predicted_chunks, row_chunks
+from hf_calib.tasks.rules import reason_code
 from hf_calib.tasks.runner import Input
 from hf_calib.tasks.task import Task
-from hf_calib.types import Cells
+from hf_calib.types import Cell, Cells
 
-_MOST_REMEMBERED = 100_000  # Inputs, so that a repeated one counts once toward drift.
+_MOST_OBSERVED = 5000  # Rows to look for drift in. The validation rows are fewer, so more would show no more.
 _NEW_COLUMNS = {
     "prediction": pa.string(),
     "confidence": pa.float64(),
@@ -31,10 +34,16 @@ _NEW_COLUMNS = {
     "accepted": pa.bool_(),
     "set": pa.list_(pa.string()),
     "reason": pa.string(),
+    "reason_code": pa.string(),
 }
-# Beside those, an answer says whether this pass has met its input before, whether a rule refuses it, and what a
-# threshold is compared with for each of its parts.
-IS_REPEAT, REFUSAL, _SCORES = "is_repeat", "refusal", "scores"
+_SCORES = "scores"  # Beside those, an answer has what a threshold is compared with for each of its parts.
+# Why a whole pass accepts nothing, by its code.
+_NO_PROMISE, _DRIFT, _ADAPTED = "no_promise", "drift", "adapted_priors"
+_WITHHELD = {
+    _NO_PROMISE: "nothing could be promised",
+    _DRIFT: "these rows have drifted, so the promise does not cover them",
+    _ADAPTED: "the promise is not for adapted class frequencies",
+}
 
 Answered = list[tuple[Cells, Cells]]  # Each row's own cells, beside those of its answer.
 
@@ -49,8 +58,8 @@ class Answering:
     """One pass over some inputs.
 
     Attributes:
-        threshold: The one that is applied. On a file that has drifted, it is stricter than the promise's.
-        moved: What shows that the file has drifted.
+        observations: Those of the rows so far or, for a long file, of a random sample.
+        moved: What shows that the file has drifted, once `decided` has looked.
     """
 
     def __init__(
@@ -60,18 +69,30 @@ class Answering:
         self._shows_progress = shows_progress
         self.counts: Counter[str] = Counter()
         self.notes = list(calibration.notes)
-        self.threshold = calibration.abstention.threshold if calibration.abstention else None
+        self.observations: list[Observation] = []
         self.moved: list[str] = []
-        self.drift = Drift(calibration.curve, calibration.out_of_scope_share) if calibration.curve else None
-        self._seen: set[str] = set()
+        self._withheld = _NO_PROMISE if calibration.abstention and calibration.abstention.threshold is None else ""
+        self._lots = random.Random(0)
 
-    def decided(self, adapts_priors: bool = False, tightens: bool = True) -> Iterator[Answered]:
+    def decided(self, adapts_priors: bool = False, withholds_on_drift: bool = True) -> Iterator[Answered]:
         """Every row in order, some at a time."""
         answered = self._adapted() if adapts_priors else map(self.answered, self.chunks())
-        if tightens and self.threshold is not None and self.drift and self.inputs.size >= FEWEST_TO_JUDGE:
-            answered = self._after_all_are_seen(answered)
+        may_drift = self.inputs.size >= FEWEST_TO_JUDGE and not adapts_priors and not self._withheld
+        if may_drift and withholds_on_drift and self.calibration.abstention is not None:
+            answered, may_drift = self._after_all_are_seen(answered), False
         for rows in answered:
             yield [(cells, self.accepted(answer)) for cells, answer in rows]
+        if may_drift and (self.calibration.abstention or self.calibration.sets):
+            self.moved = self.drift() or []
+
+    def drift(self) -> list[str] | None:
+        """What has clearly moved in the rows so far. None where they are too few to tell."""
+        return drift_in(
+            self.observations, self.calibration.curve, self.calibration.abstention, self.saved.record.familiarity
+        )
+
+    def group_of(self, cells: Cells) -> Cell:
+        return cell_named(cells, self.task.group_column) if self.task.group_column else None
 
     def chunks(self) -> Iterator[Chunk]:
         bar = tqdm(total=self.inputs.size, desc="Predicting", unit=" rows") if self._shows_progress else None
@@ -83,7 +104,14 @@ class Answering:
 
     def answered(self, chunk: Chunk) -> Answered:
         """A chunk's answers, not yet accepted or refused."""
-        return self._beside_their_rows(chunk, self._answers(chunk, self.calibration))
+        answers = self._answers(chunk, self.calibration)
+        for cells, given, distance, answer in zip(
+            chunk.answered_rows, chunk.inputs, chunk.distances, answers, strict=True
+        ):
+            if self._lots.random() * self.inputs.size < _MOST_OBSERVED:
+                seen = Observation(answer[_SCORES], distance, input_fingerprint(given), self.group_of(cells))
+                self.observations.append(seen)
+        return _beside_their_rows(chunk, answers)
 
     def _answers(self, chunk: Chunk, calibration: Calibration) -> list[Cells]:
         """The answer of each row that was not skipped."""
@@ -93,30 +121,12 @@ class Answering:
         answers = outputs.answers(calibration)
         assert answers is not None
         rows = outputs.cells(answers, calibration, [given.value for given in chunk.inputs])
-        for row, reason, key in zip(rows, texts[REASON], texts[INPUT_KEY], strict=True):
-            row |= {"reason": reason or None, REFUSAL: reason, INPUT_KEY: key, _SCORES: []}
+        for row, reason in zip(rows, texts[REASON], strict=True):
+            row |= {"reason": reason or None, "reason_code": reason_code(reason) if reason else None, _SCORES: []}
         scores = calibration.scores(answers, calibration.score_name)
         for number, score in zip(answers.example, scores.tolist(), strict=True):
             rows[number][_SCORES].append(score)
         return rows
-
-    def _beside_their_rows(self, chunk: Chunk, answers: list[Cells]) -> Answered:
-        remaining = map(self._watched, answers)
-        return [
-            (cells, {"reason": chunk.skipped[place]} if place in chunk.skipped else next(remaining))
-            for place, cells in enumerate(chunk.rows)
-        ]
-
-    def _watched(self, answer: Cells) -> Cells:
-        """Each different input counts once toward drift."""
-        key = answer[INPUT_KEY]
-        answer[IS_REPEAT] = key in self._seen
-        if key and len(self._seen) < _MOST_REMEMBERED:
-            self._seen.add(key)
-        if self.drift is not None and self.inputs.size > 1 and not answer[IS_REPEAT]:
-            for score in answer[_SCORES]:
-                self.drift.add(score)
-        return answer
 
     def accepted(self, answer: Cells) -> Cells:
         """With `accepted`, and the reason where it is not."""
@@ -127,23 +137,21 @@ class Answering:
         if not has_prediction:
             return answer | {"accepted": False}
         for part, score in zip(self.task.outputs.parts(answer), answer[_SCORES], strict=True):
-            part["accepted"] = self.threshold is not None and score >= self.threshold
+            part["accepted"] = not self._withheld and promise.accepts(score)
             self.counts.update(accepted=part["accepted"], answers=1)
-        if answer.get("accepted") is False and not answer["reason"]:
-            answer["reason"] = "nothing could be promised"
-            if self.threshold is not None:
-                answer["reason"] = f"its {promise.on} is below {self.threshold:.6g}"
+        if self._withheld and not answer["reason"]:
+            answer |= {"reason": _WITHHELD[self._withheld], "reason_code": self._withheld}
+        elif answer.get("accepted") is False and not answer["reason"]:
+            answer |= {"reason": f"its {promise.on} is below {promise.threshold:.6g}", "reason_code": "below_threshold"}
         return answer
 
     def _after_all_are_seen(self, answered: Iterable[Answered]) -> Iterator[Answered]:
         """The answers wait on disk, since drift shows only in the whole file."""
-        assert self.drift is not None and self.calibration.abstention is not None
         with tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
             for rows in answered:
                 waiting.writelines(json.dumps(answer, default=_plain) + "\n" for _, answer in rows)
-            self.moved = self.drift.findings()
-            if self.moved:
-                self.threshold = self.drift.tightened(self.calibration.abstention)
+            self.moved = self.drift() or []
+            self._withheld = _DRIFT if self.moved else ""
             waiting.seek(0)
             for chunk in row_chunks(self.task, self.saved, self.inputs):
                 yield [(cells, json.loads(next(waiting))) for cells, _ in chunk]
@@ -155,6 +163,7 @@ class Answering:
                 "--adapt_priors needs a classifier that was measured on validation data, which says how common its "
                 "classes were."
             )
+        self._withheld = self._withheld or _ADAPTED
         old = np.maximum(np.array(self.calibration.class_frequencies), 1e-12)
         with tempfile.TemporaryFile() as probabilities, tempfile.TemporaryFile("w+", encoding="utf-8") as waiting:
             for chunk in self.chunks():
@@ -179,7 +188,7 @@ class Answering:
                 count = len(rows) - len(skipped)
                 chunk = Chunk([cells for cells, _ in rows], dict(skipped), [Input(None)] * count, None)
                 probs = np.frombuffer(probabilities.read(count * old.nbytes)).reshape(count, len(old))
-                yield self._beside_their_rows(chunk, self._reweighted(chunk, probs, texts, old, new) if count else [])
+                yield _beside_their_rows(chunk, self._reweighted(chunk, probs, texts, old, new) if count else [])
 
     def _reweighted(
         self, chunk: Chunk, probs: np.ndarray, texts: dict[str, list[str]], old: np.ndarray, new: np.ndarray
@@ -197,9 +206,9 @@ class Answering:
             at_threshold = np.array([[1 - calibration.threshold, calibration.threshold]]).clip(0, 1)
             shifted = replace(calibration, threshold=float(reweighted(at_threshold, old, new)[0, 1]))
         rows = answers(reweighted(probs, old, new), shifted)
-        if sets is not None and isinstance(sets.threshold, list):
+        if sets is not None:
             for row, earlier in zip(rows, answers(probs, calibration), strict=True):
-                row["set"] = earlier["set"]
+                row["set"] = earlier["set"] if isinstance(sets.threshold, list) else None
         return rows
 
     def _note_shift(self, old: np.ndarray, new: np.ndarray, rows: int) -> None:
@@ -213,11 +222,12 @@ class Answering:
         )
         if rows < 20 * len(old):
             self.notes.append(f"{rows:,} rows are few for {len(old):,} classes, so much of that may be noise.")
-        if self.calibration.abstention or self.calibration.sets or self.calibration.threshold is not None:
+        if (sets := self.calibration.sets) and not isinstance(sets.threshold, list):
             self.notes.append(
-                "A promised recall, or a coverage for each class, still holds. Any other promise was for the old "
-                "frequencies, and need not hold."
+                "No row has a set, since the coverage was for the old frequencies. --sets_by_class is not."
             )
+        if (rule := self.calibration.threshold_rule) and rule.min_precision:
+            self.notes.append("The precision was promised for the old frequencies, and is not promised here.")
 
     def remarks(self, reason_column: str) -> list[str]:
         """What to say once all rows are answered, the gravest first."""
@@ -239,31 +249,38 @@ class Answering:
         return remarks + self.notes
 
     def _on_the_promise(self) -> list[str]:
-        if (promise := self.calibration.abstention) is None:
-            return []
-        if promise.threshold is None:
+        promise, remarks = self.calibration.abstention, []
+        if self.moved:
+            remarks.append(
+                f"These rows have drifted, so no promise covers them. {' '.join(self.moved)} "
+                "To learn the error, or to set the promise again, label a sample: "
+                "hf-calib check MODEL FILE --to_label sample.csv"
+            )
+        if promise is None:
+            return remarks
+        if self._withheld == _NO_PROMISE:
             return [
                 f"No row is accepted, since no threshold can promise an error of {promise.max_error:g}. "
                 f"{promise.remedy()}"
             ]
-        remarks = []
-        if self.moved:
-            change = (
-                "is enough as it is"
-                if self.threshold == promise.threshold
-                else f"was raised from {promise.threshold:.6g}"
-            )
-            remarks.append(
-                f"This file has drifted, so the promise may not hold. {' '.join(self.moved)} By an estimate, the "
-                f"threshold {change}. To know, label some rows and run hf-calib check."
-            )
-        if self.threshold is None:
-            return [*remarks, "No row is accepted."]
+        if self._withheld == _DRIFT:
+            return [*remarks, "No row is accepted. If labels show that the promise holds here, add --no_tighten."]
+        if self._withheld == _ADAPTED:
+            return [
+                "No row is accepted, since the promise was for the old class frequencies. For a new one, run hf-calib "
+                "calibrate on a labelled sample of these rows."
+            ]
         return [
             *remarks,
             f"{self.counts['accepted']:,} of {self.counts['answers']:,} {self.task.outputs.noun} are accepted, "
-            f"at a {promise.on} of {self.threshold:.6g} or more.",
+            f"at a {promise.on} of {promise.threshold:.6g} or more.",
         ]
+
+
+def _beside_their_rows(chunk: Chunk, answers: list[Cells]) -> Answered:
+    remaining = iter(answers)
+    skipped = {place: {"reason": reason, "reason_code": "unusable_input"} for place, reason in chunk.skipped.items()}
+    return [(cells, skipped.get(place) or next(remaining)) for place, cells in enumerate(chunk.rows)]
 
 
 def _plain(value: object) -> object:

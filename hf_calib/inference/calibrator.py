@@ -9,14 +9,13 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted
 
-from hf_calib.calibration.record import Calibration, Record
+from hf_calib.calibration.record import Record
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.results import Results
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import json_text, write_text
 from hf_calib.io.prediction_files import labelled_predictions, predictions_of
 from hf_calib.metrics.answers import ANSWERS
-from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.classes import ClassOutputs, repaired_probs
 from hf_calib.runs.fitting import fit
 from hf_calib.tasks.task import Task
@@ -63,7 +62,7 @@ class Calibrator(BaseEstimator):
         """`classes` names the columns, where the labels are neither their numbers nor in sorted order."""
         validation, self.classes_ = labelled_predictions(probs, logits, labels, classes)
         results = Results(Path(), predictions={"validation": validation})
-        self.calibration_ = fit(_Arrays(), results, Request(**self.get_params()))
+        self.calibration_ = fit(Task(), results, Request(**self.get_params()))
         if (promise := self.calibration_.abstention) is not None and promise.threshold is None:
             logger.warning(
                 f"No error of {promise.max_error:g} can be promised, so nothing is accepted. {promise.remedy()}"
@@ -77,7 +76,7 @@ class Calibrator(BaseEstimator):
             raise InputError(
                 f"These outputs have {rows.num_classes} classes, and those that were fitted on {len(self.classes_)}."
             )
-        return _LikeliestClass(rows)
+        return ClassOutputs(rows)
 
     def predict_proba(self, probs: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> np.ndarray:
         """`[rows, classes]`, repaired."""
@@ -118,14 +117,3 @@ class Calibrator(BaseEstimator):
         calibrator = cls(**record.task["calibrator"])
         calibrator.calibration_, calibrator.classes_ = record.calibration, np.array(record.task["classes"])
         return calibrator
-
-
-class _LikeliestClass(ClassOutputs):
-    """Of two classes too, the answer is the likelier."""
-
-    def fit_thresholds(self, calibration: Calibration, request: Request, unseen: Predictions | None) -> Calibration:
-        return calibration
-
-
-class _Arrays(Task):
-    outputs = _LikeliestClass

@@ -1,68 +1,32 @@
-"""Does the promise still hold? With labels it is measured. Without them, drift is looked for."""
+"""Does the promise still hold? Only labels can show that. Without them, drift is looked for."""
 
-import heapq
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betainc
 
-from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.abstention import Abstention, chance_of_so_few, chance_of_so_many, rounded_up
 from hf_calib.calibration.drift import FEWEST_TO_JUDGE
-from hf_calib.calibration.record import Calibration
-from hf_calib.errors import InputError
-from hf_calib.inference.answering import IS_REPEAT, REFUSAL, Answering
-from hf_calib.io.columns import candidates, resolve_column
-from hf_calib.io.inputs import Inputs
+from hf_calib.calibration.evidence import Evidence, Repeats
+from hf_calib.inference.answering import Answering
+from hf_calib.inference.labelling import Truths, sample_to_label
+from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.metrics.graders import Grader, as_verdicts
 from hf_calib.metrics.intervals import Estimate, wilson_bounds
-from hf_calib.metrics.predictions import INPUT_KEY
-from hf_calib.outputs.base import Outputs, Reference
-from hf_calib.reporting.names import in_words
-from hf_calib.tasks.task import Task, is_blank, trained_reference_column
+from hf_calib.metrics.names import in_words
+from hf_calib.metrics.predictions import REASON
+from hf_calib.outputs.base import Reference
+from hf_calib.outputs.classes import NO_CLASS
+from hf_calib.reporting.outcomes import weak_spots_in_words
+from hf_calib.runs.saved import Chunk, input_fingerprint
+from hf_calib.tasks.task import is_blank
 from hf_calib.types import Cell, Cells, Json
 
-HOLDS, BROKEN, DRIFTED, CANNOT_TELL = "holds", "broken", "drifted", "cannot tell"
-_FEWEST_ACCEPTED, _TO_LABEL, _BROKEN_LEVEL = 30, 50, 0.01
-
-
-class Truths(NamedTuple):
-    """A cell for each row. With `are_verdicts`, it says whether the prediction is right, and not what would be."""
-
-    cells: Sequence[Cell]
-    column: str | None = None
-    are_verdicts: bool = False
-
-
-def truths_in(task: Task, inputs: Inputs, column: str | None = None, are_verdicts: bool = False) -> Truths | None:
-    """From `column`, or else from the one that the model was trained on. None if the column is "none"."""
-    if column == "none":
-        return None
-    if inputs.truths is not None:
-        return Truths(list(inputs.truths(column)), column, are_verdicts)
-    if (name := _truth_column(task, inputs, column)) is None:
-        return Truths([None] * inputs.size)
-    cells = (cells.get(name) for cells, _ in inputs.rows())
-    return Truths(["" if cell is None else cell for cell in cells], name, are_verdicts)
-
-
-def _truth_column(task: Task, inputs: Inputs, asked: str | None) -> str | None:
-    header, where = [name for name in inputs.table.header if name != inputs.column], inputs.table.path
-    trained_on, usual = trained_reference_column(task), candidates(header, inputs.reference_names)
-    if not (wanted := asked or trained_on):
-        return resolve_column(where, "label", usual) if usual else None
-    if matches := candidates(header, [wanted]):
-        return resolve_column(where, "label", matches)
-    if asked:
-        raise InputError(f"{where} has no column {asked!r}. Found: {', '.join(header)}.")
-    if usual:
-        raise InputError(
-            f"{where} lacks the column {trained_on!r} that the model was trained on, and has {usual[0]!r}. Give "
-            f"--label_column {usual[0]} if that holds the right answers, and otherwise --label_column none."
-        )
-    return None
+HOLDS, BROKEN, CANNOT_TELL = "holds", "broken", "cannot tell"
+DRIFTED, NO_DRIFT_SEEN = "drifted", "no drift seen"
+_BROKEN_LEVEL, _MOST_LABELS = 0.01, 100_000
 
 
 def _references(answering: Answering, truths: Truths) -> list[Reference | None]:
@@ -74,182 +38,256 @@ def _references(answering: Answering, truths: Truths) -> list[Reference | None]:
 
 
 @dataclass
-class _Tally:
-    """`labelled` counts the answers that have a truth. The next three are of those, for each different input."""
+class _Labelled:
+    """The rows with a label and a prediction. The first two lists go by row, and the others by answer."""
 
-    labelled: int = 0
-    copies: Counter[Hashable] = field(default_factory=Counter)
-    accepted: Counter[Hashable] = field(default_factory=Counter)
-    errors: Counter[Hashable] = field(default_factory=Counter)
-    reasons: Counter[str] = field(default_factory=Counter)
-    predictions: Counter[str] = field(default_factory=Counter)
-    worth_labelling: list[tuple[float, int, str]] = field(default_factory=list)
+    fingerprints: list[Fingerprint] = field(default_factory=list)
+    groups: list[Cell] = field(default_factory=list)
+    example: list[int] = field(default_factory=list)
+    accepted: list[bool] = field(default_factory=list)
+    wrong: list[bool] = field(default_factory=list)
+    classes: dict[str, list[str]] = field(default_factory=dict)
+
+    def add(
+        self,
+        answering: Answering,
+        chunk: Chunk,
+        references: list[Reference | None],
+        truths: Truths,
+        grader: Grader | None,
+    ) -> None:
+        """`references` has an entry for each of the chunk's inputs."""
+        places, calibration = (
+            [place for place, each in enumerate(references) if each is not None],
+            answering.calibration,
+        )
+        if not places or chunk.predictions is None:
+            return
+        outputs, own = (
+            answering.task.outputs(chunk.predictions.select(np.array(places))),
+            [references[at] for at in places],
+        )
+        answers, promise, rows = outputs.answers(calibration), calibration.abstention, chunk.answered_rows
+        assert answers is not None
+        if truths.are_verdicts:
+            right = np.array(own, bool)[answers.example]
+        else:
+            right = outputs.grade(answers, own, grader or calibration.grader).astype(bool)
+            for kind, names in outputs.classes_of(answers, own).items():
+                self.classes.setdefault(kind, []).extend(names)
+        self.example += (answers.example + len(self.fingerprints)).tolist()
+        self.accepted += (
+            promise.accepts(calibration.scores(answers, promise.on)).tolist() if promise else [False] * len(right)
+        )
+        self.wrong += (~right).tolist()
+        self.fingerprints += [input_fingerprint(chunk.inputs[place]) for place in places]
+        self.groups += [answering.group_of(rows[place]) for place in places]
+
+    def errors(self, places: np.ndarray) -> "_Errors":
+        accepted = np.array(self.accepted, bool)[places]
+        return _Errors(int(np.array(self.wrong, bool)[places][accepted].sum()), int(accepted.sum()))
 
 
-class _Error(NamedTuple):
-    """A `rate` of wrong answers, and how many independent answers it is `worth`."""
+class _Seen:
+    """Counts the refusals and the predicted classes, to say how rows differ once that is clear."""
 
-    rate: float
-    worth: float
+    def __init__(self, answering: Answering) -> None:
+        self._frequencies, self._names = (
+            answering.calibration.class_frequencies,
+            answering.task.class_names(answering.saved),
+        )
+        self._reasons: Counter[str] = Counter()
+        self._predictions: Counter[str] = Counter()
 
-    def estimate(self) -> Estimate:
-        low, high = wilson_bounds(self.rate, self.worth)
+    def add(self, chunk: Chunk, answers: list[Cells]) -> None:
+        reasons = () if chunk.predictions is None else chunk.predictions.texts[REASON]
+        self._reasons.update(reason.partition("'")[0].strip() for reason in reasons if reason)
+        if self._frequencies:
+            self._predictions.update(answer["prediction"] for answer in answers if "prediction" in answer)
+
+    def what_else_moved(self) -> list[str]:
+        lines = [f"{count:,} rows: {reason}." for reason, count in self._reasons.most_common(3)]
+        if (old := self._frequencies) and (total := self._predictions.total()):
+            new = np.array([self._predictions[self._names[label]] / total for label in range(len(old))])
+            grown = int((new - old).argmax())
+            lines.append(
+                f"The class that grew most is {self._names[grown]!r}, from {old[grown]:.1%} to {new[grown]:.1%}."
+            )
+        return lines
+
+
+class _Errors(NamedTuple):
+    """Among the accepted answers of a sample."""
+
+    wrong: int
+    accepted: int
+
+    @property
+    def rate(self) -> float:
+        return self.wrong / max(1, self.accepted)
+
+    def estimate(self, independent: int) -> Estimate:
+        """The interval is as wide as that of so many independent answers."""
+        if not self.accepted:
+            return Estimate()
+        low, high = wilson_bounds(self.rate, max(1, independent))
         return Estimate(self.rate, float(low), float(high))
 
-    def is_clearly_above(self, promised: float) -> bool:
-        """The binomial test, for counts that need not be whole."""
-        wrong = self.rate * self.worth
-        return wrong > 0 and bool(betainc(wrong, self.worth - wrong + 1, promised) <= _BROKEN_LEVEL)
+    def is_clearly_within(self, promise: Abstention, growth: float = 1.0) -> bool:
+        p_value = chance_of_so_few(growth * self.wrong, growth * self.accepted, promise.max_error)
+        return bool(p_value <= 1 - promise.confidence_level)
+
+    def is_clearly_above(self, error: float, growth: float = 1.0) -> bool:
+        return error < 1 and bool(
+            chance_of_so_many(growth * self.wrong, growth * self.accepted, error) <= _BROKEN_LEVEL
+        )
 
 
-def check(answering: Answering, truths: Truths | None, grader: Grader | None = None) -> Json:
-    """Without `truths` it looks only for drift. A `grader` takes the place of the calibration's own."""
+def check(
+    answering: Answering,
+    truths: Truths | None,
+    training: Callable[[], Sequence[Fingerprint] | None],
+    grader: Grader | None = None,
+) -> Json:
+    """What `hf-calib check --json` prints. Without `truths` it looks only for drift.
+
+    Args:
+        training: Gives the fingerprints of the model's training rows, if those are known.
+        grader: It takes the place of the calibration's own.
+    """
     references = [None] * answering.inputs.size if truths is None else _references(answering, truths)
-    truths, tally, generator, first = truths or Truths([]), _Tally(), np.random.default_rng(0), 0
+    truths, labelled, remaining = truths or Truths([]), _Labelled(), iter(references)
+    seen = _Seen(answering)
     for chunk in answering.chunks():
-        # By their number in the file, counted from 0: the rows that have a prediction.
-        rows = {
-            number: (cells, answering.accepted(answer))
-            for number, (cells, answer) in enumerate(answering.answered(chunk), first)
-            if "prediction" in answer
-        }
-        first += len(chunk.rows)
-        for number, (cells, answer) in rows.items():
-            if not answer[IS_REPEAT]:
-                _count(tally, answering, answer)
-                if references[number] is None:
-                    _offer(tally, answering, answer, (generator.random(), number + 1), cells)
-        labelled = {place: number for place, number in enumerate(rows) if references[number] is not None}
-        if labelled and chunk.predictions is not None:
-            outputs = answering.task.outputs(chunk.predictions.select(np.array([*labelled])))
-            own = [references[number] for number in labelled.values()]
-            right = _graded(outputs, answering.calibration, own, truths.are_verdicts, grader)
-            _judge(tally, outputs, {number: rows[number][1] for number in labelled.values()}, right)
-    return _outcome(tally, answering, truths, sum(reference is not None for reference in references))
+        answers = [answering.accepted(answer) for _, answer in answering.answered(chunk)]
+        own = [each for answer, each in zip(answers, remaining, strict=False) if "prediction" in answer]
+        labelled.add(answering, chunk, own, truths, grader)
+        seen.add(chunk, answers)
 
-
-def _graded(
-    outputs: Outputs, calibration: Calibration, references: list[Reference], are_verdicts: bool, grader: Grader | None
-) -> np.ndarray:
-    """Whether each of the outputs' answers is right."""
-    answers = outputs.answers(calibration)
-    assert answers is not None
-    if are_verdicts:
-        return np.array(references)[answers.example]
-    return outputs.grade(answers, references, grader or calibration.grader)
-
-
-def _count(tally: _Tally, answering: Answering, answer: Cells) -> None:
-    if refusal := answer[REFUSAL]:
-        tally.reasons[refusal.partition("'")[0].strip()] += 1
-    if answering.calibration.class_frequencies:
-        tally.predictions[answer["prediction"]] += 1
-
-
-def _offer(tally: _Tally, answering: Answering, answer: Cells, lot: tuple[float, int], cells: Cells) -> None:
-    """Keep a random sample of the accepted rows. The least sure ones would make a sound promise look broken."""
-    if any(part.get("accepted") for part in answering.task.outputs.parts(answer)):
-        cell = answering.inputs.cell_of(cells)
-        push = heapq.heappush if len(tally.worth_labelling) < _TO_LABEL else heapq.heappushpop
-        push(tally.worth_labelling, (*lot, cell[:300] if isinstance(cell, str) else ""))
-
-
-def _judge(tally: _Tally, outputs: Outputs, answers: Mapping[int, Cells], right: np.ndarray) -> None:
-    """`answers` are by row, and `right` has an entry for each of their parts."""
-    verdicts = iter(right)
-    for number, answer in answers.items():
-        key = answer[INPUT_KEY] or number
-        tally.copies[key] += 1
-        for part, is_right in zip(outputs.parts(answer), verdicts, strict=False):
-            tally.labelled += 1
-            if part.get("accepted"):
-                tally.accepted[key] += 1
-                tally.errors[key] += not is_right
-
-
-def _errors(tally: _Tally) -> tuple[_Error, _Error]:
-    """Of the answers as they come, by Kish's effective size; and with each input once, as a promise is set."""
-    accepted = np.array(list(tally.accepted.values()), float)
-    wrong = np.array([tally.errors[key] for key in tally.accepted])
-    copies = np.array([tally.copies[key] for key in tally.accepted])
-    return _weighed(accepted, wrong), _weighed(accepted / copies, wrong / copies)
-
-
-def _weighed(accepted: np.ndarray, wrong: np.ndarray) -> _Error:
-    return _Error(float(wrong.sum() / accepted.sum()), float(accepted.sum() ** 2 / (accepted**2).sum()))
-
-
-def _outcome(tally: _Tally, answering: Answering, truths: Truths, labelled_rows: int) -> Json:
-    promise, drift, rows = answering.calibration.abstention, answering.drift, answering.inputs.size
-    moved = drift.findings() if drift else []
-    errors = _errors(tally) if tally.accepted else None
-    if promise is None:
-        verdict = DRIFTED if moved else CANNOT_TELL
-        why = "This model makes no promise. For one, give --max_error to hf-calib calibrate."
-    elif promise.threshold is None:
-        verdict = DRIFTED if moved else CANNOT_TELL
-        why = f"No error of {promise.max_error:g} could be promised, so this model accepts nothing. {promise.remedy()}"
-    elif errors:
-        verdict, why = _by_labels(tally, errors, promise, bool(moved))
-    else:
-        verdict, why = _by_drift(answering, bool(moved))
-    return {
-        "verdict": verdict,
-        "why": why,
-        "rows": rows,
+    repeats = Repeats.among(labelled.fingerprints, training() if labelled.fingerprints else None)
+    evidence = repeats.evidence(labelled.groups if any(labelled.groups) else None)
+    promise, moved = answering.calibration.abstention, answering.drift()
+    outcome = _outcome(labelled, evidence, promise, moved)
+    details = seen.what_else_moved() if moved or outcome["verdict"] == BROKEN else []
+    notes = _on_the_labels(answering, truths, sum(each is not None for each in references), labelled, evidence)
+    return outcome | {
+        "rows": answering.inputs.size,
         "max_error": promise and promise.max_error,
         "label_column": truths.column,
-        "labelled": tally.labelled,
-        "accepted": tally.accepted.total(),
-        "error": (errors[0].estimate() if errors else Estimate()).as_json(),
-        "moved": moved + (_what_else_moved(tally, answering) if moved or verdict == BROKEN else []),
-        "notes": _on_the_labels(tally, answering, truths, labelled_rows),
+        "accepted": answering.counts["accepted"],
+        "moved": [*(moved or ()), *details],
+        "notes": notes,
+        "new_classes": _new_classes(truths, references),
         "worth_labelling": [
-            {"row": row, "input": text} for _, row, text in sorted(tally.worth_labelling, key=lambda each: each[1])
+            {"row": number + 1, "input": cell[:300] if isinstance(cell := answering.inputs.cell_of(cells), str) else ""}
+            for number, cells in sample_to_label(answering.inputs, promise)
+            if references[number] is None
         ],
     }
 
 
-def _by_labels(tally: _Tally, errors: tuple[_Error, _Error], promise: Abstention, has_drifted: bool) -> tuple[str, str]:
-    as_they_come, once_each = errors
+def _new_classes(truths: Truths, references: Sequence[Reference | None]) -> dict[str, int]:
+    """How many rows have each label that is none of a classifier's classes, the commonest first."""
+    pairs = zip(truths.cells, references, strict=False)
+    return dict(Counter(str(cell) for cell, each in pairs if isinstance(each, int) and each == NO_CLASS).most_common())
+
+
+def _outcome(labelled: _Labelled, evidence: Evidence, promise: Abstention | None, moved: list[str] | None) -> Json:
+    example, needed = np.array(labelled.example, int), None
+    independent, new = labelled.errors(evidence.independent(example)), labelled.errors(np.isin(example, evidence.new))
+    # Rows that were trained on support nothing, but where they are still wrong, that counts.
+    by_row = max(new, labelled.errors(np.arange(len(example))), key=lambda errors: errors.rate)
+    verdict = DRIFTED if moved else CANNOT_TELL
+    if promise is None:
+        why = "This model makes no promise. For one, give --max_error to hf-calib calibrate."
+    elif promise.threshold is None:
+        why = f"No error of {promise.max_error:g} could be promised, so this model accepts nothing. {promise.remedy()}"
+    elif not by_row.accepted:
+        verdict, why = by_drift(moved)
+    else:
+        unit = evidence.unit(example)
+        why = _in_words(by_row, independent, promise, unit)
+        # Copies may be an accident of the export, so by row only a gross excess counts.
+        is_often_wrong = unit in ("row", "distinct input") and by_row.is_clearly_above(2 * promise.max_error)
+        if independent.is_clearly_above(promise.max_error) or is_often_wrong:
+            verdict = BROKEN
+        elif independent.is_clearly_within(promise) and by_row.is_clearly_within(promise):
+            verdict = HOLDS
+        else:
+            needed, advice = _what_would_settle(by_row, independent, promise, len(labelled.fingerprints))
+            why = f"{why} {advice}"
+    return {
+        "verdict": verdict,
+        "why": why,
+        "labelled": len(example),
+        "labelled_accepted": by_row.accepted,
+        "error": by_row.estimate(independent.accepted).as_json(),
+        "labels_needed": needed,
+    }
+
+
+def _in_words(by_row: _Errors, independent: _Errors, promise: Abstention, unit: str) -> str:
     facts = (
-        f"{in_words(as_they_come.estimate(), '.1%')} of the {tally.accepted.total():,} accepted answers with a label "
-        f"are wrong, where at most {100 * promise.max_error:g}% were promised."
+        f"{in_words(by_row.estimate(independent.accepted), '.1%')} of the {by_row.accepted:,} accepted answers with a "
+        f"label are wrong, where at most {100 * promise.max_error:g}% were promised."
     )
-    if f"{as_they_come.rate:.1%}" != f"{once_each.rate:.1%}":
-        facts += f" Some inputs recur. With each counted once, it is {in_words(once_each.estimate(), '.1%')}."
-    if any(error.is_clearly_above(promise.max_error) for error in errors):
-        return BROKEN, facts
-    if once_each.rate <= promise.max_error < as_they_come.rate:
-        return DRIFTED if has_drifted else CANNOT_TELL, f"{facts} Review the inputs that recur most."
-    is_within = once_each.rate <= promise.max_error and len(tally.accepted) >= _FEWEST_ACCEPTED
-    if is_within and (not has_drifted or (once_each.estimate().high or 1) <= promise.max_error):
-        return HOLDS, facts
-    return DRIFTED if has_drifted else CANNOT_TELL, f"{facts} That is too close to tell: label more rows."
+    if independent == by_row:
+        return facts
+    return f"{facts} With each {unit} counted once, it is {independent.wrong:,} of {independent.accepted:,}."
 
 
-def _by_drift(answering: Answering, has_drifted: bool) -> tuple[str, str]:
-    if has_drifted:
-        return DRIFTED, "These rows are unlike the validation rows, so the promise may not hold."
-    if answering.drift is None or answering.drift.answers < FEWEST_TO_JUDGE:
+def _what_would_settle(by_row: _Errors, independent: _Errors, promise: Abstention, rows: int) -> tuple[int | None, str]:
+    """About how many labelled rows would give a verdict if the error stayed as it is, and that in words."""
+    if independent.rate <= promise.max_error < by_row.rate:
+        return None, "Review the inputs that recur most."
+    if not independent.accepted:
+        return None, "None of those is new to the model. Label rows that it was not trained on."
+    growth = 1.0
+    while (growth := 1.1 * growth) * rows <= _MOST_LABELS:
+        holds = independent.is_clearly_within(promise, growth) and by_row.is_clearly_within(promise, growth)
+        if holds or independent.is_clearly_above(promise.max_error, growth):
+            needed = rounded_up(growth * rows)
+            return (
+                needed,
+                f"That is too close to tell. At this error, about {needed:,} labelled rows in all would settle it.",
+            )
+    return None, "That is too close to the promise for more labels to settle. Set the promise again on these."
+
+
+def by_drift(moved: list[str] | None) -> tuple[str, str]:
+    """The verdict without labels, and why."""
+    if moved is None:
         return CANNOT_TELL, (
-            f"Without labels, drift shows only among {FEWEST_TO_JUDGE} different rows or more, "
+            f"Without labels, drift shows only among {FEWEST_TO_JUDGE} distinct rows or more, "
             "for a model that this release calibrated."
         )
-    return HOLDS, "No drift shows. Only labels can show a change that leaves the model as sure as before."
+    if moved:
+        return DRIFTED, "These rows are unlike the validation rows, so the promise does not cover them."
+    return NO_DRIFT_SEEN, "These rows look like the validation rows. Only labels can show that the promise holds."
 
 
-def _on_the_labels(tally: _Tally, answering: Answering, truths: Truths, labelled_rows: int) -> list[str]:
-    if not labelled_rows:
+def _on_the_labels(
+    answering: Answering, truths: Truths, count: int, labelled: _Labelled, evidence: Evidence
+) -> list[str]:
+    """`count` rows have a label."""
+    if not count:
         if truths.column:
             return [f"The column {truths.column!r} holds no labels."]
         return ["No labels were read. If the rows have some, name their column with --label_column."]
-    notes = [f"The labels are from the column {truths.column!r}."] if truths.column else []
-    if answering.threshold is not None and not tally.accepted:
+    promise = answering.calibration.abstention
+    notes: list[str] = []
+    if promise is not None and any(labelled.accepted):
+        counted = np.isin(labelled.example, evidence.distinct) & labelled.accepted
+        notes += filter(None, [weak_spots_in_words(labelled.classes, np.array(labelled.wrong), counted, promise)])
+    elif promise is not None and promise.threshold is not None:
         notes.append("No labelled answer is accepted, so the labels say nothing of the promise.")
-    elif labelled_rows < answering.inputs.size:
+    if truths.column:
+        notes.append(f"The labels are from the column {truths.column!r}.")
+    if trained_on := int(evidence.is_used.sum()):
+        notes.append(f"{trained_on:,} labelled rows are left out, since the model was trained on them, or nearly so.")
+    if count < answering.inputs.size:
         notes.append(
-            f"{labelled_rows:,} of the {answering.inputs.size:,} rows have a label. The verdict needs those to be a "
+            f"{count:,} of the {answering.inputs.size:,} rows have a label. The verdict needs those to be a "
             "random sample, and not the ones that looked wrong."
         )
     if answering.task.outputs.several_labels and (
@@ -257,15 +295,3 @@ def _on_the_labels(tally: _Tally, answering: Answering, truths: Truths, labelled
     ):
         notes.append(f"{blank:,} blank cells count as rows with none of the labels. Leave out any unlabelled rows.")
     return notes
-
-
-def _what_else_moved(tally: _Tally, answering: Answering) -> list[str]:
-    lines = [f"{count:,} rows: {reason}." for reason, count in tally.reasons.most_common(3)]
-    if (frequencies := answering.calibration.class_frequencies) and (total := tally.predictions.total()):
-        names = answering.task.class_names(answering.saved)
-        shares = np.array([tally.predictions[names[label]] / total for label in range(len(frequencies))])
-        grown = int((shares - frequencies).argmax())
-        lines.append(
-            f"The class that grew most is {names[grown]!r}, from {frequencies[grown]:.1%} to {shares[grown]:.1%}."
-        )
-    return lines

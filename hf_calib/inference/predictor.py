@@ -3,26 +3,33 @@
 import logging
 import math
 import threading
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hf_calib.calibration.drift import FEWEST_TO_JUDGE, Observation, drift_in
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.errors import InputError
 from hf_calib.inference import checking
 from hf_calib.inference.answering import Answering, answer_columns
-from hf_calib.inference.checking import Truths, truths_in
+from hf_calib.inference.labelling import Truths, truths_in
 from hf_calib.io.inputs import Inputs
+from hf_calib.metrics.graders import Grader
 from hf_calib.runs.run import Run
 from hf_calib.runs.saved import SavedModel
+from hf_calib.tasks.overlap import training_fingerprints
 from hf_calib.tasks.task import Task
 from hf_calib.types import Cell, Examples, Json
 
 logger = logging.getLogger(__name__)
+
+_RECENT_ROWS = 500
 
 
 class Predictor:
@@ -33,9 +40,11 @@ class Predictor:
         predictor.predict(["My card was charged twice."])
     """
 
-    def __init__(self, task: Task, saved: SavedModel, calibration: Calibration) -> None:
-        self.task, self.saved, self.calibration = task, saved, calibration
+    def __init__(self, task: Task, saved: SavedModel, calibration: Calibration, folder: Path | None = None) -> None:
+        self.task, self.saved, self.calibration, self._folder = task, saved, calibration, folder
         self._turn = threading.Lock()
+        self._recent: deque[Observation] = deque(maxlen=_RECENT_ROWS)
+        self._rows_since_look, self._has_drifted = 0, False
 
     @classmethod
     def of_run(
@@ -59,7 +68,7 @@ class Predictor:
             )
         task = replace(task, **{name: value for name, value in settings.items() if value is not None})
         saved.batch_size = batch_size
-        return cls(saved.ready_for(task), saved, results.calibration)
+        return cls(saved.ready_for(task), saved, results.calibration, run.path)
 
     @property
     def columns(self) -> Json:
@@ -78,17 +87,43 @@ class Predictor:
 
         Args:
             rows: Texts, images, conversations or dicts; a DataFrame; or a Dataset. One alone is one row.
-            tighten: Where 100 rows or more have clearly drifted, accept fewer.
+            tighten: Accept nothing where these rows are 100 or more, and have clearly drifted.
         """
         columns, answering = self.columns, self.answering(self._inputs(rows))
         with self._turn:
-            answered = [pair for chunk in answering.decided(tightens=tighten) for pair in chunk]
+            answered = [pair for chunk in answering.decided(withholds_on_drift=tighten) for pair in chunk]
+            if len(answered) < FEWEST_TO_JUDGE:
+                self._remember(answering.observations)
         if answering.moved:
             logger.warning(answering.remarks("reason")[0])
         return [cells | {name: answer.get(name) for name in columns} for cells, answer in answered]
 
+    def drift(self) -> Json:
+        """Whether the latest 500 rows of the calls to `predict` with fewer than 100 rows have drifted.
+
+        Returns:
+            The `verdict` of `check` without labels, with its `why`, what has `moved`, and the number of `rows`.
+        """
+        with self._turn:
+            recent = list(self._recent)
+        moved = self._drift_in(recent)
+        verdict, why = checking.by_drift(moved)
+        return {"verdict": verdict, "why": why, "moved": moved or [], "rows": len(recent)}
+
+    def _drift_in(self, rows: Sequence[Observation]) -> list[str] | None:
+        return drift_in(rows, self.calibration.curve, self.calibration.abstention, self.saved.record.familiarity)
+
+    def _remember(self, rows: Sequence[Observation]) -> None:
+        """Every 100 rows it looks for drift, and warns when that begins."""
+        self._recent += rows
+        self._rows_since_look += len(rows)
+        if self._rows_since_look >= FEWEST_TO_JUDGE:
+            if (moved := self._drift_in(list(self._recent))) and not self._has_drifted:
+                logger.warning(f"The recent requests have drifted, so no promise covers them. {' '.join(moved)}")
+            self._rows_since_look, self._has_drifted = 0, bool(moved)
+
     def check(self, rows: Examples, labels: Sequence[Cell] | None = None) -> Json:
-        """What `hf-calib check --json` prints, with its `verdict`: holds, broken, drifted or cannot tell.
+        """What `hf-calib check --json` prints, with its `verdict`: holds, broken, drifted, no drift seen, cannot tell.
 
         Args:
             labels: The right answer for each row, or None where it is unknown. By default the rows' own, if any.
@@ -96,10 +131,15 @@ class Predictor:
         inputs = self._inputs(rows)
         if labels is not None and len(labels) != inputs.size:
             raise InputError(f"There are {inputs.size:,} rows and {len(labels):,} labels. Give one for each.")
-        answering = self.answering(inputs)
         truths = truths_in(self.task, inputs) if labels is None else Truths([*map(_none_for_nan, labels)])
+        return self.check_inputs(inputs, truths)
+
+    def check_inputs(
+        self, inputs: Inputs, truths: Truths | None, grader: Grader | None = None, shows_progress: bool = False
+    ) -> Json:
+        training = partial(training_fingerprints, self._folder)
         with self._turn:
-            return checking.check(answering, truths)
+            return checking.check(self.answering(inputs, shows_progress), truths, training, grader)
 
 
 def load(

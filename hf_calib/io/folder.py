@@ -30,7 +30,7 @@ Role = Literal["model", "description", "result"]
 LIST_NAME, STAGING_NAME = "run_files.json", "_saving"
 RECORD_NAME, RESULTS_NAME, REPORT_NAME, CARD_NAME = "calibration.json", "all_results.json", "report.html", "README.md"
 SECOND_CARD_NAME = "model_card.md"  # Where the card goes if the README is someone else's.
-SUSPECTS_NAME = "suspect_labels.csv"
+SUSPECTS_NAME, FINGERPRINTS_NAME = "suspect_labels.csv", "training_fingerprints.parquet"
 UNFINISHED_NAME = "_unfinished"  # It is there from when a run saves its model until its results are whole.
 _LOCK_NAME, _READY_NAME = ".hf_calib.lock", "_ready.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors")
@@ -43,7 +43,7 @@ USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     ),
     "description": (CARD_NAME, "reliability.png", RESULTS_NAME, "robustness.json"),
     "result": (
-        *(REPORT_NAME, SUSPECTS_NAME, "trainer_state.json"),
+        *(REPORT_NAME, SUSPECTS_NAME, FINGERPRINTS_NAME, "trainer_state.json"),
         *(f"{split}_predictions.parquet" for split in ("reserved", "validation", "test")),
         *(
             f"{split}_{outputs}.txt"
@@ -229,7 +229,7 @@ class RunFolder:
 
     def clear_staging(self) -> None:
         shutil.rmtree(self.staging, ignore_errors=True)
-        self.staging.mkdir(parents=True)
+        self.staging.mkdir(parents=True, exist_ok=True)  # Another rank's `save_pretrained` may make it too.
 
     def _publish(self, role: Role, replaces: Iterable[str]) -> None:
         flush(self.staging)
@@ -303,7 +303,7 @@ class RunFolder:
             name: {"role": role}
             for role, names in USUAL_NAMES.items()
             for name in names
-            if not name.endswith(("_summaries.txt", "_transcripts.txt", SUSPECTS_NAME))
+            if not name.endswith(("_summaries.txt", "_transcripts.txt", SUSPECTS_NAME, FINGERPRINTS_NAME))
         }
         if (index := self.path / "model.safetensors.index.json").is_file():
             shards = json.loads(index.read_bytes())["weight_map"].values()

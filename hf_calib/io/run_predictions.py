@@ -12,7 +12,7 @@ from hf_calib.errors import InputError
 from hf_calib.metrics.predictions import Predictions, Sentences, Where, checked_labels, checked_logits, checked_probs
 from hf_calib.types import Json
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 METADATA_KEY = b"hf_calib"
 OTHER_COLUMN = "column."  # Before the name of each of the input's other columns.
 _OUTPUT_COLUMNS = {"tokens": "output_tokens", "log_probs": "output_log_probs"}

@@ -10,8 +10,8 @@ from scipy.special import bdtr, stdtrit
 from hf_calib.errors import InputError
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.measures import Measures
+from hf_calib.metrics.names import better
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.table import better
 from hf_calib.metrics.texts import TEXT_METRICS
 
 CANNOT_TELL = "cannot tell"

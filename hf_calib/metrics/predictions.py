@@ -18,7 +18,7 @@ _DRAWS, _MOST_DRAWN_VALUES = 1000, 50_000_000
 SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 
 # Among the texts: a row's label, where the model has no such class; why its answer is never accepted; how training has
-# used it, which keeps it from supporting a promise; and a hash that it shares with its copies, such as equal images.
+# used it, which keeps it from supporting a promise; and a key that it shares with its near-duplicates.
 OTHER_CLASS, REASON, USED, INPUT_KEY = "other_class", "reason", "used", "input_key"
 Where = Callable[[int], str]
 # Room for probabilities that were rounded to two decimals.

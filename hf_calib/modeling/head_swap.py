@@ -24,8 +24,7 @@ from hf_calib.modeling.behaviour import Alignment, without_labels
 from hf_calib.modeling.head import trace
 from hf_calib.modeling.trials import observing, overridden
 from hf_calib.types import Batch, MutableBatch
-from hf_calib.vision.csg import cumulative_spectral_gradient
-from hf_calib.vision.head import NormalisedHead
+from hf_calib.vision.head import NormalisedHead, cumulative_spectral_gradient
 from hf_calib.vision.temperature import analytic_temperature
 
 HEAD_NAME = "calibration/head.safetensors"

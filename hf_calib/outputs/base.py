@@ -8,9 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 
+from hf_calib.calibration.evidence import Evidence
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.calibration.request import Request
+from hf_calib.calibration.thresholds import OutOfReach, ThresholdRule
 from hf_calib.errors import InputError
 from hf_calib.metrics.answers import ANSWERS, Answers, GradedAnswers
 from hf_calib.metrics.graders import Grader
@@ -100,6 +102,10 @@ class Outputs:
             return None
         return answers.graded(self.grade(answers, self.references, calibration.grader))
 
+    def classes_of(self, answers: Answers, references: Sequence[Reference] | np.ndarray) -> dict[str, list[str]]:
+        """Ways to sort the answers into classes: a phrase for each, and every answer's class or ""."""
+        return {}
+
     def grader(self, request: Request, stored: Calibration) -> Grader | None:
         """What counts as right, where that is open."""
         return None
@@ -118,9 +124,17 @@ class Outputs:
         """The class that the thresholds give each target. None where that is the likeliest."""
         return None
 
-    def fit_thresholds(self, calibration: Calibration, request: Request, unseen: Predictions | None) -> Calibration:
-        """With the thresholds that its decisions need. A promised one is set on the `unseen` rows."""
+    def fit_thresholds(self, calibration: Calibration, request: Request, evidence: Evidence | None) -> Calibration:
+        """With the thresholds that its decisions need. A promised one is set on the rows that are `evidence`."""
         return calibration
+
+    def samples_for(self, rule: ThresholdRule, evidence: Evidence | None) -> list[Predictions]:
+        """The rows to choose a threshold on. A promised one must hold on the independent rows, and by row."""
+        if not rule.guaranteed_at or evidence is None:
+            return [self.predictions]
+        if not len(evidence.new):
+            raise OutOfReach("Training used every validation row, so no threshold can be guaranteed. Give new ones.")
+        return [self.predictions.select(rows) for rows in (evidence.independent(), evidence.new)]
 
     def is_harmed_by(self, repair: Repair) -> bool:
         """Whether a repair that suits its targets makes its answers worse."""

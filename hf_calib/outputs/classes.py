@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 import pyarrow as pa
 
+from hf_calib.calibration.evidence import Evidence
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.thresholds import OutOfReach, Sweep, ThresholdRule, label_thresholds
@@ -60,6 +61,13 @@ class ClassOutputs(Outputs):
     def grade(cls, answers: Answers, references: Sequence[Reference] | np.ndarray, grader: Grader | None) -> np.ndarray:
         return answers.values == np.asarray(references)
 
+    def classes_of(self, answers: Answers, references: Sequence[Reference] | np.ndarray) -> dict[str, list[str]]:
+        names = np.array([*self.predictions.classes, ""], object)  # The last is for NO_CLASS.
+        return {
+            "rows of the class": names[np.asarray(references)].tolist(),
+            "the answer": names[answers.values].tolist(),
+        }
+
     @property
     def measures(self) -> type[Measures]:
         return BinaryMeasures if self.predictions.is_binary else ClassMeasures
@@ -67,19 +75,20 @@ class ClassOutputs(Outputs):
     def decided_targets(self, calibration: Calibration) -> np.ndarray | None:
         return None if calibration.threshold is None else self.predictions.decisions(calibration.threshold)[0]
 
-    def fit_thresholds(self, calibration: Calibration, request: Request, unseen: Predictions | None) -> Calibration:
-        """With each class's frequency and, for two classes, the threshold for saying yes."""
+    def fit_thresholds(self, calibration: Calibration, request: Request, evidence: Evidence | None) -> Calibration:
+        """With each class's frequency and, for two classes, any threshold for saying yes that was asked for."""
         if self.predictions.probs is None:
             return calibration
         frequencies = repaired_probs(self.predictions, calibration).mean(0).tolist()
         calibration = replace(calibration, class_frequencies=frequencies)
         is_settled = request.threshold_rule is None and (calibration.threshold is not None or calibration.unmet)
-        if is_settled or not self.measures.judges_positives:
+        rule = request.threshold_rule or calibration.threshold_rule
+        if rule is None or is_settled or not self.measures.judges_positives:
             return calibration
-        rule = request.threshold_rule or calibration.threshold_rule or ThresholdRule()
-        rows = unseen if rule.guaranteed_at and unseen is not None else self.predictions
-        if len(np.unique(rows.labels)) >= 2:
-            return replace(calibration, threshold=rule.choose(sweep_of(rows)), threshold_rule=rule, unmet=None)
+        samples = self.samples_for(rule, evidence)
+        if len(np.unique(samples[0].labels)) >= 2:
+            threshold = rule.safest([rule.choose(sweep_of(rows)) for rows in samples])
+            return replace(calibration, threshold=threshold, threshold_rule=rule, unmet=None)
         if rule.guaranteed_at:
             raise OutOfReach("The validation data has only one class, so no threshold can be guaranteed. Give more.")
         note = "No threshold was chosen, since the validation data has only one class. 0.5 is used."
@@ -93,6 +102,9 @@ class ChoiceOutputs(ClassOutputs):
 
     def _possible(self, probs: np.ndarray) -> np.ndarray:
         return probs > 0  # The question lacks the others.
+
+    def classes_of(self, answers: Answers, references: Sequence[Reference] | np.ndarray) -> dict[str, list[str]]:
+        return {}
 
     @property
     def measures(self) -> type[Measures]:
@@ -159,12 +171,14 @@ class LabelOutputs(Outputs):
             return None
         return self.decide(calibration, ANSWERS).values.ravel().astype(np.int64)
 
-    def fit_thresholds(self, calibration: Calibration, request: Request, unseen: Predictions | None) -> Calibration:
+    def fit_thresholds(self, calibration: Calibration, request: Request, evidence: Evidence | None) -> Calibration:
         if request.threshold_rule is None and (calibration.label_thresholds is not None or calibration.unmet):
             return calibration
         rule = request.threshold_rule or calibration.threshold_rule or ThresholdRule()
-        rows = LabelOutputs(unseen) if rule.guaranteed_at and unseen is not None else self
-        thresholds = label_thresholds(rows._probs(calibration), rows.references, self.predictions.about["labels"], rule)
+        samples, names = map(LabelOutputs, self.samples_for(rule, evidence)), self.predictions.about["labels"]
+        thresholds = rule.safest(
+            [label_thresholds(rows._probs(calibration), rows.references, names, rule) for rows in samples]
+        )
         return replace(calibration, label_thresholds=thresholds, threshold_rule=rule, unmet=None)
 
     @classmethod

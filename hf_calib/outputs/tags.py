@@ -96,6 +96,9 @@ class TagOutputs(Outputs):
     def grade(cls, answers: Answers, references: Sequence[Reference] | np.ndarray, grader: Grader | None) -> np.ndarray:
         return are_among(answers, list(references))
 
+    def classes_of(self, answers: Answers, references: Sequence[Reference] | np.ndarray) -> dict[str, list[str]]:
+        return {"entities of the type": [span.type for span in answers.values]}
+
     def graded_answers(self, calibration: Calibration, level: str = ANSWERS) -> GradedAnswers | None:
         """A sentence is right if none of its entities is wrong or missed."""
         if level == ANSWERS or (sentences := self.answers(calibration, level)) is None:

@@ -134,8 +134,11 @@ def _arguments(options: Options, given: Json, defaults: Callable[[Options], Json
 
 def _as_it_began(resumed: Record, options: RecipeOptions, defaults: Json) -> Json:
     """A run goes on under the defaults of the release that began it. This sets its options, and returns the rest."""
+    if "began_before_version_5" in resumed.age:
+        options.conventions = Conventions(keeps_near_duplicates_together=False)
     if "began_before_version_4" in resumed.age:
-        options.conventions = Conventions(
+        options.conventions = replace(
+            options.conventions,
             holds_out_distinct_inputs=False,
             reserves_half_for_promises=True,
             suits_small_data=False,

@@ -26,10 +26,9 @@ from transformers.trainer_utils import has_length
 
 from hf_calib.data.models import base_model
 from hf_calib.losses.smoothing import IGNORE_INDEX
-from hf_calib.metrics.table import metric_title
+from hf_calib.metrics.names import figure, metric_title
 from hf_calib.metrics.texts import TEXT_METRICS
 from hf_calib.modeling.memory import is_cuda
-from hf_calib.reporting.names import figure
 from hf_calib.reporting.tables import printable
 from hf_calib.trainer.arguments import CalibArguments
 from hf_calib.trainer.devices import device_in_words

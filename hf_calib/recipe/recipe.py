@@ -14,7 +14,9 @@ from typing import Any, Self
 import datasets
 from transformers import EarlyStoppingCallback, TrainerCallback, set_seed
 
+from hf_calib.calibration.evidence import Repeats
 from hf_calib.calibration.record import RECORD_FILES, Calibration, Record
+from hf_calib.calibration.results import TRAINING_ROWS_UNKNOWN
 from hf_calib.errors import InputError
 from hf_calib.io.folder import (
     RESULTS_NAME,
@@ -26,7 +28,7 @@ from hf_calib.io.folder import (
     remove,
     whole_checkpoints,
 )
-from hf_calib.metrics.leakage import Repeats
+from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.modeling import ranks
 from hf_calib.modeling.folding import with_fold_of
 from hf_calib.modeling.memory import is_cuda
@@ -37,9 +39,10 @@ from hf_calib.runs.run import Run, local_folder
 from hf_calib.tasks.continuations import Continuations
 from hf_calib.tasks.models import has_new_head
 from hf_calib.tasks.options import RecipeOptions, ScratchOptions
+from hf_calib.tasks.overlap import InputColumn, training_fingerprints
 from hf_calib.tasks.registry import ModelInfo, task_of_model
 from hf_calib.tasks.runner import Data, Encoded
-from hf_calib.tasks.splits import arrange, warn_of_overlap
+from hf_calib.tasks.splits import Splits, arrange, group_keys, say_what_can_be_promised
 from hf_calib.tasks.task import Task
 from hf_calib.trainer.arguments import CalibArguments, show_messages
 from hf_calib.trainer.devices import FewerCheckpoints, choose_writers, use_one_gpu
@@ -88,6 +91,7 @@ class Recipe:
         self.figures: Json = {}
         self.sections: list[Section] = []
         self._repeats: Repeats | None = None
+        self._training: list[Fingerprint] | None = None
         self._sample_name: str | None = None
         self._source = Path(options.model_name_or_path).resolve() if options.model_name_or_path else None
         self._is_in_place = self._source is not None and self._source.is_relative_to(self.run.path.resolve())
@@ -168,13 +172,33 @@ class Recipe:
                     )
 
     def arrange(self, data: Data) -> Data:
-        """Hold out validation rows if need be, apply the limits, drop unused splits, and warn of rows that recur."""
-        tables = arrange(data.tables, self.options, self.args, keep_order=data.is_running_text)
-        if data.input_column:
-            counts, self._repeats = warn_of_overlap(tables, data.input_column, data.input_name, data.least_words)
-            self.figures |= counts
+        """Hold out validation rows if need be, apply the limits, drop unused splits, and find the rows that recur."""
+        inputs = (
+            InputColumn(data) if all(data.input_column in rows.column_names for rows in data.tables.values()) else None
+        )
+        tables = arrange(
+            data.tables, inputs.alike if inputs else None, self.options, self.args, keep_order=data.is_running_text
+        )
+        if inputs is not None:
+            self._find_repeats(data, tables, inputs)
         self._sample_name = data.sample_name
         return replace(data, tables=tables)
+
+    def _find_repeats(self, data: Data, tables: Splits, inputs: InputColumn) -> None:
+        """The model may have been trained on rows here, and on those of the run that it comes from."""
+        options, training = self.options, training_fingerprints(self._source)
+        train = tables.get("train", data.tables.get("train") if options.train_file else None)
+        if train is not None:
+            training = [*(training or ()), *inputs.fingerprints(train)]
+        repeats = inputs.repeats(tables, training)
+        for name in repeats if training else ():
+            self.figures[f"{name}_rows_also_in_train"] = int(repeats[name].is_trained_on.sum())
+        if data.is_running_text:  # It is measured in blocks, which are not these rows.
+            return
+        self._training, self._repeats = training, repeats.get("validation")
+        if self._repeats is not None and (self.args.do_train or options.max_error):
+            evidence = self._repeats.evidence(group_keys(tables["validation"], options.group_column, "validation"))
+            say_what_can_be_promised(len(evidence.independent()), options, "validation" not in data.tables)
 
     def suggest(self, **settings: object) -> None:
         """Set training arguments that follow from the model or the data, unless the user gave them."""
@@ -201,7 +225,7 @@ class Recipe:
         options, splits = self.options, encoded.splits
         task = replace(task.adapted_to(trainer.runner, splits), data_flags=options.data_flags or None)
         self.trainer = trainer
-        self.draft = ReportDraft(task, splits, options, self.figures, self.sections, self._repeats)
+        self.draft = ReportDraft(task, splits, options, self.figures, self.sections, self._repeats, self._training)
         self.draft.check()
         if options.show_examples and trainer.train_dataset is not None:
             ranks.from_main(partial(print, shown_examples(trainer, options.show_examples)))
@@ -268,6 +292,12 @@ class Recipe:
         if _scoring(draft.task) != _scoring(task_of_model(ModelInfo.of(trainer.model), earlier.task)):
             blank = replace(earlier, calibration=Calibration(), task={}, familiarity=None)
             earlier = with_fold_of(trainer.model, blank)
+        if earlier.objective and draft.training is None and self._repeats is not None:
+            self.figures[TRAINING_ROWS_UNKNOWN] = True
+            logger.warning(
+                f"{name} keeps no trace of its training rows, and a promise is false if any of them are among these. "
+                "To have them left out, calibrate its run, or give them as --train_file."
+            )
         # What its own validation rows chose has no bearing on others.
         of_old_rows = ("checkpoint_picked_on_validation", "models_compared")
         settings = {name: value for name, value in earlier.task.items() if name not in of_old_rows}

@@ -18,10 +18,9 @@ from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import json_text
 from hf_calib.metrics.meter import CalibrationMeter
-from hf_calib.metrics.table import metric_title
+from hf_calib.metrics.names import figure, metric_title
 from hf_calib.modeling import ranks
 from hf_calib.recipe.recipe import Recipe
-from hf_calib.reporting.names import figure
 from hf_calib.reporting.page import Section
 from hf_calib.reporting.plots import COLOURS, panels, png
 from hf_calib.reporting.tables import Table, text_table

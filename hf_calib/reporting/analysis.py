@@ -19,7 +19,15 @@ from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.measures import Measures, bootstrap_for
 from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
 from hf_calib.outputs.base import Outputs, refusals_in_words, repaired
-from hf_calib.reporting.outcomes import AbstentionOutcome, SetsOutcome, Slice, measure_slices, slice_rows, worst_first
+from hf_calib.reporting.outcomes import (
+    AbstentionOutcome,
+    SetsOutcome,
+    Slice,
+    measure_slices,
+    slice_rows,
+    weak_spots_in_words,
+    worst_first,
+)
 from hf_calib.reporting.suspects import LISTED, Suspect
 from hf_calib.types import Json
 
@@ -64,6 +72,7 @@ class Analysis:
         views: The same data under other probabilities: "calibrated", "repaired", "unrepaired", "desmoothed", and
             "exported" where weights would get another repair, `exported_repair`.
         per_label: As the model would be shipped: for each of several labels, or for each type of entity.
+        weak_spots: A sentence on the classes and slices for which the promise clearly fails, if there are any.
     """
 
     results: Results
@@ -83,6 +92,7 @@ class Analysis:
     slices: dict[str, Slice] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     suspects: list[Suspect] | None = None
+    weak_spots: str = ""
 
     @property
     def predictions(self) -> Predictions:
@@ -138,16 +148,20 @@ class Analysis:
             "suspect_labels": self.suspects is not None
             and {"rows": len(self.suspects), "most_doubtful": self.suspects[:LISTED]},
             "per_label": {name: _plain(figures) for name, figures in self.per_label.items()},
+            "weak_spots": self.weak_spots,
+            "best_f1_threshold": self.sweep and self.sweep.best_f1_threshold,
             "label_thresholds": thresholds and dict(zip(self.per_label, thresholds, strict=True)),
             "threshold_sweep": self.sweep and self.sweep_rows(_SWEEP_POINTS),
         }
         return {name: value for name, value in details.items() if value}
 
     def sweep_rows(self, most: int) -> list[dict[str, float]]:
-        """The validation data's sweep, thinned evenly by threshold. The chosen threshold is always in it."""
+        """The validation data's sweep, thinned evenly by threshold. It keeps the chosen or the best one."""
         sweep = self.sweep
         assert sweep is not None
-        wanted = np.append(np.linspace(1, 0, most), self.threshold or 0)
+        wanted = np.append(
+            np.linspace(1, 0, most), sweep.best_f1_threshold if self.threshold is None else self.threshold
+        )
         places = np.unique(np.searchsorted(-sweep.thresholds, -wanted, "right") - 1)
         columns = {"threshold": sweep.thresholds, "precision": sweep.precision, "recall": sweep.recall, "f1": sweep.f1}
         return [{name: float(values[place]) for name, values in columns.items()} for place in places if place > 0]
@@ -203,6 +217,7 @@ def analyse(
     analysis.judged = _judged_levels(kind(outputs.with_verdicts(calibration.grader)), calibration, bootstrap, num_bins)
     if ANSWERS in analysis.judged:
         _add_promises(analysis, analysis.judged[ANSWERS].answers)
+        analysis.weak_spots = _weak_spots(analysis, analysis.judged[ANSWERS].answers, groups)
     if calibration.sets is not None:
         analysis.sets = SetsOutcome.of(calibration.sets, shipped)
     if by:
@@ -240,6 +255,22 @@ def _add_promises(analysis: Analysis, answers: GradedAnswers) -> None:
         analysis.abstention = outcome(calibration.abstention)
     for error, threshold in calibration.levels.items():
         analysis.levels[error] = outcome(Abstention(float(error), 0.95, threshold, 0, on=answers.score_name))
+
+
+def _weak_spots(analysis: Analysis, answers: GradedAnswers, slices: Mapping[str, np.ndarray]) -> str:
+    if (outcome := analysis.abstention) is None or not outcome.accepted.any():
+        return ""
+    outputs, results = analysis.outputs, analysis.results
+    kinds = outputs.classes_of(answers, outputs.references) if outputs.keeps_logits else {}
+    if slices and analysis.sliced_by != "class":
+        names = np.full(results.shown.num_examples, "", object)
+        for name, rows in slices.items():
+            names[rows] = name
+        kinds[f"the {analysis.sliced_by}"] = names[answers.example].tolist()
+    if not kinds:
+        return ""
+    counted = outcome.accepted & np.isin(answers.example, results.evidence(results.split).distinct)
+    return weak_spots_in_words(kinds, ~answers.right, counted, outcome.promise)
 
 
 def _views(analysis: Analysis, desmooth: float | None, several_labels: bool) -> dict[str, Predictions]:

@@ -5,15 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
+from hf_calib.calibration.results import TRAINING_ROWS_UNKNOWN
 from hf_calib.metrics.answers import ANSWER_TITLES, JudgedAnswers
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.graders import Grader
+from hf_calib.metrics.names import SMALL_ERROR, figure, in_words
 from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.metrics.texts import words_in
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis, readable_bins
-from hf_calib.reporting.findings import Learning, loses_to_baseline
-from hf_calib.reporting.names import SMALL_ERROR, figure, in_words
+from hf_calib.reporting.findings import RETRAIN, Learning, loses_to_baseline
 from hf_calib.reporting.outcomes import AbstentionOutcome
 from hf_calib.reporting.page import Finding, Section, ShownText
 from hf_calib.reporting.tables import Table
@@ -26,13 +27,14 @@ _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
     """Of what would be shipped. `step` says what to do next."""
     if faults:
-        advice = [] if step.command else [step.answer]
+        advice = [] if step.command and step.answer != RETRAIN else [step.answer]
         return Finding(NOT_READY, " ".join([*faults, *advice]), step.command)
     outcome, promised = analysis.abstention, []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
             f"{outcome.accepted.mean():.0%} of the answers need no review, "
-            f"with at most {100 * outcome.promise.max_error:g}% of those wrong."
+            f"with at most {100 * outcome.promise.max_error:g}% of those wrong.",
+            *filter(None, [outcome.promise.scope]),
         ]
     limits = _limits(analysis, analysis.judged.get("answers"))
     return Finding(LIMITED if limits else READY, " ".join([*promised, *limits]), step.command)
@@ -93,6 +95,9 @@ def _limits(analysis: Analysis, judged: JudgedAnswers | None) -> list[str]:
     levels = analysis.calibration.levels
     is_out_of_reach = bool(levels) and all(threshold is None for threshold in levels.values())
     conditions = {
+        analysis.weak_spots: bool(analysis.weak_spots),
+        "That is so only if the model was not trained on these rows, which it no longer knows.": analysis.abstention
+        and analysis.results.figures.get(TRAINING_ROWS_UNKNOWN),
         "Nothing was fitted, since there is no validation data.": not judged.is_fitted,
         "No error rate is promised yet.": analysis.abstention is None and not is_out_of_reach,
         "Not even an error of 10% can be promised, so review every answer.": not analysis.abstention

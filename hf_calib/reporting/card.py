@@ -15,7 +15,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from hf_calib.calibration.record import Record
 from hf_calib.calibration.results import Results
-from hf_calib.metrics.table import metric_title
+from hf_calib.metrics.names import metric_title
 from hf_calib.reporting.tables import as_text
 from hf_calib.types import Examples, Json, Settings
 

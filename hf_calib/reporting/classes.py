@@ -1,5 +1,6 @@
 """What a report says of a classifier: of its classes, or of each of its several labels."""
 
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from typing import cast
@@ -8,16 +9,17 @@ import numpy as np
 
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs import FEWEST_OF_A_LABEL
+from hf_calib.calibration.thresholds import Sweep
 from hf_calib.metrics.classes import ClassMeasures, LabelMeasures
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.decisions import confusion_matrix
 from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.names import SMALL_ERROR, figure, in_words, interval
 from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
 from hf_calib.outputs.classes import ChoiceOutputs, sweep_of
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.findings import Learning
-from hf_calib.reporting.names import SMALL_ERROR, figure, in_words, interval
 from hf_calib.reporting.page import Finding, Section, mistakes_section
 from hf_calib.reporting.report import Reporter
 from hf_calib.reporting.suspects import LISTED, suspects_in
@@ -40,11 +42,9 @@ class ClassReporter(Reporter):
                 f"{others.total():,} rows have a class that the model lacks, such as {others.most_common(1)[0][0]!r}. "
                 "They count as wrong. In the NLL and the tables by class, each stands under its least likely class."
             )
-        if (
-            self.analysis.calibration.threshold_rule is not None
-            and self.analysis.threshold is not None
-            and validation is not None
-        ):
+        is_given = self.analysis.threshold is not None and self.analysis.calibration.threshold_rule is None
+        has_both = validation is not None and validation.is_binary and len(np.unique(validation.labels)) == 2
+        if validation is not None and has_both and self.outputs.measures.judges_positives and not is_given:
             self.analysis.sweep = sweep_of(validation)
         if self.analysis.raw.measures.judges_positives and predictions.name_of(1) != "1":
             self.analysis.notes.append(
@@ -65,7 +65,7 @@ class ClassReporter(Reporter):
                 )
             ]
         if self.analysis.threshold is None:
-            return []
+            return self._best_threshold()
         rule, metrics = self.analysis.calibration.threshold_rule, self.analysis.raw.metrics
         origin = "as given or stored" if rule is None else f"chosen on validation data for {rule}"
         answer = (
@@ -80,10 +80,24 @@ class ClassReporter(Reporter):
             )
         return [Finding("When does it say yes?", answer)]
 
+    def _best_threshold(self) -> list[Finding]:
+        """It is only shown, since a threshold would set `predict` apart from a stock pipeline."""
+        if (sweep := self.analysis.sweep) is None:
+            return []
+        results, best = self.analysis.results, sweep.best_f1_threshold
+        answer = (
+            f"Where that is the likelier class, as a stock pipeline does. On the validation data the best F1, "
+            f"{np.nanmax(sweep.f1):.3f}, is at a probability of {best:.4g} or more, before the repair."
+        )
+        if results.record is None or results.record.task.get("exported"):
+            return [Finding("When does it say yes?", answer)]
+        command = shlex.join(["hf-calib", "report", str(results.path), "--threshold", repr(best), "--store"])
+        return [Finding("When does it say yes?", f"{answer} To decide there:", command)]
+
     def sections(self) -> list[Section]:
         predictions, sections, picture = self.analysis.predictions, [], None
-        if self.analysis.sweep is not None and self.analysis.threshold is not None:
-            sweep = plots.threshold_sweep(self.analysis.sweep, self.analysis.threshold)
+        if self.analysis.sweep is not None:
+            sweep = plots.threshold_sweep(self.analysis.sweep, *_marked_threshold(self.analysis, self.analysis.sweep))
             sections.append(
                 Section("Threshold", "Every threshold on the validation data.", sweep, _sweep_table(self.analysis))
             )
@@ -240,11 +254,19 @@ def _confusion_table(analysis: Analysis) -> Table:
     return [["true", "predicted", "count"], *rows]
 
 
+def _marked_threshold(analysis: Analysis, sweep: Sweep) -> tuple[float, str]:
+    return (sweep.best_f1_threshold, "best F1") if analysis.threshold is None else (analysis.threshold, "chosen")
+
+
 def _sweep_table(analysis: Analysis) -> Table:
-    rows = [["threshold, on validation data", "precision", "recall", "F1"]]
+    assert analysis.sweep is not None
+    rows, (marked, word) = (
+        [["threshold, on validation data", "precision", "recall", "F1"]],
+        _marked_threshold(analysis, analysis.sweep),
+    )
     for row in analysis.sweep_rows(11):
         threshold, *rest = row.values()
-        mark = " (chosen)" if threshold == analysis.threshold else ""
+        mark = f" ({word})" if threshold == marked else ""
         rows.append([figure(threshold) + mark, *map(figure, rest)])
     return rows
 

@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.record import Record
 from hf_calib.io.folder import SUSPECTS_NAME
 from hf_calib.metrics.calibration import Reliability
 from hf_calib.metrics.comparison import CANNOT_TELL, Comparison, difference
 from hf_calib.metrics.intervals import Estimate, wilson_bounds
-from hf_calib.metrics.table import better, metric_title
+from hf_calib.metrics.names import SMALL_ERROR, better, in_words, metric_title, percent
+from hf_calib.metrics.predictions import OTHER_CLASS
 from hf_calib.reporting.analysis import Analysis, Metrics
-from hf_calib.reporting.names import SMALL_ERROR, beside_baseline, in_words, percent
 from hf_calib.reporting.outcomes import FEWEST_IN_SLICE, AbstentionOutcome, SetsOutcome
 from hf_calib.reporting.page import Finding
 from hf_calib.reporting.suspects import suspects_in_words
@@ -24,6 +26,9 @@ from hf_calib.reporting.tables import printable
 _LARGE_GAP, _SURELY = 0.1, 3.0
 _FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
+
+RETRAIN = "Retrain it with the classes that it lacks. Put these rows and its training rows in all_rows.csv, and run:"
+_CLASSIFIER_RECIPES = {"text_classes": "classify-text", "image_classes": "classify-images"}
 
 Phrase = Callable[[str, str], str]  # From what the model said and what then happened, to a sentence.
 
@@ -87,6 +92,12 @@ def learning_in_words(learning: Learning, analysis: Analysis) -> str:
 def loses_to_baseline(learning: Learning, analysis: Analysis) -> bool:
     own = analysis.repaired.metrics.get(learning.measure, Estimate())
     return difference(own, analysis.raw.metrics.get(f"baseline_{learning.measure}", Estimate()), 1).verdict == "B"
+
+
+def beside_baseline(features: str, own: Estimate, baseline: Estimate, form: str) -> str:
+    verdicts = {"A": "is clearly better", "B": "is clearly worse", CANNOT_TELL: "is not clearly better or worse"}
+    verdict = verdicts[difference(own, baseline, 1).verdict]
+    return f"Logistic regression on {features} gets {baseline.value:{form}}, and the model {verdict} than that."
 
 
 def _is_no_better_than_before(analysis: Analysis) -> bool:
@@ -231,11 +242,12 @@ def abstention_in_words(outcome: AbstentionOutcome) -> str:
         goal += f", even where {promise.out_of_scope_share:.0%} of the rows belong to no class"
     if promise.threshold is None:
         return f"None: no threshold can promise that {goal}. {promise.remedy()}"
+    scope = f" {promise.scope}" if promise.scope else ""
     measured = f", and {in_words(outcome.error, '.1%')} of those are {wrong}" if outcome.accepted.any() else ""
     return (
         f"Those with a {promise.on} of {promise.threshold:.6g} or more, as predict gives it. Of them {goal}, "
-        "if new data "
-        f"is drawn like the validation data. Here that accepts {outcome.accepted.mean():.1%}{measured}."
+        f"if new data is drawn like the validation data.{scope} "
+        f"Here that accepts {outcome.accepted.mean():.1%}{measured}."
     )
 
 
@@ -308,6 +320,38 @@ def next_step(
     analysis: Analysis, learning: Learning, has_faults: bool, can_fold: bool, flags: Sequence[str]
 ) -> Finding:
     """What to do next. `has_faults`: it should not be shipped. `can_fold`: weights can hold its repair."""
+    record, promise = analysis.results.record, analysis.calibration.abstention
+    has_new_classes = any(any(rows.texts.get(OTHER_CLASS, ())) for rows in analysis.results.predictions.values())
+    if record is not None and has_new_classes and (has_faults or promise is None) and retraining(record, promise):
+        return Finding("What next?", RETRAIN, retraining(record, promise))
+    return _next_step(analysis, learning, has_faults, can_fold, flags)
+
+
+def retraining(record: Record, promise: Abstention | None) -> str:
+    """The command that trains a classifier like the record's on all_rows.csv. Empty for a model of another kind."""
+    task = record.task
+    if task.get("name") not in _CLASSIFIER_RECIPES:
+        return ""
+    columns = task.get("input_columns") or []
+    flags = {
+        "train_file": "all_rows.csv",
+        "model_name_or_path": task.get("card", {}).get("finetuned_from"),
+        "text_column": [*columns, *task.get("joined_columns", ())] if len(columns) == 1 else None,
+        "text_pair_column": task.get("pair_column"),
+        "group_column": task.get("group_column"),
+        **task.get("data_flags", {}),
+        "max_error": promise and promise.max_error,
+        "output_dir": "runs/retrained",
+    }
+    words = ["hf-calib", _CLASSIFIER_RECIPES[task["name"]]]
+    for name, value in flags.items():
+        words += [f"--{name}", *map(str, value if isinstance(value, list) else [value])] if value else []
+    return shlex.join(words)
+
+
+def _next_step(
+    analysis: Analysis, learning: Learning, has_faults: bool, can_fold: bool, flags: Sequence[str]
+) -> Finding:
     folder, step = analysis.results.path, partial(Finding, "What next?")
     path = shlex.quote(str(folder))
     if not learning.has_learned and analysis.predictions.num_examples < _FEWEST_UNITS:

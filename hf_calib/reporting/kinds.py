@@ -12,8 +12,8 @@ from hf_calib.calibration.repairs import Temperature
 from hf_calib.metrics.answers import ANSWERS
 from hf_calib.metrics.entities import Entities, EntityMeasures
 from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.names import figure, in_words, metric_title
 from hf_calib.metrics.predictions import Predictions, rejection_ratio
-from hf_calib.metrics.table import metric_title
 from hf_calib.outputs.base import Outputs
 from hf_calib.outputs.classes import ClassOutputs, LabelOutputs
 from hf_calib.outputs.tags import TagOutputs
@@ -23,7 +23,6 @@ from hf_calib.reporting.analysis import answers_json, readable_bins
 from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, texts_section
 from hf_calib.reporting.classes import MOST_LABELS_SHOWN, ClassReporter, LabelReporter
 from hf_calib.reporting.findings import Learning, abstention_in_words, in_paragraphs, ranking_in_words
-from hf_calib.reporting.names import figure, in_words
 from hf_calib.reporting.page import Finding, Section, mistakes_section, render, sentence_section
 from hf_calib.reporting.report import Reporter
 from hf_calib.reporting.suspects import LISTED, Pictures

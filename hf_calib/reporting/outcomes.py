@@ -1,11 +1,13 @@
 """How the guarantees turn out on test data, and the figures of each slice of it."""
 
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.abstention import Abstention, chance_of_so_many
 from hf_calib.calibration.sets import Sets
 from hf_calib.errors import InputError
 from hf_calib.io.labels import spelling
@@ -16,6 +18,7 @@ from hf_calib.types import Json
 
 MOST_SLICES, FEWEST_IN_SLICE = 200, 30
 _MOST_DISTINCT_NUMBERS, _RANGES = 20, 5
+_WEAK_LEVEL, _MOST_NAMED = 0.05, 10
 
 
 def rate(hits: np.ndarray) -> Estimate:
@@ -42,6 +45,30 @@ class AbstentionOutcome:
     def as_json(self) -> Json:
         measured = {"accepted_share": float(self.accepted.mean()), "error": self.error.value}
         return vars(self.promise) | measured | {"error_low": self.error.low, "error_high": self.error.high}
+
+
+def weak_spots_in_words(
+    kinds: Mapping[str, Sequence[str]], wrong: np.ndarray, counted: np.ndarray, promise: Abstention
+) -> str:
+    """Name the classes or groups whose accepted answers are clearly worse than the promise. Empty if there are none.
+
+    Args:
+        kinds: For each way to sort the answers, a phrase and every answer's class or group, or "".
+        counted: Marks the answers that are accepted, and of distinct inputs.
+    """
+    answers: Counter[tuple[str, str]] = Counter()
+    errors: Counter[tuple[str, str]] = Counter()
+    for phrase, names in kinds.items():
+        answers.update((phrase, names[place]) for place in np.flatnonzero(counted).tolist() if names[place])
+        errors.update((phrase, names[place]) for place in np.flatnonzero(counted & wrong).tolist() if names[place])
+    # The level is shared out, since among many classes one would look bad by chance.
+    chances = {key: float(chance_of_so_many(errors[key], answers[key], promise.max_error)) for key in errors}
+    weak = sorted((key for key in errors if chances[key] * len(answers) <= _WEAK_LEVEL), key=chances.__getitem__)
+    if not weak:
+        return ""
+    listed = [f"{key[0]} {key[1]!r} ({errors[key]:,} wrong of {answers[key]:,} accepted)" for key in weak[:_MOST_NAMED]]
+    rest = f"; and for {len(weak) - _MOST_NAMED:,} more" if len(weak) > _MOST_NAMED else ""
+    return f"The promise is an average. The error is clearly higher for {'; for '.join(listed)}{rest}."
 
 
 @dataclass(frozen=True)

@@ -175,12 +175,12 @@ def risk_coverage_curves(curves: Mapping[str, RiskCoverage], marks: tuple[float,
     return png(figure)
 
 
-def threshold_sweep(sweep: Any, chosen: float) -> bytes:
+def threshold_sweep(sweep: Any, marked: float, label: str) -> bytes:
     figure, axes = panels(size=_MEDIUM)
     kept = _thinned(len(sweep.thresholds))
     for name, colour in zip(("precision", "recall", "F1"), COLOURS, strict=False):
         axes.step(sweep.thresholds[kept], getattr(sweep, name.lower())[kept], where="pre", color=colour, label=name)
-    axes.axvline(chosen, color="grey", linestyle="--", label="chosen")
+    axes.axvline(marked, color="grey", linestyle="--", label=label)
     axes.set(xlabel="threshold", xlim=(0, 1), ylim=(0, 1.02))
     axes.legend(fontsize="small")
     return png(figure)

@@ -7,7 +7,7 @@ import numpy as np
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.results import PREFIXES
 from hf_calib.metrics.answers import JudgedAnswers
-from hf_calib.metrics.table import metric_title
+from hf_calib.metrics.names import metric_title
 from hf_calib.reporting import findings, page, tables
 from hf_calib.reporting.analysis import Analysis
 from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, faults_of, levels_table, status

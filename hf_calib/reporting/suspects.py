@@ -10,8 +10,8 @@ import pyarrow as pa
 from PIL import Image
 
 from hf_calib.io.writing import write_rows
+from hf_calib.metrics.names import figure
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.reporting.names import figure
 from hf_calib.types import Json
 
 # Among many classes, some are always near neighbours, and a model's doubt between those is no sign of a wrong label.

@@ -10,10 +10,9 @@ from tabulate import tabulate
 from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.metrics.comparison import Comparison
 from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.names import METRICS, figure, interval, metric_title
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.table import METRICS, metric_title
 from hf_calib.reporting.analysis import Analysis, Metrics
-from hf_calib.reporting.names import figure, interval
 
 Table = list[list[str]]
 _LISTED, _CONTEXT_TOKENS = 15, 12

@@ -105,7 +105,8 @@ def _exported_results(task: Task, saved: SavedModel, run: Results, before: Calib
     )
     calibration = run.calibration
     if task.can_fold and repair != before.remaining_repair and "validation" in known:
-        calibration = task.outputs(known["validation"]).fit_thresholds(calibration.without_promises(), Request(), None)
+        outputs, evidence = task.outputs(known["validation"]), run.evidence(group_column=task.group_column)
+        calibration = outputs.fit_thresholds(calibration.without_promises(), Request(), evidence)
     has_changed = repair != before.remaining_repair or (texts_differ and before.abstention is not None)
     if task.can_fold and not before.folded and has_changed:
         calibration = _promises_set_again(task, saved, replace(run, calibration=calibration), before, repair)

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
-from hf_calib.calibration.choosing import StoredEvidence, choose
-from hf_calib.calibration.record import Calibration, fingerprint
+from hf_calib.calibration.choosing import StoredScores, choose
+from hf_calib.calibration.evidence import for_a_repair, relations_of
+from hf_calib.calibration.record import Calibration, size_and_nll
 from hf_calib.calibration.repairs import Repair, fit_temperature
 from hf_calib.calibration.request import Request
-from hf_calib.calibration.results import Results, for_a_repair, independent_rows, relations_of
+from hf_calib.calibration.results import Results
 from hf_calib.errors import InputError
 from hf_calib.io.flags import FileFormat
 from hf_calib.io.prediction_files import read_unlabelled_scores
@@ -47,10 +48,7 @@ def fit(task: Task, results: Results, request: Request, threshold: float | None 
         calibration = fit_repair(validation, method, stored, group_column)
     if out_of_scope is not None and results.record is not None and method == "auto":
         calibration = _as_an_export_would_be(task, calibration)
-    free = independent_rows(results)
-    calibration = validation.fit_thresholds(
-        calibration, request, validation.predictions.select(free) if len(free) else None
-    )
+    calibration = validation.fit_thresholds(calibration, request, results.evidence(group_column=group_column))
     if _answers_differ(before, calibration, grader):
         calibration, request = calibration.without_promises(), with_earlier_guarantees(request, before)
     elif sets_conditions(request):
@@ -108,14 +106,14 @@ def fit_repair(outputs: Outputs, method: str, earlier: Calibration, group_column
     rows, temperature = for_a_repair(outputs.predictions), earlier.temperature
     if rows.probs is not None:
         temperature = fit_temperature(rows.log_probs(), rows.labels)
-    evidence, relations = StoredEvidence(rows, outputs.several_labels), relations_of(rows, group_column)
-    choice = choose(evidence, outputs.repair_method(method), temperature, relations)
+    scores, relations = StoredScores(rows, outputs.several_labels), relations_of(rows, group_column)
+    choice = choose(scores, outputs.repair_method(method), temperature, relations)
     if method == "auto" and replace(outputs, predictions=rows).is_harmed_by(choice.repair):
         choice = replace(choice, repair=Repair(), fallbacks=[])
     calibration = earlier.with_choice(choice, temperature)
     if rows.probs is None:
         return calibration
-    return replace(calibration, fitted_on=fingerprint(choice.repair.repaired(rows)))
+    return replace(calibration, fitted_on=size_and_nll(choice.repair.repaired(rows)))
 
 
 def _without_data(stored: Calibration, request: Request) -> Calibration:

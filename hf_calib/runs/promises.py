@@ -2,27 +2,21 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
-from hf_calib.calibration.choosing import Relations, refitter
+from hf_calib.calibration.choosing import refitter
 from hf_calib.calibration.correctness import Correctness
+from hf_calib.calibration.evidence import FEWEST_TO_FIT, Evidence, Relations, for_a_repair, relations_of
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
-from hf_calib.calibration.results import (
-    FEWEST_TO_FIT,
-    Results,
-    for_a_repair,
-    independent_rows,
-    left_out_in_words,
-    relations_of,
-)
+from hf_calib.calibration.results import Results, left_out_in_words
 from hf_calib.calibration.sets import Sets
 from hf_calib.errors import InputError
 from hf_calib.metrics.answers import ANSWERS
-from hf_calib.metrics.predictions import Predictions
+from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
 from hf_calib.outputs.base import Outputs, refusals_in_words, repaired
 
 LEVELS = (0.01, 0.02, 0.05, 0.1)
@@ -35,6 +29,31 @@ NEEDS_OUT_OF_SCOPE_FILE = (
 # From a calibration to the scores of the rows that belong to no class.
 OutOfScope = Callable[[Calibration], np.ndarray]
 _Fold = tuple[np.ndarray, Predictions, Calibration]
+
+
+class _Scored(NamedTuple):
+    """For each answer: what a threshold is compared with, whether it is wrong, and the number of its row."""
+
+    scores: np.ndarray
+    wrong: np.ndarray
+    example: np.ndarray
+
+    @classmethod
+    def of(cls, kind: type[Outputs], parts: list[_Fold]) -> "_Scored":
+        scores, wrong, example = [np.zeros(0)], [np.zeros(0, bool)], [np.zeros(0, int)]
+        for numbers, rows, fitted in parts:
+            answers = kind(rows).graded_answers(fitted)
+            assert answers is not None
+            scores.append(fitted.scores(answers, answers.score_name))
+            wrong.append(~answers.right)
+            example.append(numbers[answers.example])
+        return cls(*map(np.concatenate, (scores, wrong, example)))
+
+    def select(self, places: np.ndarray) -> "_Scored":
+        return _Scored(*(values[places] for values in self))
+
+    def of_rows(self, rows: np.ndarray) -> "_Scored":
+        return self.select(np.isin(self.example, rows))
 
 
 def models_compared(results: Results) -> int:
@@ -56,9 +75,9 @@ def with_correctness(
 
 
 def _cross_fit(
-    kind: type[Outputs], calibration: Calibration, validation: Predictions, free: np.ndarray, relations: Relations
+    kind: type[Outputs], calibration: Calibration, validation: Predictions, evidence: Evidence, relations: Relations
 ) -> Iterator[_Fold]:
-    """For each fold of the `free` rows: their numbers, themselves, and all as fitted without them."""
+    """For each fold of the new rows: their numbers, themselves, and all as fitted without them."""
     repair = calibration.repair or calibration.remaining_repair
     chooses = _chose_decisions(kind, calibration, validation)
     # Without all the probabilities, a repair can only be a rising map, which changes no ranking and no error.
@@ -71,7 +90,7 @@ def _cross_fit(
         validation = repair.undone(validation)
     refit = refitter(repair, for_a_repair(validation)) if refits else None
     for others, held in relations.folds(np.arange(validation.num_examples)):
-        fitting, rows = validation.select(others), free[np.isin(free, held)]
+        fitting, rows = validation.select(others), np.intersect1d(evidence.new, held)
         if not len(others) or not len(rows):
             continue
         fitted = calibration
@@ -81,8 +100,9 @@ def _cross_fit(
             fitted = kind(fitting).fit_thresholds(fitted.without_decisions(), Request(), None)
         elif calibration.folded and refit is not None and calibration.threshold is not None:
             fitted = replace(fitted, threshold=repair.undone_threshold(calibration.threshold))
-        if len(calibration.correctness.get(ANSWERS, Correctness()).weights) > 1 and np.isin(free, others).any():
-            fitted = with_correctness(kind, fitted, validation.select(free[np.isin(free, others)]), (ANSWERS,))
+        distinct = np.intersect1d(evidence.distinct, others)
+        if len(calibration.correctness.get(ANSWERS, Correctness()).weights) > 1 and len(distinct):
+            fitted = with_correctness(kind, fitted, validation.select(distinct), (ANSWERS,))
         yield rows, validation.select(rows), fitted
 
 
@@ -102,65 +122,86 @@ def with_promises(
 ) -> Calibration:
     """With `p_correct`, the validation data's risk curve, and the promises that are asked for."""
     split = "reserved" if "reserved" in results.predictions else "validation"
-    rows, free = results.predictions[split], independent_rows(results, split)
-    relations = relations_of(rows, request.group_column)
+    rows, evidence = results.predictions[split], results.evidence(split, request.group_column)
     if not calibration.correctness:
-        validation = results.predictions["validation"]
-        own = free if split == "validation" else independent_rows(results)
-        usable = validation.select(own) if len(own) >= FEWEST_TO_FIT else validation
+        validation, distinct = results.predictions["validation"], results.evidence().distinct
+        usable = validation.select(distinct) if len(distinct) >= FEWEST_TO_FIT else validation
         calibration = with_correctness(kind, calibration, usable, kind.levels)
-    if split == "reserved":
-        parts = [(free, rows.select(free), calibration)] if len(free) else []
-    else:
-        parts = list(_cross_fit(kind, calibration, rows, free, relations))
+    as_shipped = parts = [(np.arange(rows.num_examples), rows, calibration)]
+    if split != "reserved":
+        parts = list(_cross_fit(kind, calibration, rows, evidence, relations_of(rows, request.group_column)))
 
     if request.coverage is not None:
-        calibration = replace(calibration, sets=_sets(parts, request.coverage, request))
+        calibration = replace(calibration, sets=_sets(parts, evidence, request.coverage, request))
     if (sample := kind(rows.select(np.arange(min(2, rows.num_examples)))).graded_answers(calibration)) is None:
         if request.max_error is not None:
             raise InputError(
                 f"These predictions hold no graded answers under this repair to promise anything of. {MEASURE_AGAIN}"
             )
         return calibration
-    curve = _risk_curve(kind, parts, np.arange(rows.num_examples) if relations.groups is None else relations.groups)
-    if len(free) and (shipped := kind(rows.select(free)).answers(calibration)) is not None:
-        curve = curve.with_shipped(calibration.scores(shipped, shipped.score_name))
+    shipped = _Scored.of(kind, as_shipped)
+    curve = _risk_curve(_Scored.of(kind, parts), shipped, evidence)
     if out_of_scope is not None:
         curve = curve.with_out_of_scope(out_of_scope(replace(calibration, abstention=None)))
     elif (stored := calibration.curve) is not None and stored.thresholds == curve.thresholds:
         curve = replace(curve, out_of_scope=stored.out_of_scope, out_of_scope_rows=stored.out_of_scope_rows)
     models = 1 if split == "reserved" else models_compared(results)
     calibration = _with_abstention(results, calibration, request, curve, sample.score_name, models)
-    return _blaming_the_data(calibration, results, rows)
-
-
-def _blaming_the_data(calibration: Calibration, results: Results, rows: Predictions) -> Calibration:
-    """Where most rows are refused or do not count, the few that are left say nothing of the model."""
-    promise = calibration.abstention
-    if promise is None or promise.threshold is not None:
+    if request.max_error is None or (promise := calibration.abstention) is None:
         return calibration
-    if not promise.rows_needed and (refusals := refusals_in_words(rows, above_share=0.5)):
-        promise = replace(promise, withdrawn=f"In the validation data, {refusals}")
-    elif left_out := left_out_in_words(results, above_share=0.5):
-        promise = replace(promise, withdrawn=f"{left_out} {promise.remedy()}")
+    promise = replace(promise, unit=evidence.unit(shipped.example))
+    if promise.threshold is None:
+        promise = replace(promise, withdrawn=_fault_of_the_data(promise, results, rows, shipped, evidence))
     return replace(calibration, abstention=promise)
 
 
-def _sets(parts: list[_Fold], coverage: float, request: Request) -> Sets:
-    probs: list[Any] = [repaired(part, fitted).probs for _, part, fitted in parts] or [np.zeros((0, 1))]
-    labels = np.concatenate([part.labels for _, part, _ in parts] or [np.zeros(0, int)])
-    return Sets.fit(np.concatenate(probs), labels, coverage, request.set_score, request.sets_by_class)
+def _fault_of_the_data(
+    promise: Abstention, results: Results, rows: Predictions, shipped: _Scored, evidence: Evidence
+) -> str | None:
+    """Why nothing could be promised, where neither more rows nor more training would help."""
+    if not promise.rows_needed and (refusals := refusals_in_words(rows, above_share=0.5)):
+        return f"In the validation data, {refusals}"
+    others = sum(map(bool, rows.texts.get(OTHER_CLASS, ())))
+    if others > promise.max_error * rows.num_examples or (others and not promise.rows_needed):
+        return f"{others:,} of the {rows.num_examples:,} validation rows have a class that the model lacks."
+    if left_out := left_out_in_words(results, above_share=0.5):
+        return f"{left_out} {promise.remedy() if promise.rows else 'Calibrate it on rows that it has not seen.'}"
+    inputs, wrong = np.unique(evidence.relations.inputs[shipped.example[shipped.wrong]], return_counts=True)
+    if evidence.unit(shipped.example) != "sentence" and wrong.max(initial=0) > max(
+        2, promise.max_error * len(shipped.wrong)
+    ):
+        return (
+            f"The input of validation row {inputs[wrong.argmax()] + 1:,} recurs, and is answered wrongly in "
+            f"{wrong.max():,} of the {rows.num_examples:,} rows. Check its label, and train on it."
+        )
+    return None
 
 
-def _risk_curve(kind: type[Outputs], parts: list[_Fold], groups: np.ndarray) -> RiskCurve:
-    scores, wrong, owners = [np.zeros(0)], [np.zeros(0, bool)], [np.zeros(0, int)]
-    for numbers, rows, fitted in parts:
-        answers = kind(rows).graded_answers(fitted)
-        assert answers is not None
-        scores.append(fitted.scores(answers, answers.score_name))
-        wrong.append(~answers.right)
-        owners.append(groups[numbers][answers.example])
-    return RiskCurve.of(*map(np.concatenate, (scores, wrong, owners)))
+def _sets(parts: list[_Fold], evidence: Evidence, coverage: float, request: Request) -> Sets:
+    """They cover the independent rows, and all new rows too."""
+    of_parts: list[Any] = [repaired(part, fitted).probs for _, part, fitted in parts] or [np.zeros((0, 1))]
+    probs, none = np.concatenate(of_parts), [np.zeros(0, int)]
+    labels = np.concatenate([part.labels for _, part, _ in parts] or none)
+    example = np.concatenate([numbers for numbers, _, _ in parts] or none)
+    independent, by_row = (
+        Sets.fit(probs[places], labels[places], coverage, request.set_score, request.sets_by_class)
+        for places in (evidence.independent(example), np.isin(example, evidence.new))
+    )
+    return independent.widened_by(by_row)
+
+
+def _risk_curve(held_out: _Scored, shipped: _Scored, evidence: Evidence) -> RiskCurve:
+    """A threshold must pass on the independent answers and by row: under the folds' fits, and under the shipped one.
+
+    The folds' fits have not seen their rows, but they part a tie that the shipped fit accepts whole.
+    """
+    distinct = held_out.of_rows(evidence.distinct)
+    curve = RiskCurve.untested(distinct.scores, distinct.wrong, evidence.relations.units[distinct.example])
+    for scored in (held_out, shipped):
+        for sample in (scored.select(evidence.independent(scored.example)), scored.of_rows(evidence.new)):
+            curve = curve.tested_on(sample.scores, sample.wrong)
+    # Rows that were trained on support nothing, but a frequent one that is still wrong counts against the promise.
+    return curve.tested_on(shipped.scores, shipped.wrong).with_shipped(shipped.of_rows(evidence.distinct).scores)
 
 
 def _with_abstention(

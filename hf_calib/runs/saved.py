@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -24,8 +24,8 @@ from hf_calib.errors import InputError, needs_extra
 from hf_calib.io.atomic import read_json
 from hf_calib.io.flags import FileFormat
 from hf_calib.io.inputs import Inputs
-from hf_calib.metrics.leakage import row_key
-from hf_calib.metrics.predictions import INPUT_KEY, Predictions
+from hf_calib.metrics.duplicates import UNKNOWN, Fingerprint, exact_fingerprint, near_duplicates, text_fingerprint
+from hf_calib.metrics.predictions import Predictions
 from hf_calib.modeling import generation
 from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.features import SeenStates, input_in
@@ -195,13 +195,19 @@ class Chunk(NamedTuple):
 
     Attributes:
         skipped: By place among the `rows`: why one has no prediction.
-        inputs, predictions: Of the other rows, in order. Their texts have a `REASON` and an `INPUT_KEY`.
+        inputs, predictions: Of the other rows, in order. Their texts have a `REASON`.
+        distances: How far each of those is from the training data; NaN where that is unknown.
     """
 
     rows: list[Cells]
     skipped: dict[int, str]
     inputs: list[Input]
     predictions: Predictions | None
+    distances: Sequence[float] = ()
+
+    @property
+    def answered_rows(self) -> list[Cells]:
+        return [cells for place, cells in enumerate(self.rows) if place not in self.skipped]
 
 
 def row_chunks(task: Task, saved: SavedModel, inputs: Inputs) -> Iterator[list[tuple[Cells, str]]]:
@@ -219,13 +225,13 @@ def predicted_chunks(task: Task, saved: SavedModel, inputs: Inputs, repair: Repa
                 usable[place] = _preprocessed(task, saved, inputs, cells, fault)
             except InputError as error:
                 skipped[place] = str(error)
-        predictions = _predicted(task, saved, list(usable.values()), repair) if usable else None
+        predictions, distances = _predicted(task, saved, [*usable.values()], repair) if usable else (None, np.zeros(0))
         if predictions is not None and (spoiled := predictions.units[np.isnan(predictions.confidence)]).size:
             skipped |= {[*usable][number]: "the model gave NaN" for number in spoiled}
             kept = np.setdiff1d(np.arange(len(usable)), spoiled)
-            predictions = predictions.select(kept) if len(kept) else None
+            predictions, distances = predictions.select(kept) if len(kept) else None, distances[kept]
         given = [each for place, each in usable.items() if place not in skipped]
-        yield Chunk([cells for cells, _ in rows], skipped, given, predictions)
+        yield Chunk([cells for cells, _ in rows], skipped, given, predictions, distances.tolist())
 
 
 def _preprocessed(task: Task, saved: SavedModel, inputs: Inputs, cells: Cells, fault: str) -> Input:
@@ -236,7 +242,7 @@ def _preprocessed(task: Task, saved: SavedModel, inputs: Inputs, cells: Cells, f
     return task.preprocess(saved, cell, others, inputs.folder)
 
 
-def _predicted(task: Task, saved: SavedModel, inputs: list[Input], repair: Repair) -> Predictions:
+def _predicted(task: Task, saved: SavedModel, inputs: list[Input], repair: Repair) -> tuple[Predictions, np.ndarray]:
     detector, seen = saved.record.familiarity, SeenStates()
     with seen.watching(saved.model) if detector else nullcontext():
         predictions = predict_rows(task, saved, Preprocessed.of(inputs), repair)
@@ -244,26 +250,27 @@ def _predicted(task: Task, saved: SavedModel, inputs: list[Input], repair: Repai
     if detector is not None:
         states = [None if given.parts else seen.of(np.asarray(input_in(given.row))[None])[0] for given in inputs]
         distances = detector.distances_where_known(states)
-    predictions = replace(predictions, texts=predictions.texts | {INPUT_KEY: [*map(_key_of, inputs)]})
-    return with_unfamiliar(predictions, distances, detector)
+    return with_unfamiliar(predictions, distances, detector), distances
 
 
-def _key_of(given: Input) -> str:
-    """Equal for equal inputs: by all that the task read of the row, or else by the pixels or the sound."""
+def input_fingerprint(given: Input) -> Fingerprint:
+    """The task's own, or that of the text that it read, or else that of exactly what the model gets."""
+    if given.fingerprint is not None:
+        return given.fingerprint
     if given.value is not None:
-        return row_key(given.value).hex()
+        return text_fingerprint(str(given.value))
     values = input_in(given.row) if isinstance(given.row, Mapping) else None
-    return "" if values is None else row_key(np.asarray(values).tobytes()).hex()
+    return UNKNOWN if values is None else exact_fingerprint(np.asarray(values).tobytes())
 
 
 def out_of_scope_scores(task: Task, folder: Path, path: Path, form: FileFormat, calibration: Calibration) -> np.ndarray:
-    """How sure the model in `folder` is of each different row of the file."""
+    """How sure the model in `folder` is of each distinct row of the file."""
     saved = SavedModel.load(folder)
     task = saved.ready_for(task)
-    scores: dict[str | int, float] = {}
+    scores: list[float] = []
+    fingerprints: list[Fingerprint] = []
     for chunk in predicted_chunks(task, saved, task.open_inputs(path, (), form), calibration.remaining_repair):
         if chunk.predictions is not None and (answers := task.outputs(chunk.predictions).answers(calibration)):
-            keys = chunk.predictions.texts[INPUT_KEY]
-            for key, score in zip(keys, calibration.scores(answers, calibration.score_name), strict=True):
-                scores.setdefault(key or len(scores), score)
-    return np.array(list(scores.values()))
+            scores += calibration.scores(answers, calibration.score_name).tolist()
+            fingerprints += map(input_fingerprint, chunk.inputs)
+    return np.array(scores)[np.unique(near_duplicates(fingerprints))]

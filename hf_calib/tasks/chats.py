@@ -70,8 +70,7 @@ class Chat(NamedTuple):
     def from_text(cls, text: str) -> "Chat":
         return cls(*json.loads(text))
 
-    @property
-    def words(self) -> str:
+    def __str__(self) -> str:
         return "\n".join(message["content"] for message in self.messages)
 
 
@@ -193,7 +192,7 @@ def as_chats(rows: Dataset, where: str) -> Dataset:
                 raise InputError("the assistant speaks first, with nothing to answer")
         except InputError as error:
             raise InputError(f"{where}, conversation {number + 1:,}: {error}. Mend it, or remove it.") from None
-        return {"chat": json.dumps(chat), "prompt": chat.before_last_answer().words}
+        return {"chat": json.dumps(chat), "prompt": str(chat.before_last_answer())}
 
     dropped = [name for name in rows.column_names if name in read or name not in others]
     return rows.map(converted, with_indices=True, remove_columns=dropped)
@@ -364,7 +363,7 @@ def tokenise_chats(rows: Dataset, name: str, chats: ChatTokenizer, block_size: i
                 tokens, mask = chats.with_mask(chat)
                 chats.check_learned(chat, np.array(tokens)[mask].tolist())
             except InputError as error:
-                raise InputError(f"{name}, the conversation that starts {chat.words[:60]!r}: {error}.") from None
+                raise InputError(f"{name}, the conversation that starts {str(chat)[:60]!r}: {error}.") from None
             cells = (tokens[:block_size], mask[:block_size].astype(int), len(tokens) > block_size)
             for column, cell in zip(
                 columns.values(), (*cells, len(tokens) * (not mask[:block_size].any())), strict=True

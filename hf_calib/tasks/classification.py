@@ -17,6 +17,7 @@ from hf_calib.io.columns import IMAGE_NAMES
 from hf_calib.io.flags import UTF_8, FileFormat
 from hf_calib.io.inputs import IMAGE_SUFFIXES, Inputs, media_inputs, name_in, stored_cell
 from hf_calib.io.labels import class_key, spelling
+from hf_calib.metrics.duplicates import image_fingerprint
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.base import Outputs, Reference
 from hf_calib.outputs.classes import NO_CLASS, LabelOutputs
@@ -189,7 +190,7 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
             image = in_rgb(cell, "")
         else:
             image = open_image(stored_cell(cell, folder), name_in(cell))
-        return Input({"pixel_values": pixel_values(loaded.processor, [image])[0]})
+        return Input({"pixel_values": pixel_values(loaded.processor, [image])[0]}, fingerprint=image_fingerprint(image))
 
     def collator(self, loaded: Loaded) -> Collator:
         from torch.utils.data import default_collate

@@ -88,7 +88,7 @@ def read_corpus(options: RecipeOptions, needs_documents: bool = False) -> Data:
     columns = [name for layout in layouts for role in _INPUT_ROLES[form] for name in layout.get(role, ())]
     data = Data(tables, settings={"input_columns": columns}, sample_name=None if options.has_data else SAMPLE_NAME)
     if form == "text":
-        return replace(data, least_words=5, is_running_text=True)
+        return replace(data, is_running_text=True)
     return replace(data, input_column="prompt", input_name="a prompt")
 
 

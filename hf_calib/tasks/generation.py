@@ -140,7 +140,7 @@ class Generation(Tokens):
         return runner.map_batches(of_batch, range(len(rows)), lengths)
 
     def _generation_options(self, runner: Runner) -> Json:
-        from hf_calib.calibration.desmoothing import Desmoother
+        from hf_calib.losses.smoothing import Desmoother
 
         options: Json = {"do_sample": False, "num_return_sequences": 1, "num_beams": self.num_beams}
         if self.max_new_tokens:

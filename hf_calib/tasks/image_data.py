@@ -41,10 +41,12 @@ _IMAGES_AT_ONCE = 256
 DIGITS_NAME = "scikit-learn's digits (Alpaydin and Kaynak)"
 
 
-def open_image(stored: Stored | None, name: str) -> Image.Image:
-    """Upright, in RGB, and on white where it is transparent."""
+def open_image(stored: Stored | None, name: str, least_side: int | None = None) -> Image.Image:
+    """Upright, in RGB, and on white where it is transparent. A JPEG is decoded faster, down to `least_side`."""
     try:
         with Image.open(io.BytesIO(stored["bytes"]) if stored["bytes"] else stored["path"]) as image:  # type: ignore[index]
+            if least_side:
+                image.draft(None, (least_side, least_side))
             return in_rgb(image, name)
     except InputError:
         raise

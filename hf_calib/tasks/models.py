@@ -22,7 +22,7 @@ from hf_calib.io.labels import (
     match_classes,
 )
 from hf_calib.io.opening import read_text
-from hf_calib.metrics.leakage import row_key
+from hf_calib.metrics.duplicates import row_key
 from hf_calib.modeling import ranks, sharding
 from hf_calib.modeling.head import head_parameters, last_linear_layer
 from hf_calib.modeling.loading import AUTO_CLASSES, class_settings, forget_old_classes, load_model, loading, with_lora

@@ -24,6 +24,7 @@ class Conventions:
     """What no flag chooses. A resumed run keeps those of the release that began it; see `recipe/flags.py`."""
 
     holds_out_distinct_inputs: bool = True
+    keeps_near_duplicates_together: bool = True
     reserves_half_for_promises: bool = False
     suits_small_data: bool = True
     probes_every_head: bool = True

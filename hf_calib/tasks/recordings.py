@@ -25,6 +25,7 @@ from hf_calib.io.inputs import AUDIO_SUFFIXES, Inputs, Stored, media_files, stor
 from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of, text_lines
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import is_table
+from hf_calib.metrics.duplicates import SOUND_RATE, Fingerprint, sound_fingerprint
 from hf_calib.metrics.texts import UNSPACED
 from hf_calib.modeling.loading import load_model, loading
 from hf_calib.modeling.ranks import made_once
@@ -41,6 +42,7 @@ SPEECH_SAMPLE_NAME = "the bundled sample of model-written sentences, read by a s
 _STORED = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 
 _HEARD, _AGREEING = 12, 0.75
+_LONGEST_TO_FINGERPRINT = 300  # Seconds.
 
 
 @contextmanager
@@ -62,11 +64,18 @@ def _sound_file(stored: Stored, name: str, longest: float) -> Iterator[Any]:
 
 def open_sound(stored: Stored, name: str, extractor: Processor) -> np.ndarray:
     """One channel, at the sampling rate of the model's feature extractor."""
+    return _resampled(stored, name, extractor.chunk_length, extractor.sampling_rate)
+
+
+def recording_fingerprint(stored: Stored) -> Fingerprint:
+    return sound_fingerprint(_resampled(stored, "", _LONGEST_TO_FINGERPRINT, SOUND_RATE))
+
+
+def _resampled(stored: Stored, name: str, longest: float, rate: int) -> np.ndarray:
     with needs_extra("transcribe", "Reading sound"):
         import soxr
-    with _sound_file(stored, name, extractor.chunk_length) as sound:
-        samples = sound.read(dtype="float32", always_2d=True).mean(1)
-        return soxr.resample(samples, sound.samplerate, extractor.sampling_rate)
+    with _sound_file(stored, name, longest) as sound:
+        return soxr.resample(sound.read(dtype="float32", always_2d=True).mean(1), sound.samplerate, rate)
 
 
 def sound_features(extractor: Processor, sounds: Sequence[np.ndarray]) -> Tensor:

@@ -27,6 +27,29 @@ _LOOP = regex.compile(r"(\p{L}[^\n]{0,2}?)\1{7}|(\p{L}[^\n]{3,200}?)\2{3}")
 _MARKUP = regex.compile(r"</?[A-Za-z][^<>]*>|\{\{?[\w.:$ ,]*\}\}?|%(?:\d+\$|\(\w+\))?[sd@](?!\w)|%\d|\$\{\w+\}")
 _NUMBER = regex.compile(r"\d+(?:[.,'’\u00a0\u202f ]\d{3})*")
 _FEWEST_TO_COPY, _COPIED_SHARE = 3, 0.9
+_LOOPS, _COPIES, _LOST, _LACKS = (
+    "the output repeats itself",
+    "the output copies its source",
+    "the output lost",
+    "the tokenizer lacks letters",
+)
+# By how a reason starts. Programs rely on these words, so they never change.
+_CODES = {
+    WAS_CUT: "input_too_long",
+    UNFAMILIAR: "unfamiliar_input",
+    UNKNOWN: "unknown_tokens",
+    _LACKS: "unknown_tokens",
+    EMPTY: "empty_output",
+    TOO_LONG: "output_too_long",
+    _LOOPS: "repetition",
+    _COPIES: "copied_input",
+    _LOST: "lost_content",
+}
+
+
+def reason_code(reason: str) -> str:
+    """A short word for a rule's reason. That of a task's own rule is "refused"."""
+    return next((code for start, code in _CODES.items() if reason.startswith(start)), "refused")
 
 
 def rejection_reason(
@@ -56,23 +79,23 @@ def loops(source: str, output: str) -> str:
     def has_loop(text: str) -> bool:
         return bool(_LOOP.search(" ".join(text.split()) + " "))
 
-    return "the output repeats itself" if has_loop(output) and not has_loop(source) else ""
+    return _LOOPS if has_loop(output) and not has_loop(source) else ""
 
 
 def is_whole_copy(source: str, output: str) -> str:
     words = _plain_words(output)
-    return "the output copies its source" if words and words == _plain_words(source) else ""
+    return _COPIES if words and words == _plain_words(source) else ""
 
 
 def is_untranslated(source: str, output: str) -> str:
     words, known = _plain_words(output), {*_plain_words(source)}
     is_copied = len(words) >= _FEWEST_TO_COPY and sum(word in known for word in words) >= _COPIED_SHARE * len(words)
-    return "the output copies its source" if is_copied else is_whole_copy(source, output)
+    return _COPIES if is_copied else is_whole_copy(source, output)
 
 
 def loses_markup(source: str, output: str) -> str:
     lost = Counter(_MARKUP.findall(source)) - Counter(_MARKUP.findall(output))
-    return f"the output lost {next(iter(lost))[:40]!r}" if lost else ""
+    return f"{_LOST} {next(iter(lost))[:40]!r}" if lost else ""
 
 
 def loses_number(source: str, output: str) -> str:
@@ -88,7 +111,7 @@ def loses_number(source: str, output: str) -> str:
 
     kept = {number for reading in readings(output) for number in reading}
     lost = min(([number for number in reading if number not in kept] for reading in readings(source)), key=len)
-    return f"the output lost the number {lost[0][:40]}" if lost else ""
+    return f"{_LOST} the number {lost[0][:40]}" if lost else ""
 
 
 def loses_letters(source: str, output: str) -> str:
@@ -98,7 +121,7 @@ def loses_letters(source: str, output: str) -> str:
         if len(parts) > 1 and len("".join(parts)) > 2 and name not in output:
             mangled = r"[ ?\ufffd]?".join(filter(None, parts))
             if regex.search(rf"(?<!\p{{L}}){mangled}(?!\p{{L}})", output):
-                return f"the output lost letters of {name[:40]!r}"
+                return f"{_LOST} letters of {name[:40]!r}"
     return ""
 
 
@@ -117,5 +140,5 @@ def unknown_name(tokenizer: Processor, text: str) -> str:
     """A translator cannot copy a name whose letters it cannot read."""
     for name in regex.findall(r"\p{Lu}[\p{L}\p{M}]+", text):
         if tokenizer.unk_token_id in tokenizer(name, add_special_tokens=False).input_ids:
-            return f"the tokenizer lacks letters of {name[:40]!r}"
+            return f"{_LACKS} of {name[:40]!r}"
     return ""

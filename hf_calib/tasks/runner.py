@@ -27,7 +27,6 @@ class Data:
         tables: By split: "train", "validation" and "test".
         input_column: The one in which a repeated input shows, if there is one.
         input_name: One of its cells in words, for a warning.
-        least_words: Inputs with fewer, such as headings, may repeat without being a leak.
         is_running_text: The rows follow each other, so held-out ones are taken from the end.
         class_names: A classifier's classes, labels or tags.
         settings: The fields of the task that follow from the data.
@@ -40,7 +39,6 @@ class Data:
     tables: dict[str, Dataset]
     input_column: str = "text"
     input_name: str = "a text"
-    least_words: int = 0
     is_running_text: bool = False
     class_names: list[str] = field(default_factory=list)
     settings: Settings = field(default_factory=dict)
@@ -100,6 +98,7 @@ class Input(NamedTuple):
         value: As the task read it, such as a text.
         reason: Why no answer to it may be accepted, if there is a reason.
         parts: The model reads these in place of `row`, where it is too long for one pass.
+        fingerprint: What shows its near-duplicates, where the text of `value` does not.
 
     Example:
         Input({"input_ids": tokenizer(text).input_ids}, text)
@@ -109,6 +108,7 @@ class Input(NamedTuple):
     value: Cell = None
     reason: str = ""
     parts: Sequence[Input] = ()
+    fingerprint: np.ndarray | None = None
 
 
 class Preprocessed(NamedTuple):

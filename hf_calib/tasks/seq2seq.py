@@ -366,11 +366,11 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
         return super().open_inputs(rows, columns, form)
 
     def preprocess(self, loaded: Loaded, cell: Cell, others: Cells, folder: Path) -> Input:
-        from hf_calib.tasks.recordings import open_sound, sound_features, stored_sound
+        from hf_calib.tasks.recordings import open_sound, recording_fingerprint, sound_features, stored_sound
 
-        extractor = loaded.processor.feature_extractor
-        sound = open_sound(stored_sound(cell, folder), name_in(cell), extractor)
-        return Input({"input_features": sound_features(extractor, [sound])[0]})
+        extractor, stored = loaded.processor.feature_extractor, stored_sound(cell, folder)
+        features = sound_features(extractor, [open_sound(stored, name_in(cell), extractor)])
+        return Input({"input_features": features[0]}, fingerprint=recording_fingerprint(stored))
 
     def preprocess_split(self, loaded: Loaded, split: Split) -> Preprocessed:
         return Preprocessed(_Sounds(split.rows), [Input(None)] * len(split.rows))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from datasets import Dataset
-from scipy.cluster.hierarchy import DisjointSet
 
+from hf_calib.calibration.abstention import USUAL_ERROR, enough_rows, fewest_rows, most_errors
 from hf_calib.calibration.results import halves
 from hf_calib.calibration.sets import check_enough_rows
 from hf_calib.errors import InputError
@@ -28,7 +28,7 @@ from hf_calib.io.files import (
     without_blank_rows,
 )
 from hf_calib.io.labels import class_key
-from hf_calib.metrics.leakage import Repeats, repeated_rows, row_key
+from hf_calib.metrics.duplicates import first_equals, linked
 from hf_calib.modeling.ranks import made_once
 from hf_calib.tasks.options import Conventions, RecipeOptions
 
@@ -38,11 +38,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 Splits = dict[str, Dataset]
+FindAlike = Callable[[Dataset, Conventions], np.ndarray]  # For each row, the first with such an input.
 SAMPLE_NAME = "the bundled English-German sample (model-written)"
 SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
-_FOR_A_PROMISE, _MOST_HELD_OUT_SHARE = 300, 0.3  # From fewer rows, an error of 5% can seldom be promised.
-_INPUT_COLUMNS = ("image", "audio", "source", "prompt", "text")
+_MOST_HELD_OUT_SHARE, _MOST_FOR_AN_ASKED_PROMISE = 0.3, 0.5
 _SAMPLE_SPLIT_SHARE = 0.25
 
 
@@ -113,7 +113,9 @@ def check_not_empty(splits: Splits, options: RecipeOptions) -> None:
             )
 
 
-def arrange(splits: Splits, options: RecipeOptions, args: TrainingArguments, keep_order: bool = False) -> Splits:
+def arrange(
+    splits: Splits, find_alike: FindAlike | None, options: RecipeOptions, args: TrainingArguments, keep_order: bool
+) -> Splits:
     """Hold out validation rows if need be, apply the limits, and drop the splits that the run will not use.
 
     With `keep_order` the rows are running text, so the held-out ones are the last.
@@ -123,7 +125,7 @@ def arrange(splits: Splits, options: RecipeOptions, args: TrainingArguments, kee
         raise InputError("There is no training data. Give --train_file, or --do_train false to only measure.")
     groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
     if args.do_train and args.do_eval and "validation" not in splits:
-        splits = splits | _hold_out(splits["train"], groups["train"], keep_order, options.conventions)
+        splits = splits | _hold_out(splits["train"], groups["train"], find_alike, options, keep_order)
         groups = {name: group_keys(rows, options.group_column, name) for name, rows in splits.items()}
     if args.do_train and options.group_column:
         splits = _without_measured_groups(splits, groups, options.group_column)
@@ -179,66 +181,72 @@ def _without_measured_groups(splits: Splits, groups: Mapping[str, Any], column: 
     return splits | {"train": splits["train"].select(kept)}
 
 
-def _input_keys(rows: Dataset, column: str, least_words: int = 0) -> Iterator[bytes | None]:
-    """Equal for equal inputs. Short lines, such as headings, repeat innocently, and get None."""
-    columns = [name for name in (column, "pair") if name in rows.column_names]
-    for batch in rows.select_columns(columns).with_format("arrow").iter(10_000):
-        for cell, *more in zip(*(batch[name].to_pylist() for name in columns), strict=True):
-            if isinstance(cell, dict):
-                cell = cell["bytes"] or (
-                    Path(cell["path"]).read_bytes() if Path(cell["path"]).is_file() else cell["path"]
-                )
-            yield None if least_words and len(cell.split()) < least_words else row_key(cell, *more)
+def _units(count: int, *kinds: np.ndarray | None) -> np.ndarray:
+    """A number for each row, counted from 0 and shared by rows that must stay together.
+
+    Args:
+        kinds: Each has, for every row, the number of the first that it goes with.
+    """
+    links = [[np.arange(count), firsts] for firsts in (np.arange(count), *kinds) if firsts is not None]
+    return np.unique(linked(count, np.concatenate(links, axis=1)), return_inverse=True)[1]
 
 
-def _units(rows: Dataset, groups: list[str] | None, joins_equal_inputs: bool) -> np.ndarray:
-    """A number for each row, shared by rows that must stay together, and counted in order of their first row."""
-    column = next((name for name in _INPUT_COLUMNS if name in rows.column_names and joins_equal_inputs), None)
-    together = DisjointSet(range(len(rows)))
-    for keys in filter(None, [groups, column and list(_input_keys(rows, column))]):
-        firsts: dict[Any, int] = {}
-        for row, key in enumerate(keys):
-            together.merge(firsts.setdefault(key, row), row)
-    numbers: dict[int, int] = {}
-    return np.array([numbers.setdefault(together[row], len(numbers)) for row in range(len(rows))])
-
-
-def _hold_out(rows: Dataset, groups: list[str] | None, keep_order: bool, conventions: Conventions) -> Splits:
-    size, is_plain = _HELD_OUT_SHARE * len(rows), keep_order or not conventions.holds_out_distinct_inputs
-    size = size if is_plain else max(size, min(_FOR_A_PROMISE, _MOST_HELD_OUT_SHARE * len(rows)))
-    size, unit = min(_MOST_HELD_OUT, max(1, round(size))), _units(rows, groups, not is_plain)
+def _hold_out(
+    rows: Dataset, groups: list[str] | None, find_alike: FindAlike | None, options: RecipeOptions, keep_order: bool
+) -> Splits:
+    size, is_plain = _HELD_OUT_SHARE * len(rows), keep_order or not options.conventions.holds_out_distinct_inputs
+    if not is_plain:
+        size = max(size, min(enough_rows(USUAL_ERROR), _MOST_HELD_OUT_SHARE * len(rows)))
+    size = min(_MOST_HELD_OUT, max(1, round(size)))
+    alike = None if is_plain or find_alike is None else find_alike(rows, options.conventions)
+    unit = _units(len(rows), alike, first_equals(groups) if groups else None)
     if unit.max() < 1:
         raise InputError("One training row or group is too few to hold out a validation split. Give --validation_file.")
     # Not the run's seed: runs that are compared must be validated on the same rows.
     order = np.arange(unit.max() + 1) if keep_order else np.random.default_rng(0).permutation(unit.max() + 1)
-    last_first = order[:0:-1]  # One always stays for training.
-    is_held = np.isin(unit, last_first[: 1 + np.searchsorted(np.bincount(unit)[last_first].cumsum(), size)])
+    order, sizes, for_a_promise = order[::-1], np.bincount(unit), 0
+    if not is_plain and options.conventions.keeps_near_duplicates_together:
+        order = order[np.argsort(sizes[order] > size / 2, kind="stable")]  # A crowd would leave room for little else.
+        for_a_promise = _units_for_a_promise(sizes[order], options)
+    count = max(1 + int(np.searchsorted(sizes[order].cumsum(), size)), for_a_promise)
+    is_held = np.isin(unit, order[:-1][:count])  # One always stays for training.
     logger.info(f"No validation data was given, so {is_held.sum():,} of the {len(rows):,} training rows are held out.")
     return {"train": rows.select(np.flatnonzero(~is_held)), "validation": rows.select(np.flatnonzero(is_held))}
 
 
-def warn_of_overlap(splits: Splits, column: str, what: str, least_words: int = 0) -> tuple[dict[str, int], Repeats]:
-    """Count the measured rows whose input is also trained on; and find the validation rows that recur."""
-    counts: dict[str, int] = {}
-    repeats = Repeats([], {})
-    for name in (name for name in ("validation", "test") if name in splits):
-        keys = list(_input_keys(splits[name], column, least_words))
-        repeated = (
-            repeated_rows(filter(None, _input_keys(splits["train"], column, least_words)), keys)
-            if "train" in splits
-            else []
+def _units_for_a_promise(sizes: np.ndarray, options: RecipeOptions) -> int:
+    """How many of the first units to hold out, since each counts as one row in a promise."""
+
+    def within(share: float) -> int:
+        return int((sizes.cumsum() <= share * sizes.sum()).sum())
+
+    usual, most = min(enough_rows(USUAL_ERROR), within(_MOST_HELD_OUT_SHARE)), within(_MOST_FOR_AN_ASKED_PROMISE)
+    if options.max_error is None or most < fewest_rows(options.max_error, 1 - options.confidence_level):
+        return usual
+    return max(usual, min(enough_rows(options.max_error), most))
+
+
+def say_what_can_be_promised(rows: int, options: RecipeOptions, were_held_out: bool) -> None:
+    """Before the long work. `rows` counts the validation rows that are evidence."""
+    error, risk = options.max_error or USUAL_ERROR, 1 - options.confidence_level
+    enough, fewest = enough_rows(error), math.ceil(fewest_rows(error, risk))
+    if options.max_error is None and (rows >= enough or not options.has_data):
+        return
+    basis = f"{rows:,} new, independent validation rows"
+    if rows < fewest:
+        outlook = (
+            f"An error of {100 * error:g}% cannot be promised from {basis}: even a faultless model needs {fewest:,}."
         )
-        counts |= {f"{name}_rows_also_in_train": len(repeated)} if "train" in splits else {}
-        if name == "validation":
-            copies = Counter(keys)
-            repeats = Repeats(repeated, {row: key.hex() for row, key in enumerate(keys) if key and copies[key] > 1})
-        if repeated:
-            effect = "They support no promise." if name == "validation" else "Such rows flatter the figures."
-            logger.warning(
-                f"Leakage: {len(repeated):,} of the {len(splits[name]):,} {name} rows have {what} that also occurs in "
-                f"training, the first of them row {repeated[0] + 1:,}. {effect}"
-            )
-    return counts, repeats
+    else:
+        outlook = (
+            f"An error of {100 * error:g}% can be promised from {basis} if at most {most_errors(rows, error, risk):,} "
+            "of them are answered wrongly, or if the model is unsure of the others that are."
+        )
+    if were_held_out and options.max_error is None:
+        outlook += f" With --max_error {error:g}, more are held out if that can help."
+    elif rows < enough:
+        outlook += f" About {enough:,} would usually do."
+    logger.log(logging.WARNING if options.max_error and rows < fewest else logging.INFO, outlook)
 
 
 def with_labels(rows: Dataset, name: str) -> Dataset | None:

@@ -274,6 +274,9 @@ class Words(NamedTuple):
     words: list[str]
     places: list[tuple[int, int]]
 
+    def __str__(self) -> str:
+        return " ".join(self.words)
+
 
 def words_of(cell: Cell) -> Words:
     """From a list of words, or from text, which is split at spaces and punctuation."""

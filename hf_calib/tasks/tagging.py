@@ -58,7 +58,7 @@ class Tags(Task):
         cls.outputs.check_request(options)
         tables, tags = read_sentences(options, options.tokens_column, options.tags_column, options.tag_names)
         sample_name = None if options.has_data else TAGGED_SAMPLE_NAME
-        return Data(tables, "text", "a sentence", least_words=5, class_names=tags, sample_name=sample_name)
+        return Data(tables, "text", "a sentence", class_names=tags, sample_name=sample_name)
 
     @classmethod
     def load_model(cls, options: TagOptions, args: Seq2SeqTrainingArguments, data: Data) -> LoadedModel:

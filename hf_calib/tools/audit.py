@@ -15,18 +15,27 @@ from tqdm.auto import tqdm
 from hf_calib.calibration.repairs import fit_temperature
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.columns import IMAGE_NAMES, LABEL_NAMES, TEXT_NAMES, candidates, joined, names_for, resolve_column
+from hf_calib.io.columns import (
+    IMAGE_NAMES,
+    LABEL_NAMES,
+    TEXT_NAMES,
+    candidates,
+    joined,
+    names_for,
+    resolve_column,
+)
 from hf_calib.io.delimited import is_index_column, plain_name
 from hf_calib.io.flags import FileFormat
-from hf_calib.io.inputs import IMAGE_SUFFIXES
+from hf_calib.io.inputs import IMAGE_SUFFIXES, stored_cell
 from hf_calib.io.labels import class_key
 from hf_calib.io.tables import is_table
-from hf_calib.metrics.leakage import SUSPECT_SKILL, column_skill, repeated_rows, row_key
+from hf_calib.metrics.duplicates import Fingerprint, exact_fingerprint, near_duplicates, near_duplicates_after
 from hf_calib.metrics.logistic import FOLDS, dense_features, held_out_scores, text_features
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.suspects import WEAK_AGREEMENT, Pictures, Suspect, suspects_in, suspects_in_words
 from hf_calib.tasks.image_data import pixel_values
 from hf_calib.tasks.label_sets import lists_labels
+from hf_calib.tasks.overlap import fingerprint_of
 from hf_calib.types import Cell, Json
 
 _MOST_ROWS, _MOST_CLASSES, _SIDE, _IMAGES_AT_ONCE = 100_000, 1000, 16, 32
@@ -36,6 +45,9 @@ _GROUP_NAME = re.compile(r"_id$|^(customer|user|account|author|speaker|patient|d
 _SPLIT_ORDER = ("train", "val", "dev", "test")
 # In a column whose values are nearly all different, such as a text or an id, a repeat across splits means something.
 _DISTINCT_SHARE = 0.9
+# A column is suspect if it alone removes this share of the errors that guessing makes.
+SUSPECT_SKILL = 0.9
+_MOST_FOR_SKILL, _LEAST_FOR_SKILL = 50_000, 20
 
 Columns = dict[str, list[Cell]]
 
@@ -137,7 +149,6 @@ def _is_filled(cell: Cell) -> bool:
 
 
 def _opener(cells: Sequence[Cell], folder: Path) -> Pictures:
-    from hf_calib.io.inputs import stored_cell
     from hf_calib.tasks.image_data import open_image
 
     return lambda rows: [open_image(stored_cell(cells[row], folder), f"of row {row + 1}") for row in rows]
@@ -182,16 +193,23 @@ class Leakage:
     column_skill: dict[str, float | None]
     suspect_columns: list[str]
     shared_groups: list[Json]
+    near_duplicates: list[Json]
 
     def findings(self) -> list[str]:
         label = self.label_column
         lines = [
-            f"{each['rows']:,} of the {each['of']:,} rows of {each['split']} also occur in {each['also_in']}, going by "
-            f"{', '.join(each['columns'])}. The first: row {each['first_row']:,}."
+            f"{each['rows']:,} of the {each['of']:,} rows of {each['split']} also occur in {each['also_in']}, or "
+            f"nearly so, going by {', '.join(each['columns'])}. The first: row {each['first_row']:,}."
             for each in self.overlaps
             if each["rows"]
         ] or [
             "No row occurs in two splits." if self.overlaps else "There is only one split, so overlap was not checked."
+        ]
+        lines += [
+            f"The {each['of']:,} rows of {each['split']} hold {each['distinct']:,} distinct inputs. "
+            "Near-duplicates count once in a promise, and stay on one side when rows are held out."
+            for each in self.near_duplicates
+            if each["distinct"] < each["of"]
         ]
         lines += [
             f"{each['rows']:,} of the {each['of']:,} rows of {each['split']} have a {each['column']} that is also in "
@@ -211,10 +229,13 @@ class Leakage:
         return lines
 
 
-def find_leakage(splits: dict[str, Columns], label_column: str | None, group_column: str | None = None) -> Leakage:
+def find_leakage(
+    splits: dict[str, Columns], label_column: str | None, group_column: str | None, input_column: str | None
+) -> Leakage:
     where, first = next(iter(splits.items()))
     label = _label_column(first, label_column, where)
-    overlaps = [row for pair in combinations(splits, 2) for row in _overlaps(*pair, splits, label)]
+    inputs = candidates(first, names_for(input_column, (*TEXT_NAMES, *IMAGE_NAMES, "audio")))
+    overlaps = [row for pair in combinations(splits, 2) for row in _overlaps(*pair, splits, label, inputs or [*first])]
     skills = {
         name: column_skill(values, first[label])
         for name, values in first.items()
@@ -223,7 +244,17 @@ def find_leakage(splits: dict[str, Columns], label_column: str | None, group_col
     suspects = [name for name, skill in skills.items() if skill is not None and skill >= SUSPECT_SKILL]
     groups = _group_columns(first, label, group_column, where)
     shared = [row for pair in combinations(splits, 2) for name in groups for row in _shared_groups(*pair, splits, name)]
-    return Leakage(overlaps, label, skills, suspects, shared)
+    within = [
+        _distinct_inputs(name, columns, inputs)
+        for name, columns in splits.items()
+        if len(inputs) == 1 and inputs[0] in columns
+    ]
+    return Leakage(overlaps, label, skills, suspects, shared, within)
+
+
+def _distinct_inputs(split: str, columns: Columns, inputs: list[str]) -> Json:
+    firsts = near_duplicates(_fingerprints(columns, inputs, inputs))
+    return {"split": split, "distinct": len(np.unique(firsts)), "of": len(firsts)}
 
 
 def _group_columns(columns: Columns, label: str | None, asked: str | None, where: str) -> list[str]:
@@ -328,7 +359,9 @@ def _label_column(columns: Columns, asked: str | None, where: str) -> str | None
     return resolve_column(where, "label", matches, columns.get) if matches else None
 
 
-def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str | None) -> list[Json]:
+def _overlaps(
+    earlier: str, later: str, splits: dict[str, Columns], label: str | None, may_be_near: list[str]
+) -> list[Json]:
     first, second = splits[earlier], splits[later]
     shared = [name for name in first if name in second and name not in (label, FILE_NAME)]
     inputs = [name for name in shared if name != "id" and not name.endswith("_id")] or shared
@@ -343,12 +376,23 @@ def _overlaps(earlier: str, later: str, splits: dict[str, Columns], label: str |
     ]
     rows: list[Json] = []
     for names in (inputs, *([name] for name in telling)):
-        keys = [list(map(row_key, *(split[name] for name in names))) for split in (first, second)]
-        repeated = repeated_rows(*keys)
+        prints = [_fingerprints(split, names, may_be_near) for split in (first, second)]
+        repeated = np.flatnonzero(near_duplicates_after(*prints) < 0).tolist()
         if not rows or len(repeated) > rows[0]["rows"]:
-            found = {"rows": len(repeated), "of": len(keys[1]), "first_row": repeated[0] + 1 if repeated else None}
+            found = {"rows": len(repeated), "of": len(prints[1]), "first_row": repeated[0] + 1 if repeated else None}
             rows.append({"split": later, "also_in": earlier, "columns": names, **found})
     return rows
+
+
+def _fingerprints(columns: Columns, names: list[str], may_be_near: list[str]) -> list[Fingerprint]:
+    """An input that is a text, an image or a recording may be nearly the same. Anything else must be equal."""
+    name, *others = names
+    role = "image" if name in IMAGE_NAMES else "audio" if name == "audio" else "text"
+    if others or name not in may_be_near or not _is_text(columns[name]):
+        return [*map(exact_fingerprint, *(columns[name] for name in names))]
+    stored = (cell if role == "text" else stored_cell(cell, Path()) for cell in columns[name])
+    found = (fingerprint_of(cell, role) for cell in stored)
+    return [each if len(each) else exact_fingerprint(cell) for each, cell in zip(found, columns[name], strict=True)]
 
 
 def _is_text(values: list[Cell]) -> bool:
@@ -356,3 +400,61 @@ def _is_text(values: list[Cell]) -> bool:
     return isinstance(values[0], bytes) or (
         all(isinstance(each, str | None) for each in values) and any(letter.isalpha() for letter in values[0] or "")
     )
+
+
+def column_skill(values: Sequence[Cell], labels: Sequence[Cell]) -> float | None:
+    """How well one column predicts the label on held-out rows: balanced accuracy, scaled from 0 (chance) to 1.
+
+    The best of three simple rules: look the value up, take the nearest number, or find the label's name in the text.
+    None if there is too little to tell.
+    """
+    picked = np.random.default_rng(0).permutation(len(labels))[:_MOST_FOR_SKILL]
+    texts = ["" if values[place] is None else str(values[place]).strip().casefold() for place in picked]
+    names, classes, sizes = np.unique(
+        [str(labels[place]).strip().casefold() for place in picked], return_inverse=True, return_counts=True
+    )
+    if len(picked) < _LEAST_FOR_SKILL or (sizes > 1).sum() < 2:
+        return None
+    codes: dict[str, int] = {}
+    guesses = [_cross_validated(np.array([codes.setdefault(text, len(codes)) for text in texts]), classes, exact=True)]
+    if (numbers := _as_numbers(texts)) is not None:
+        guesses.append(_cross_validated(numbers, classes, exact=False))
+    else:
+        pattern = re.compile(
+            r"(?<!\w)(" + "|".join(map(re.escape, sorted(map(str, names), key=len, reverse=True))) + r")(?!\w)"
+        )
+        guesses.append(
+            np.array([np.searchsorted(names, found[1]) if (found := pattern.search(text)) else -1 for text in texts])
+        )
+    recall = max((np.bincount(classes, guess == classes) / sizes)[sizes > 1].mean() for guess in guesses)
+    chance = 1 / (sizes > 1).sum()
+    return max(0.0, float((recall - chance) / (1 - chance)))
+
+
+def _as_numbers(texts: list[str]) -> np.ndarray | None:
+    """Blanks get a value of their own, since a field that is filled in only for one class gives it away too."""
+    try:
+        return np.nan_to_num(
+            [float(text.replace(",", ".")) if text else np.nan for text in texts],
+            nan=-1e300,
+            posinf=1e300,
+            neginf=-1e300,
+        )
+    except ValueError:
+        dates = [re.sub(r"\D", "", text).ljust(14, "0")[:14] for text in texts]
+        is_dated = all(not text or re.match(r"\d{4}-\d\d-\d\d", text) for text in texts)
+        return np.array(dates, dtype=float) if is_dated else None
+
+
+def _cross_validated(values: np.ndarray, classes: np.ndarray, exact: bool) -> np.ndarray:
+    """For each row, the commonest class among the other folds' rows of the same value, or else of the nearest."""
+    guesses, folds, width = np.empty_like(classes), np.arange(len(classes)) % FOLDS, classes.max() + 1
+    for fold in range(FOLDS):
+        known, level = np.unique(values[folds != fold], return_inverse=True)
+        pairs, votes = np.unique(level * width + classes[folds != fold], return_counts=True)
+        by_level = np.lexsort((votes, pairs // width))
+        winner = (pairs % width)[by_level][np.append(np.diff((pairs // width)[by_level]) > 0, True)]
+        asked = values[folds == fold]
+        nearest = np.searchsorted(known[:-1] / 2 + known[1:] / 2, asked)
+        guesses[folds == fold] = np.where(exact & (known[nearest] != asked), -1, winner[nearest])
+    return guesses

@@ -19,7 +19,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.atomic import is_our_page, write_text
 from hf_calib.io.folder import RESULTS_NAME, all_checkpoints, remove, whole_checkpoints
 from hf_calib.io.opening import read_yaml
-from hf_calib.metrics.table import better
+from hf_calib.metrics.names import better
 from hf_calib.metrics.texts import TEXT_METRICS
 from hf_calib.recipe.flags import as_flags, parse
 from hf_calib.tasks.registry import ModelInfo, task_of_model

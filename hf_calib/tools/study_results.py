@@ -22,11 +22,10 @@ from hf_calib.metrics.comparison import (
 )
 from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.measures import bootstrap_for
+from hf_calib.metrics.names import better, figure, metric_title
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.metrics.table import better, metric_title
 from hf_calib.outputs.base import repaired
 from hf_calib.reporting import plots
-from hf_calib.reporting.names import figure
 from hf_calib.reporting.page import Section, render
 from hf_calib.reporting.tables import Table, as_text, bullets, printable, text_table
 from hf_calib.tasks.registry import task_of_results

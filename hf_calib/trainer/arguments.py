@@ -14,7 +14,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.flags import boolean, option
 from hf_calib.losses.smoothing import check_smoothing
 from hf_calib.metrics.measures import LOWER
-from hf_calib.metrics.table import better
+from hf_calib.metrics.names import better
 from hf_calib.types import Json
 
 COUNTED_PRIORS = ("unigram", "class_frequency")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_calib.calibration.choosing import TokenEvidence, choose
+from hf_calib.calibration.choosing import TokenScores, choose
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.repairs import fit_temperature, solve_temperature
 from hf_calib.errors import InputError
@@ -44,8 +44,8 @@ def fitted(over_targets: Pass, kind: type[Outputs], method: str | None, earlier:
     temperature, targets = _token_temperature(over_targets)
     if method is None:
         return earlier.with_temperature(temperature)
-    evidence = _token_evidence(over_targets, temperature, stride=-(-targets // _MOST_TOKENS))
-    return earlier.with_choice(ranks.from_main(lambda: choose(evidence, method, temperature)), temperature)
+    data = _token_scores(over_targets, temperature, stride=-(-targets // _MOST_TOKENS))
+    return earlier.with_choice(ranks.from_main(lambda: choose(data, method, temperature)), temperature)
 
 
 def _in_order(batches: list[Any]) -> list[Any]:
@@ -83,10 +83,10 @@ def _token_temperature(over_targets: Pass) -> tuple[float, int]:
     return solve_temperature(derivatives), int(totals[2])
 
 
-def _token_evidence(over_targets: Pass, temperature: float, stride: int) -> TokenEvidence:
+def _token_scores(over_targets: Pass, temperature: float, stride: int) -> TokenScores:
     """Every `stride`-th target, so that the memory is bounded."""
     batches, seen = [], 0
-    for per_row, columns in over_targets(partial(temperature_curves, betas=TokenEvidence.betas(temperature))):
+    for per_row, columns in over_targets(partial(temperature_curves, betas=TokenScores.betas(temperature))):
         kept = slice(-seen % stride, None, stride)
         rows = np.repeat(np.arange(len(per_row)), per_row)
         batches.append((len(per_row), [np.array(values[kept]) for values in (rows, *map(Tensor.numpy, columns))]))
@@ -94,7 +94,7 @@ def _token_evidence(over_targets: Pass, temperature: float, stride: int) -> Toke
     sizes, parts = zip(*_in_order(batches), strict=True)
     rows, *curves = (np.concatenate(column) for column in zip(*parts, strict=True))
     first_rows = np.repeat(np.cumsum([0, *sizes[:-1]]), [len(part[0]) for part in parts])
-    return TokenEvidence(temperature, np.unique(first_rows + rows, return_inverse=True)[1], *curves)
+    return TokenScores(temperature, np.unique(first_rows + rows, return_inverse=True)[1], *curves)
 
 
 def confidence_and_accuracy(over_targets: Pass) -> tuple[float, float, int]:

@@ -12,6 +12,7 @@ import numpy as np
 from datasets import Dataset
 
 from hf_calib.calibration.drift import FEWEST_FAMILIAR_ROWS, MahalanobisDetector
+from hf_calib.calibration.evidence import Repeats
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.calibration.request import Request
@@ -19,7 +20,7 @@ from hf_calib.calibration.results import PREFIXES, Results
 from hf_calib.calibration.thresholds import OutOfReach
 from hf_calib.errors import InputError
 from hf_calib.io.run_predictions import write_run_predictions
-from hf_calib.metrics.leakage import Repeats
+from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.metrics.meter import concatenated
 from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
 from hf_calib.modeling import ranks
@@ -49,6 +50,7 @@ class ReportDraft:
         figures: They go into `all_results.json`.
         sections: They are added to the page.
         repeats: The validation rows that recur, where a recipe has found them in its tables.
+        training: The fingerprints of the rows that the model was trained on, where those are known.
         states: What the final backbone made of the inputs that it has read.
         held_a_repair: The weights held one before they were measured.
         views: The test split under other probabilities, which the final weights can no longer give.
@@ -60,6 +62,7 @@ class ReportDraft:
     figures: Json = field(default_factory=dict)
     sections: list[Section] = field(default_factory=list)
     repeats: Repeats | None = None
+    training: list[Fingerprint] | None = None
     baseline: Baseline | None = None
     states: SeenStates = field(default_factory=SeenStates)
     held_a_repair: bool = False
@@ -236,6 +239,8 @@ def _distances(
     }
     if can_fit and (fitted := fitted_detector(runner, features.get("validation", []), draft.states, was_trained)):
         detector, distances["validation"] = fitted
+        distinct = slice(None) if draft.repeats is None else draft.repeats.evidence().distinct
+        detector = detector.with_usual_distances(distances["validation"][distinct])
     if detector is None:
         return None, {}
     others = {name: detector.distances_where_known(features[name]) for name in features if name not in distances}

@@ -1,6 +1,6 @@
 """Mark a split's rows that are never accepted, being far from the training data, or that support no promise."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -12,24 +12,18 @@ from datasets import Dataset
 from torch.utils.data import Subset
 
 from hf_calib.calibration.drift import FEWEST_FAMILIAR_ROWS, MahalanobisDetector
+from hf_calib.calibration.evidence import STEERING, TRAINING, Repeats, inputs_in, rows_for_a_repair
 from hf_calib.calibration.record import Record
-from hf_calib.calibration.results import (
-    STEERING,
-    TRAINING,
-    Results,
-    inputs_in,
-    recurring_uses,
-    rows_for_a_repair,
-    uses_of,
-)
+from hf_calib.calibration.results import Results, recurring_uses, uses_of
 from hf_calib.data.models import is_seq2seq
 from hf_calib.data.source import Source
 from hf_calib.losses.smoothing import IGNORE_INDEX
-from hf_calib.metrics.leakage import Repeats, repeated_rows
+from hf_calib.metrics.duplicates import UNKNOWN, Fingerprint, exact_fingerprint, first_equals, text_fingerprint
 from hf_calib.metrics.predictions import INPUT_KEY, USED, Predictions
 from hf_calib.modeling.features import SeenStates, input_in, mean_states
 from hf_calib.runs.promises import models_compared
 from hf_calib.tasks.generation import Generation
+from hf_calib.tasks.overlap import training_fingerprints
 from hf_calib.tasks.runner import Preprocessed, Split
 from hf_calib.tasks.task import Task
 from hf_calib.trainer.setup import TrainerRunner
@@ -116,26 +110,37 @@ def _prompts(batch: Batch) -> torch.Tensor:
     return (places < (places * starts).amax(1, keepdim=True)) & (batch["attention_mask"] != 0)
 
 
-def repeats_in(train: Examples, split: Split, in_tables: Repeats | None) -> Repeats | None:
-    """Those that a recipe found `in_tables`, or else those that the tokens show. None for a stream."""
+def repeats_in(runner: TrainerRunner, task: Task, split: Split) -> tuple[Repeats | None, list[Fingerprint] | None]:
+    """For rows that no recipe has compared, by their tokens: those that recur, and the training rows' fingerprints."""
     if not hasattr(split.rows, "__len__"):
-        return None
-    # Blocks of running text are not the rows that a recipe compared.
-    if in_tables is not None and ("text" not in split.texts or inputs_in(split.texts)):
-        return in_tables
-    return Repeats(_also_in_training(train, split) if _has_a_row_for_each_input(split) else [], {})
+        return None, None
+    train, texts = runner.setup.train_dataset, inputs_in(split.texts) if task.role == "text" else ()
+    has_tokens = hasattr(train, "__len__") and isinstance(train[0], Mapping) and "input_ids" in train[0]
+    if texts:
+        training = training_fingerprints(getattr(runner.model, "name_or_path", None))
+        if has_tokens:
+            training = [*(training or ()), *map(text_fingerprint, inputs_in(task.decode(runner, train).texts))]
+        return Repeats.among([*map(text_fingerprint, texts)], training), training or None
+    if has_tokens and _has_a_row_for_each_input(split):
+        return Repeats.among(_of_tokens(split.rows), _of_tokens(train)), None
+    return Repeats.among([UNKNOWN] * max(map(len, split.texts.values()), default=len(split.rows)), None), None
+
+
+def _of_tokens(rows: Examples) -> list[Fingerprint]:
+    return [exact_fingerprint(np.asarray(row["input_ids"]).tobytes()) for row in rows]
 
 
 def with_uses(record: Record, predictions: Predictions, split: Split, repeats: Repeats) -> Predictions:
-    """Say of each validation row whether training saw it."""
+    """Say of each validation row whether training saw it, and which others are its near-duplicates."""
     count, uses = predictions.num_examples, [""] * predictions.num_examples
     for row in _steered_by_place(record, predictions, split) if repeats.steered is None else repeats.steered:
         uses[row] = STEERING
-    for row in repeats.in_training:
-        if row < count:
-            uses[row] = TRAINING
-    keys = {INPUT_KEY: [repeats.keys.get(row, "") for row in range(count)]} if repeats.keys else {}
-    return replace(predictions, texts=predictions.texts | {USED: uses} | keys)
+    if len(repeats.inputs) != count:  # A collator has joined or parted the rows.
+        return replace(predictions, texts=predictions.texts | {USED: uses})
+    for row in np.flatnonzero(repeats.is_trained_on).tolist():
+        uses[row] = TRAINING
+    keys = [*map(str, first_equals(repeats.inputs.tolist()))]
+    return replace(predictions, texts=predictions.texts | {USED: uses, INPUT_KEY: keys})
 
 
 def with_earlier_uses(folder: Path, split: Split, repeats: Repeats | None) -> tuple[Repeats | None, int]:
@@ -146,17 +151,19 @@ def with_earlier_uses(folder: Path, split: Split, repeats: Repeats | None) -> tu
     run = Results.load(folder, splits=["validation"])
     if "validation" not in run.predictions or not inputs_in(run.predictions["validation"].texts):
         return repeats, 1
-    uses, repeats = recurring_uses(run, split.texts), repeats or Repeats([], {})
+    uses, texts = recurring_uses(run, split.texts), inputs_in(split.texts)
+    repeats = repeats or Repeats.among([*map(text_fingerprint, texts)], None)
     trained, steered = ([row for row in uses if uses[row] == use] for use in (TRAINING, STEERING))
-    repeats = Repeats([*repeats.in_training, *trained], repeats.keys, steered if STEERING in uses_of(run) else None)
+    is_trained_on = repeats.is_trained_on | np.isin(np.arange(len(repeats.inputs)), trained)
+    repeats = Repeats(repeats.inputs, is_trained_on, steered if STEERING in uses_of(run) else None)
     return repeats, models_compared(run) if uses else 1
 
 
 def dataset_for_a_repair(split: Split, repeats: Repeats | None) -> Any:
     if repeats is None or not _has_a_row_for_each_input(split):
         return split.rows
-    trained, count = {*repeats.in_training}, len(split.rows)
-    kept = rows_for_a_repair({**split.texts, USED: [TRAINING if row in trained else "" for row in range(count)]}, count)
+    uses, count = [TRAINING if is_trained_on else "" for is_trained_on in repeats.is_trained_on], len(split.rows)
+    kept = rows_for_a_repair({**split.texts, USED: uses}, count)
     if len(kept) == count:
         return split.rows
     return split.rows.select(kept) if isinstance(split.rows, Dataset) else Subset(split.rows, kept.tolist())
@@ -178,10 +185,3 @@ def _steered_by_place(record: Record, predictions: Predictions, split: Split) ->
     else:
         owners = np.arange(len(split.rows)).clip(max=predictions.num_examples - 1)
     return owners[steering_order(len(split.rows))[:steered]].tolist()
-
-
-def _also_in_training(train: Examples, split: Split) -> list[int]:
-    if not hasattr(train, "__len__") or "input_ids" not in split.rows[0]:
-        return []
-    train_keys, keys = ((np.asarray(row["input_ids"]).tobytes() for row in rows) for rows in (train, split.rows))
-    return repeated_rows(train_keys, list(keys))

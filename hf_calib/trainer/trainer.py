@@ -37,6 +37,7 @@ from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.calibration.request import ThresholdRequest, check_repair_name
 from hf_calib.calibration.results import Results
+from hf_calib.calibration.thresholds import ThresholdRule
 from hf_calib.data.batching import by_length, start_worker
 from hf_calib.data.collator import COLLATOR_COLUMNS, CalibCollator, without_augmentation
 from hf_calib.data.models import (
@@ -73,6 +74,7 @@ from hf_calib.modeling.trials import overridden, shadowed
 from hf_calib.reporting.card import DIAGRAM_NAME, CardFacts, training_settings
 from hf_calib.runs.hub import Uploads, licence_of
 from hf_calib.runs.run import Run
+from hf_calib.tasks.overlap import write_training_fingerprints
 from hf_calib.tasks.registry import ModelInfo, task_of_model
 from hf_calib.tasks.runner import ScoredRows
 from hf_calib.tasks.task import Task
@@ -1073,11 +1075,18 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
         draft.held_a_repair = calibration.folded
         if validation is not None:
             calibration = calibration.without_promises().without_decisions()
-            draft.repeats = repeats_in(self.train_dataset, validation, draft.repeats)
+            if calibration.threshold_rule == ThresholdRule():  # Earlier releases chose by it without being asked.
+                calibration = replace(calibration, threshold_rule=None)
+            if draft.repeats is None:
+                draft.repeats, draft.training = repeats_in(self.runner, draft.task, validation)
         self.update_record(task=task_settings(self.record, draft.task, self.model), calibration=calibration)
         self.save_model(_internal_call=True)
         if self.state.global_step:
             self.save_state()
+        with ranks.failing_together():
+            if draft.training and self.args.process_index == 0:
+                with run.files.saving("result", "the training rows' fingerprints") as staging:
+                    write_training_fingerprints(staging, draft.training)
         with self.reusing_passes():
             if validation is not None and not draft.held_a_repair:
                 logger.info("Choosing a repair on the validation data.")

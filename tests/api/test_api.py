@@ -67,7 +67,8 @@ def test_the_cards_code_accepts_alike_without_this_package(shipped, tickets):
 def test_check_and_calibrating_again(shipped, tickets, tmp_path, run, say):
     predictor, table = hf_calib.load(shipped / "model"), pd.read_csv(tickets / "test.csv").drop_duplicates("text")
     answers, outcome = pd.DataFrame(predictor.predict(table)), predictor.check(table)
-    assert outcome["verdict"] == predictor.check(table.text)["verdict"] == "holds"
+    assert (outcome["verdict"], predictor.check(table.text)["verdict"]) == ("cannot tell", "no drift seen")
+    assert outcome["error"]["value"] < 0.1 < outcome["error"]["high"] and outcome["labels_needed"] > len(table)
     assert outcome["error"]["value"] == pytest.approx((answers.prediction != answers.label)[answers.accepted].mean())
     assert predictor.check(table.text[:20])["verdict"] == "cannot tell"
     assert predictor.check(table.text, table.label[::-1].tolist())["verdict"] == "broken"
@@ -78,7 +79,7 @@ def test_check_and_calibrating_again(shipped, tickets, tmp_path, run, say):
         run("check", shipped / "model", tmp_path / "new.csv")
     assert stop.value.code == 3
     assert predictor.check(harder.text)["verdict"] == "drifted"
-    assert "has drifted" in say("predict", shipped / "model", tmp_path / "new.csv", "--output", tmp_path / "out.csv")
+    assert "have drifted" in say("predict", shipped / "model", tmp_path / "new.csv", "--output", tmp_path / "out.csv")
 
     say("calibrate", shipped / "model", "--validation_file", tickets / "test.csv", "--output_dir", tmp_path / "again")
     again = hf_calib.load(tmp_path / "again")

@@ -5,7 +5,7 @@ import pytest
 from scipy.stats import binom
 
 from hf_calib.calibration.abstention import Abstention, RiskCurve
-from hf_calib.calibration.drift import Drift
+from hf_calib.calibration.drift import Observation, drift_in
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.sets import Sets
@@ -18,6 +18,10 @@ from tests.shortcuts import calibration_for
 
 def sample(seed, rows, classes=5, temperature=1.0):
     return Predictions.from_logits(*simulated(np.random.default_rng(seed), rows, classes, temperature))
+
+
+def drift(scores, curve, promise):
+    return drift_in([Observation([score]) for score in scores], curve, promise)
 
 
 def test_the_error_stays_below_its_bound_as_often_as_promised():
@@ -171,11 +175,8 @@ def test_scores_that_lie_close_together_are_no_drift():
         return Predictions.from_logits(logits, (generator.random(count) < 0.1).astype(int))
 
     calibration = calibration_for(Request("temperature", 0.2), rows(500))
-    unchanged, less_sure = Drift(calibration.curve), Drift(calibration.curve)
-    for score in repaired(rows(1000), calibration).confidence:
-        unchanged.add(score)
-        less_sure.add(score - 0.05)
-    assert (len(unchanged.findings()), len(less_sure.findings())) == (0, 1)
+    scores = repaired(rows(1000), calibration).confidence
+    assert [len(drift(each, calibration.curve, calibration.abstention)) for each in (scores, scores - 0.05)] == [0, 1]
 
 
 def test_the_lowest_error_may_be_below_one_percent():
@@ -263,7 +264,7 @@ def test_a_fold_can_be_undone(method):
     assert repair.undone(repair.repaired(rows)).probs == pytest.approx(rows.probs, abs=1e-8)
 
 
-def test_a_promise_withstands_its_share_of_foreign_rows_and_drift_tightens_a_plain_one():
+def test_a_promise_withstands_its_share_of_foreign_rows_and_a_plain_one_notices_them():
     generator = np.random.default_rng(0)
 
     def rows(count):
@@ -275,17 +276,10 @@ def test_a_promise_withstands_its_share_of_foreign_rows_and_drift_tightens_a_pla
     plain = Abstention.on_curve(curve, 0.05, 0.95)
     wary = Abstention.on_curve(curve.with_out_of_scope(foreign[:300]), 0.05, 0.95, out_of_scope_share=0.2)
     mixed, mixed_wrong = np.append(new, foreign[300:]), np.append(new_wrong, np.ones(20_000))
-    unchanged, drifted = Drift(curve), Drift(curve)
-    for drift, values in ((unchanged, new[:1000]), (drifted, generator.choice(mixed, 2000))):
-        for score in values:
-            drift.add(score)
-    assert (unchanged.findings(), len(drifted.findings())) == ([], 1)
-    errors = [mixed_wrong[mixed >= each].mean() for each in (plain.threshold, drifted.tightened(plain), wary.threshold)]
-    assert errors[0] > 0.1 > 0.07 > errors[1] > 0
-    assert errors[2] <= 0.05
+    assert (drift(new[:1000], curve, plain), len(drift(generator.choice(mixed, 2000), curve, plain))) == ([], 1)
+    errors = [mixed_wrong[mixed >= each.threshold].mean() for each in (plain, wary)]
+    assert errors[0] > 0.1 > 0.05 >= errors[1]
 
     for share, has_drifted in ((0.15, False), (0.5, True)):
-        allowing = Drift(curve.with_out_of_scope(foreign[:300]), 0.2)
-        for score in np.append(new[: round(2000 * (1 - share))], foreign[-round(2000 * share) :]):
-            allowing.add(score)
-        assert bool(allowing.findings()) == has_drifted
+        scores = np.append(new[: round(2000 * (1 - share))], foreign[-round(2000 * share) :])
+        assert bool(drift(scores, curve.with_out_of_scope(foreign[:300]), wary)) == has_drifted

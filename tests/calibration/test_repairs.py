@@ -7,7 +7,7 @@ from sklearn.calibration import _sigmoid_calibration
 from sklearn.metrics import log_loss
 
 from hf_calib.calibration import drift as class_shift
-from hf_calib.calibration.choosing import StoredEvidence, choose
+from hf_calib.calibration.choosing import StoredScores, choose
 from hf_calib.calibration.repairs import Platt, Temperature, TopLabel, Vector
 from hf_calib.calibration.request import Request
 from hf_calib.io.prediction_files import read_predictions
@@ -53,11 +53,11 @@ def test_vector_scaling_undoes_a_bias_for_each_class():
     ],
 )
 def test_the_simplest_repair_that_mends_it_is_chosen(distortion, method):
-    assert choose(StoredEvidence(sample(0, **distortion))).repair.method == method
+    assert choose(StoredScores(sample(0, **distortion))).repair.method == method
 
 
 def test_a_calibrated_model_is_mostly_left_alone():
-    methods = [choose(StoredEvidence(sample(seed, rows=500))).repair.method for seed in range(20)]
+    methods = [choose(StoredScores(sample(seed, rows=500))).repair.method for seed in range(20)]
     assert methods.count("none") >= 17
 
 
@@ -110,6 +110,6 @@ def test_validation_rows_that_are_all_right_do_not_make_a_model_certain(margin, 
     labels = generator.integers(10, size=180)
     validation = Predictions.from_logits(generator.normal(0, 0.5, (180, 10)) + margin * np.eye(10)[labels], labels)
     assert validation.correct.all()
-    repair = choose(StoredEvidence(validation), method).repair
+    repair = choose(StoredScores(validation), method).repair
     assert (repair.method == "none") == (method == "auto")
     assert 0.99 < repair.repaired(validation).confidence.mean() < 0.999

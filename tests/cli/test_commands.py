@@ -46,10 +46,12 @@ def test_repairs_are_chosen_on_validation_data_and_scored_on_test_data(run, tmp_
     validation.to_csv(tmp_path / "valid.csv"), test.to_csv(tmp_path / "test.csv")
     found = run("report", tmp_path / "test.csv", "--validation", tmp_path / "valid.csv")
     precision, recall, thresholds = sk.precision_recall_curve(validation.label, validation.probability)
-    assert found["threshold"] == thresholds[np.argmax((precision * recall / (precision + recall))[:-1])]
-    assert found["metrics"]["f1"]["value"] == pytest.approx(
-        sk.f1_score(test.label, test.probability >= found["threshold"])
-    )
+    best = thresholds[np.argmax((precision * recall / (precision + recall))[:-1])]
+    assert (found["threshold"], found["best_f1_threshold"]) == (None, best)
+    asked = run("report", tmp_path / "test.csv", "--validation", tmp_path / "valid.csv", "--threshold", best)
+    for report, threshold in ((found, 0.5), (asked, best)):
+        expected = sk.f1_score(test.label, test.probability >= threshold)
+        assert report["metrics"]["f1"]["value"] == pytest.approx(expected)
     assert found["temperature"] == pytest.approx(2, rel=0.2)
     scaled = special.expit(special.logit(test.probability) / found["temperature"])
     assert found["calibrated"]["nll"]["value"] == pytest.approx(sk.log_loss(test.label, scaled))
@@ -170,7 +172,7 @@ def test_audit_finds_overlap_and_a_column_that_gives_the_label_away(run, tmp_pat
     labels = generator.integers(2, size=400)
     frame = pd.DataFrame(
         {
-            "text": [f"message number {number}" for number in range(400)],
+            "text": [f"message {number}" for number in range(400)],
             "age": generator.integers(18, 80, 400) + 5 * labels,
             "refund": np.where(labels, generator.random(400), np.nan),
             "days": generator.random(400) + labels,
@@ -187,7 +189,7 @@ def test_audit_finds_overlap_and_a_column_that_gives_the_label_away(run, tmp_pat
 
 def test_audit_of_multi30k(run, real_data):
     overlaps = run("audit", real_data / "multi30k" / "train", real_data / "multi30k" / "val")["overlaps"]
-    assert [each["rows"] for each in overlaps if each["columns"] == ["en"]] == [1]
+    assert [each["rows"] for each in overlaps if each["columns"] == ["en"]] == [6]  # One is an exact copy.
 
 
 def test_help_and_report_leave_the_heavy_libraries_alone(tmp_path):
@@ -243,8 +245,8 @@ def test_repeated_inputs_are_named_as_the_cause(say, tmp_path):
     binary(0).to_csv(tmp_path / "test.csv")
     binary(1).assign(text=[f"text {row % 3}" for row in range(300)]).to_csv(tmp_path / "valid.csv")
     words = ["report", tmp_path / "test.csv", "--validation", tmp_path / "valid.csv"]
-    cause = "Only new, different inputs count as evidence: 3 of 300 validation rows."
-    assert f"{cause} Repeats of another row's input: 297." in say(*words)
+    cause = "Only new, distinct inputs count as evidence: 3 of 300 validation rows."
+    assert f"{cause} Near-duplicates of another row: 297." in say(*words)
     assert f"nothing is accepted. {cause}" in say(*words, "--max_error", 0.05)
 
 

@@ -68,7 +68,7 @@ def test_a_pipeline_gives_the_repaired_probabilities_and_the_card_their_figures(
 
 @pytest.mark.parametrize("repair", ["platt", "top_label"])
 def test_decisions_stay_the_same(classify, tickets, tmp_path, say, repair):
-    run = classify(f"--label_column urgent --class_weights 1,6 --repair {repair} --coverage 0.9")
+    run = classify(f"--label_column urgent --class_weights 1,6 --costs 1 2 --repair {repair} --coverage 0.9")
     texts = pd.read_csv(tickets / "validation.csv").text
     expected = stock_logits(run, texts).softmax(-1)[:, 1] >= stored(run)["threshold"] - 1e-6
     assert 0.1 < expected.float().mean() < 0.9

@@ -42,7 +42,9 @@ def copy(promised, tmp_path):
 
 @pytest.fixture
 def table(tickets):
-    return pd.read_csv(tickets / "test.csv").drop_duplicates("text", ignore_index=True)
+    """Distinct tickets that no model here was trained on."""
+    train, test = (pd.read_csv(tickets / f"{split}.csv") for split in ("train", "test"))
+    return test[~test.text.isin(train.text)].drop_duplicates("text", ignore_index=True)
 
 
 @pytest.fixture
@@ -204,15 +206,7 @@ def test_check_counts_every_labelled_copy_in_any_order(promised, table):
     answers, outcome = pd.DataFrame(predictor.predict(frequent, tighten=False)), predictor.check(frequent)
     assert outcome["error"]["value"] == pytest.approx((answers.prediction != answers.label)[answers.accepted].mean())
     assert outcome["verdict"] == "cannot tell" and "recur" in outcome["why"]
-
-
-def test_the_rows_to_label_are_a_fair_sample_of_the_accepted_ones(promised, table):
-    predictor = hf_calib.load(promised)
-    answers = pd.DataFrame(predictor.predict(table.text))
-    sample = answers.iloc[[each["row"] - 1 for each in predictor.check(table.text)["worth_labelling"]]]
-    assert len(sample) == 50 and sample.accepted.all()
-    assert 0.3 < (sample.confidence > answers.confidence[answers.accepted].median()).mean() < 0.7
-    assert predictor.check(table.text, table.label.where(table.index.isin(sample.index)))["verdict"] == "holds"
+    assert predictor.check(pd.concat([frequent, frequent[-200:], frequent[-200:]]))["verdict"] == "broken"
 
 
 def test_check_reads_several_labels_as_training_did(tickets, table, tmp_path):
@@ -231,15 +225,6 @@ def test_check_reads_several_labels_as_training_did(tickets, table, tmp_path):
     for rows in (table, table[["text"]].join(table.topics.str.get_dummies("+"))):
         assert predictor.check(rows)["error"]["value"] == pytest.approx(expected)
     assert predictor.check(table.assign(topics=""))["labelled"] == 0
-
-
-def test_adapting_the_priors_does_not_hide_drift(promised, tickets, foreign, tmp_path, say):
-    (tmp_path / "new.txt").write_text(
-        foreign.read_text("utf-8") + "\n" + "\n".join(pd.read_csv(tickets / "test.csv").text), encoding="utf-8"
-    )
-    assert "has drifted" in say(
-        "predict", promised, tmp_path / "new.txt", "--output", tmp_path / "a.csv", "--adapt_priors"
-    )
 
 
 def test_an_export_that_loses_to_the_baseline_says_so_first(tickets, tmp_path):

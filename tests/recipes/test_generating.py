@@ -16,7 +16,7 @@ from rouge_score.rouge_scorer import RougeScorer
 
 import hf_calib
 from hf_calib.errors import InputError
-from hf_calib.inference.checking import truths_in
+from hf_calib.inference.labelling import truths_in
 from hf_calib.io.flags import FileFormat
 from hf_calib.metrics.texts import SummaryMeasures, TranscriptMeasures
 from hf_calib.tasks import recordings as audio
@@ -195,7 +195,7 @@ def test_what_whisper_cannot_take_is_refused_before_training(whisper, clips, say
         say(*words, "--language", "zu")
     soundfile.write(clips / "2.wav", tone(440, 8000, 2), 8000)
     with pytest.raises(SystemExit, match=r"2\.wav lasts 2\.0 seconds, and the model hears at most 1\."):
-        say(*words)
+        say(*words, "--language", "en")
     (clips / "metadata.csv").unlink()
     with pytest.raises(InputError, match=r"0\.wav has no transcript"):
         audio.read_recordings(clips, LAYOUT, FileFormat())

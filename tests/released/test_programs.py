@@ -68,9 +68,8 @@ def test_the_translation_recipe_gives_the_released_weights_and_figures(tmp_path,
 
 
 def test_the_text_classifier_recipe(tmp_path):
-    flags = (
-        f"{QUICK} {data('texts')} --do_train false --repair temperature --model_name_or_path {STORED / 'classifier'}"
-    )
+    files = data("texts").split(" ", 2)[2]  # Without the training file, whose rows would now be left out of the fit.
+    flags = f"{QUICK} {files} --do_train false --repair temperature --model_name_or_path {STORED / 'classifier'}"
     released = {
         key: value for key, value in stored_results("classifier").items() if key.startswith(("test", "threshold"))
     }

@@ -13,8 +13,8 @@ from huggingface_hub import ModelCard
 from hf_calib import CalibArguments, CalibTrainer
 from hf_calib.calibration.record import Record
 from hf_calib.calibration.results import Results
+from hf_calib.metrics.names import figure
 from hf_calib.recipe.recipe import Recipe
-from hf_calib.reporting.names import figure
 from hf_calib.runs.saved import load_saved_weights
 from hf_calib.tasks.registry import task_of_results
 from tests.released import programs, programs_4

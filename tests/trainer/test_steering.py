@@ -68,13 +68,13 @@ def test_probing_reads_a_small_share_and_leaves_training_as_it_was(tmp_path):
 
 
 def test_token_repairs_agree_with_the_full_logits(tmp_path):
-    from hf_calib.calibration.choosing import TokenEvidence
+    from hf_calib.calibration.choosing import TokenScores
     from hf_calib.metrics.meter import temperature_curves
 
     logits = 4 * torch.randn(3000, 50, dtype=torch.float64)
     labels = torch.distributions.Categorical(logits=logits / 1.5).sample()
-    curves = temperature_curves(logits.float(), labels, TokenEvidence.betas(1.4))
-    evidence, rows = TokenEvidence(1.4, np.arange(3000) // 10, *(column.numpy() for column in curves)), np.arange(300)
+    curves = temperature_curves(logits.float(), labels, TokenScores.betas(1.4))
+    evidence, rows = TokenScores(1.4, np.arange(3000) // 10, *(column.numpy() for column in curves)), np.arange(300)
     matched = evidence.candidates()["temperature matched to accuracy"].fit(rows)
     accuracy = (logits.argmax(1) == labels).double().mean()
     expected = brentq(lambda temperature: (logits / temperature).softmax(1).amax(1).mean() - accuracy, 1, 3)

@@ -1,9 +1,25 @@
-"""How figures are named and written for people."""
+"""Metrics by name, and how their figures are written. Importing a file of measures registers its metrics."""
 
-from hf_calib.metrics.comparison import CANNOT_TELL, difference
+from hf_calib.metrics import classes, entities, texts  # noqa: F401
+from hf_calib.metrics.answers import ANSWER_TITLES
 from hf_calib.metrics.intervals import Estimate
+from hf_calib.metrics.measures import NEITHER, REGISTERED
 
+METRICS = REGISTERED
 SMALL_ERROR = 0.02
+
+
+def better(key: str) -> int:
+    """The direction of a metric, whatever its prefix: `eval_wiki_ece_classwise` is known by its end. 0 if unknown."""
+    endings = [name for name in METRICS if key == name or key.endswith(f"_{name}")]
+    return METRICS[max(endings, key=len)].better if endings else NEITHER
+
+
+def metric_title(name: str) -> str:
+    level, _, own = name.partition("_")
+    if level in ("answers", "words", "sentences") and own in ANSWER_TITLES:
+        return f"{level.capitalize()}: {ANSWER_TITLES[own]}"
+    return METRICS[name].title if name in METRICS else name
 
 
 def percent(share: float) -> str:
@@ -26,9 +42,3 @@ def interval(low: float | None, high: float | None, name: str = "") -> str:
 def in_words(estimate: Estimate, form: str = ".3f") -> str:
     bounds = "" if estimate.low is None else f" ({estimate.low:{form}} to {estimate.high:{form}})"
     return "undefined" if estimate.value is None else f"{estimate.value:{form}}{bounds}"
-
-
-def beside_baseline(features: str, own: Estimate, baseline: Estimate, form: str) -> str:
-    verdicts = {"A": "is clearly better", "B": "is clearly worse", CANNOT_TELL: "is not clearly better or worse"}
-    verdict = verdicts[difference(own, baseline, 1).verdict]
-    return f"Logistic regression on {features} gets {baseline.value:{form}}, and the model {verdict} than that."
