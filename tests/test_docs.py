@@ -92,6 +92,11 @@ def test_the_tutorials_run_in_a_notebook(quick, monkeypatch, blocks):
         exec(block, names)
     for table in (names["routed"], names["translated"]):
         assert {"prediction", "p_correct", "accepted"} <= {*table}
+    if "replies" in names:
+        routed = names["routed"]
+        assert [each["queue"] for each in names["replies"]] == routed.prediction.where(
+            routed.accepted, "review"
+        ).tolist()
     assert names["after"].metrics["ece"]["value"] < 0.05
     held = names["sets"][np.arange(3000), names["test"].label.map(names["classes"].index)]
     assert held.mean() == pytest.approx(0.9, abs=0.025)

@@ -13,7 +13,7 @@ from hf_calib.calibration.record import Record
 from hf_calib.calibration.request import Request
 from hf_calib.cli.output import FAILED_STATUS, show
 from hf_calib.errors import InputError
-from hf_calib.inference.checking import BROKEN, DRIFTED, HOLDS
+from hf_calib.inference.checking import BROKEN, DRIFTED
 from hf_calib.inference.labelling import truths_in, write_sample
 from hf_calib.inference.predictor import Predictor
 from hf_calib.io.atomic import write_text, written_whole
@@ -138,7 +138,7 @@ def _steps_after_check(
         steps.append(
             Finding("And if it does not hold?", "Set the promise again on the same file:", calibrating(flags.to_label))
         )
-    elif outcome["labelled"] and outcome["verdict"] != HOLDS and not outcome["labels_needed"]:
+    elif outcome["labelled"] and outcome["verdict"] in (BROKEN, DRIFTED):
         steps.append(
             Finding(
                 "What next?",

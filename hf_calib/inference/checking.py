@@ -196,7 +196,8 @@ def _outcome(labelled: _Labelled, evidence: Evidence, promise: Abstention | None
     example, needed = np.array(labelled.example, int), None
     independent, new = labelled.errors(evidence.independent(example)), labelled.errors(np.isin(example, evidence.new))
     # Rows that were trained on support nothing, but where they are still wrong, that counts.
-    by_row = max(new, labelled.errors(np.arange(len(example))), key=lambda errors: errors.rate)
+    of_all = labelled.errors(np.arange(len(example)))
+    by_row = new if new.accepted and new.rate >= of_all.rate else of_all
     verdict = DRIFTED if moved else CANNOT_TELL
     if promise is None:
         why = "This model makes no promise. For one, give --max_error to hf-calib calibrate."
@@ -231,7 +232,7 @@ def _in_words(by_row: _Errors, independent: _Errors, promise: Abstention, unit: 
         f"{in_words(by_row.estimate(independent.accepted), '.1%')} of the {by_row.accepted:,} accepted answers with a "
         f"label are wrong, where at most {100 * promise.max_error:g}% were promised."
     )
-    if independent == by_row:
+    if independent.accepted >= 0.9 * by_row.accepted and abs(independent.rate - by_row.rate) < 0.005:
         return facts
     return f"{facts} With each {unit} counted once, it is {independent.wrong:,} of {independent.accepted:,}."
 

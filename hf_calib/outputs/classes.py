@@ -64,7 +64,7 @@ class ClassOutputs(Outputs):
     def classes_of(self, answers: Answers, references: Sequence[Reference] | np.ndarray) -> dict[str, list[str]]:
         names = np.array([*self.predictions.classes, ""], object)  # The last is for NO_CLASS.
         return {
-            "rows of the class": names[np.asarray(references)].tolist(),
+            "rows of the class": names[np.asarray(references)[answers.example]].tolist(),
             "the answer": names[answers.values].tolist(),
         }
 

@@ -217,7 +217,10 @@ class Recipe:
                 size, batch = sum(map(len, encoded.train["input_ids"])), args.max_tokens_per_batch
             needed = math.ceil(_FEWEST_STEPS * batch * args.gradient_accumulation_steps * args.world_size / size)
             self.suggest(num_train_epochs=max(args.num_train_epochs, min(_MOST_EPOCHS, needed)))
-        if args.smoothing_schedule == "auto" and len(encoded.validation or ()) < _FEWEST_TO_STEER:
+        distinct = len(encoded.validation or ())
+        if self._repeats is not None and self.options.conventions.keeps_near_duplicates_together:
+            distinct = min(distinct, 2 * len({*self._repeats.inputs.tolist()}))  # Where most rows are copies.
+        if args.smoothing_schedule == "auto" and distinct < _FEWEST_TO_STEER:
             self.suggest(smoothing_schedule="constant")
 
     def train(self, trainer: CalibTrainer, task: Task, encoded: Encoded) -> None:

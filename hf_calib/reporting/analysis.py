@@ -7,6 +7,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.evidence import TRAINING
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.repairs import Desmoothing, Repair, Temperature
 from hf_calib.calibration.results import PREFIXES, Results, left_out_in_words
@@ -17,7 +18,7 @@ from hf_calib.metrics.calibration import NUM_BINS, Reliability
 from hf_calib.metrics.comparison import FREE_OF_THE_TOKENIZER
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.measures import Measures, bootstrap_for
-from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, Predictions
+from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, USED, Predictions
 from hf_calib.outputs.base import Outputs, refusals_in_words, repaired
 from hf_calib.reporting.outcomes import (
     AbstentionOutcome,
@@ -216,8 +217,9 @@ def analyse(
 
     analysis.judged = _judged_levels(kind(outputs.with_verdicts(calibration.grader)), calibration, bootstrap, num_bins)
     if ANSWERS in analysis.judged:
-        _add_promises(analysis, analysis.judged[ANSWERS].answers)
-        analysis.weak_spots = _weak_spots(analysis, analysis.judged[ANSWERS].answers, groups)
+        answers = _of_untrained_rows(analysis.judged[ANSWERS].answers, test)
+        _add_promises(analysis, answers)
+        analysis.weak_spots = _weak_spots(analysis, answers, groups)
     if calibration.sets is not None:
         analysis.sets = SetsOutcome.of(calibration.sets, shipped)
     if by:
@@ -242,6 +244,12 @@ def _judged_levels(
             is_fitted = calibration.has_p_correct_for(answers, level)
             judged[level] = JudgedAnswers(answers, chances, is_fitted, bootstrap, num_bins)
     return judged
+
+
+def _of_untrained_rows(answers: GradedAnswers, rows: Predictions) -> GradedAnswers:
+    """Rows that were trained on would flatter the share that is accepted. They stay only if there are no others."""
+    is_new = np.array(rows.texts.get(USED, [""] * rows.num_examples))[answers.example] != TRAINING
+    return answers.select(is_new) if is_new.any() else answers
 
 
 def _add_promises(analysis: Analysis, answers: GradedAnswers) -> None:

@@ -68,7 +68,7 @@ def weak_spots_in_words(
         return ""
     listed = [f"{key[0]} {key[1]!r} ({errors[key]:,} wrong of {answers[key]:,} accepted)" for key in weak[:_MOST_NAMED]]
     rest = f"; and for {len(weak) - _MOST_NAMED:,} more" if len(weak) > _MOST_NAMED else ""
-    return f"The promise is an average. The error is clearly higher for {'; for '.join(listed)}{rest}."
+    return f"The error is clearly higher than promised for {'; for '.join(listed)}{rest}."
 
 
 @dataclass(frozen=True)

@@ -239,8 +239,8 @@ def say_what_can_be_promised(rows: int, options: RecipeOptions, were_held_out: b
         )
     else:
         outlook = (
-            f"An error of {100 * error:g}% can be promised from {basis} if at most {most_errors(rows, error, risk):,} "
-            "of them are answered wrongly, or if the model is unsure of the others that are."
+            f"A promise of {100 * error:g}% would rest on {basis}. To accept them all, at most "
+            f"{most_errors(rows, error, risk):,} may be wrong."
         )
     if were_held_out and options.max_error is None:
         outlook += f" With --max_error {error:g}, more are held out if that can help."
