@@ -158,9 +158,9 @@ class RiskCurve:
         assert self.out_of_scope is not None
         at_place = [(each.answers, each.accepted[place], each.errors[place]) for each in self.samples]
         rows, accepted, errors = growth * np.array(at_place).T
-        wrong = _upper(errors, rows, level / 4)
-        right = 1 - _upper(rows - accepted + errors, rows, level / 4)
-        foreign = _upper(self.out_of_scope[place], self.out_of_scope_rows, level / 2)
+        wrong = upper_bound(errors, rows, level / 4)
+        right = 1 - upper_bound(rows - accepted + errors, rows, level / 4)
+        foreign = upper_bound(self.out_of_scope[place], self.out_of_scope_rows, level / 2)
         bad = (1 - share) * wrong + share * foreign
         return float((bad / (bad + (1 - share) * right)).max())
 
@@ -171,7 +171,7 @@ def rounded_up(count: float) -> int:
     return math.ceil(count / step) * step
 
 
-def _upper(errors: Any, rows: Any, risk: float) -> Any:
+def upper_bound(errors: Any, rows: Any, risk: float) -> Any:
     """Clopper and Pearson's upper bound on a rate."""
     return np.where(errors < rows, betaincinv(errors + 1, np.maximum(rows - errors, 1e-9), 1 - risk), 1.0)
 
@@ -191,6 +191,7 @@ class Abstention:
         out_of_scope_rows_needed: Without a threshold, about how many examples of those it takes, if they are too few.
         withdrawn: Why there is no threshold, where the numbers of rows and errors alone would not say.
         unit: What counts once in it: a "row", a "distinct input", a "sentence" or a "group". None before version 5.
+        assumes_new_rows: The model no longer knew its training rows, so none could be left out.
     """
 
     max_error: float
@@ -205,6 +206,7 @@ class Abstention:
     out_of_scope_rows_needed: int | None = None
     withdrawn: str | None = None
     unit: str | None = None
+    assumes_new_rows: bool = False
 
     @classmethod
     def fit(cls, scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence_level: float) -> "Abstention":
@@ -246,12 +248,17 @@ class Abstention:
 
     @property
     def scope(self) -> str:
-        """What the promise is about, in a sentence. Empty for rows that are independent."""
+        """What the promise is about, and what it takes on trust. Empty for new, independent rows."""
+        sentences = []
         if self.unit == "distinct input":
-            return "That holds by row, and also with near-duplicates counted once."
+            sentences.append("That holds by row, and also with near-duplicates counted once.")
         if self.unit in ("sentence", "group"):
-            return f"Each {self.unit} counts equally in that, however many answers it has."
-        return ""
+            sentences.append(f"Each {self.unit} counts equally in that, however many answers it has.")
+        if self.assumes_new_rows:
+            sentences.append(
+                "It holds only if the model was not trained on the validation rows, which could not be checked."
+            )
+        return " ".join(sentences)
 
     def remedy(self) -> str:
         if self.withdrawn:

@@ -119,7 +119,7 @@ def check(flags: Namespace) -> None:
 def _steps_after_check(
     outcome: Json, flags: Namespace, predictor: Predictor, sample: tuple[int, str] | None
 ) -> list[Finding]:
-    """`sample` is the size of the file that was written to be labelled, and its column to fill."""
+    """`sample` is the size of the file that was written to be labelled, and how to fill it in."""
     model, calibration, steps = shlex.quote(flags.run), predictor.calibration, []
 
     def calibrating(labelled: Path) -> str:
@@ -131,14 +131,12 @@ def _steps_after_check(
         lacks = f"{sum(new.values()):,} rows have a class that the model lacks: {', '.join(map(repr, [*new][:5]))}"
         steps.append(Finding("New classes", f"{lacks}{', …' if len(new) > 5 else '.'} {RETRAIN}", command))
     if sample is not None:
-        fill = (
-            f"{flags.to_label} has {sample[0]:,} rows, drawn at random. Fill in its column {sample[1]!r}, from the top."
-        )
+        fill = f"{flags.to_label} has {sample[0]:,} rows, drawn at random. {sample[1]}"
         steps.append(Finding("What next?", fill, f"hf-calib check {model} {shlex.quote(str(flags.to_label))}"))
         steps.append(
             Finding("And if it does not hold?", "Set the promise again on the same file:", calibrating(flags.to_label))
         )
-    elif outcome["labelled"] and outcome["verdict"] in (BROKEN, DRIFTED):
+    elif outcome["labelled"] and outcome["verdict"] in (BROKEN, DRIFTED) and not steps:
         steps.append(
             Finding(
                 "What next?",
@@ -147,7 +145,9 @@ def _steps_after_check(
             )
         )
     elif not outcome["labelled"] and calibration.abstention is not None:
-        command = f"hf-calib check {model} {shlex.quote(str(flags.file))} --to_label sample.csv"
+        named = ["--text_column", *flags.input_columns] if flags.input_columns else []
+        named += ["--encoding", flags.encoding] if flags.encoding else []
+        command = shlex.join(["hf-calib", "check", flags.run, str(flags.file), *named, "--to_label", "sample.csv"])
         steps.append(Finding("What next?", "To learn the error, label a random sample of these rows:", command))
     return steps
 

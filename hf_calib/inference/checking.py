@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hf_calib.calibration.abstention import Abstention, chance_of_so_few, chance_of_so_many, rounded_up
+from hf_calib.calibration.abstention import Abstention, chance_of_so_few, chance_of_so_many, rounded_up, upper_bound
 from hf_calib.calibration.drift import FEWEST_TO_JUDGE
 from hf_calib.calibration.evidence import Evidence, Repeats
 from hf_calib.inference.answering import Answering
 from hf_calib.inference.labelling import Truths, sample_to_label
+from hf_calib.io.columns import candidates
 from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.metrics.graders import Grader, as_verdicts
-from hf_calib.metrics.intervals import Estimate, wilson_bounds
+from hf_calib.metrics.intervals import Estimate
 from hf_calib.metrics.names import in_words
 from hf_calib.metrics.predictions import REASON
 from hf_calib.outputs.base import Reference
@@ -126,12 +127,15 @@ class _Errors(NamedTuple):
     def rate(self) -> float:
         return self.wrong / max(1, self.accepted)
 
-    def estimate(self, independent: int) -> Estimate:
-        """The interval is as wide as that of so many independent answers."""
-        if not self.accepted:
-            return Estimate()
-        low, high = wilson_bounds(self.rate, max(1, independent))
-        return Estimate(self.rate, float(low), float(high))
+    def estimate(self, independent: int, promise: Abstention | None) -> Estimate:
+        """Either bound has the promise's confidence, for so many independent answers."""
+        if promise is None or not self.accepted or not independent:
+            return Estimate(self.rate if self.accepted else None)
+        risk = 1 - promise.confidence_level
+        high, right = (
+            float(upper_bound(share * independent, independent, risk)) for share in (self.rate, 1 - self.rate)
+        )
+        return Estimate(self.rate, 1 - right, high)
 
     def is_clearly_within(self, promise: Abstention, growth: float = 1.0) -> bool:
         p_value = chance_of_so_few(growth * self.wrong, growth * self.accepted, promise.max_error)
@@ -164,10 +168,12 @@ def check(
         labelled.add(answering, chunk, own, truths, grader)
         seen.add(chunk, answers)
 
-    repeats = Repeats.among(labelled.fingerprints, training() if labelled.fingerprints else None)
-    evidence = repeats.evidence(labelled.groups if any(labelled.groups) else None)
+    known = training() if labelled.fingerprints else None
+    evidence = Repeats.among(labelled.fingerprints, known).evidence(labelled.groups if any(labelled.groups) else None)
     promise, moved = answering.calibration.abstention, answering.drift()
     outcome = _outcome(labelled, evidence, promise, moved)
+    if outcome["verdict"] == HOLDS:
+        outcome |= _what_is_unchecked(answering, outcome["why"], knows_training_rows=known is not None)
     details = seen.what_else_moved() if moved or outcome["verdict"] == BROKEN else []
     notes = _on_the_labels(answering, truths, sum(each is not None for each in references), labelled, evidence)
     return outcome | {
@@ -207,9 +213,9 @@ def _outcome(labelled: _Labelled, evidence: Evidence, promise: Abstention | None
         verdict, why = by_drift(moved)
     else:
         unit = evidence.unit(example)
-        why = _in_words(by_row, independent, promise, unit)
+        why = _in_words(by_row, independent, promise)
         # Copies may be an accident of the export, so by row only a gross excess counts.
-        is_often_wrong = unit in ("row", "distinct input") and by_row.is_clearly_above(2 * promise.max_error)
+        is_often_wrong = unit in ("row", "distinct input") and by_row.is_clearly_above(1.5 * promise.max_error)
         if independent.is_clearly_above(promise.max_error) or is_often_wrong:
             verdict = BROKEN
         elif independent.is_clearly_within(promise) and by_row.is_clearly_within(promise):
@@ -222,19 +228,30 @@ def _outcome(labelled: _Labelled, evidence: Evidence, promise: Abstention | None
         "why": why,
         "labelled": len(example),
         "labelled_accepted": by_row.accepted,
-        "error": by_row.estimate(independent.accepted).as_json(),
+        "error": by_row.estimate(independent.accepted, promise).as_json(),
         "labels_needed": needed,
     }
 
 
-def _in_words(by_row: _Errors, independent: _Errors, promise: Abstention, unit: str) -> str:
+def _what_is_unchecked(answering: Answering, why: str, knows_training_rows: bool) -> Json:
+    """What changes in a verdict of `holds` where the rows cannot be shown to be independent, or new."""
+    column = answering.task.group_column
+    if column and not candidates(answering.inputs.table.header, [column]):
+        lack = f"But the promise counts each {column} once, and these rows lack that column."
+        return {"verdict": CANNOT_TELL, "why": f"{why} {lack} Add it, and leave it blank if they are independent."}
+    if answering.saved.record.objective and not knows_training_rows:
+        return {"why": f"{why} That takes it that the model was trained on none of them, which only its run can check."}
+    return {}
+
+
+def _in_words(by_row: _Errors, independent: _Errors, promise: Abstention) -> str:
     facts = (
-        f"{in_words(by_row.estimate(independent.accepted), '.1%')} of the {by_row.accepted:,} accepted answers with a "
-        f"label are wrong, where at most {100 * promise.max_error:g}% were promised."
+        f"{in_words(by_row.estimate(independent.accepted, promise), '.1%')} of the {by_row.accepted:,} accepted "
+        f"answers with a label are wrong, where at most {100 * promise.max_error:g}% were promised."
     )
     if independent.accepted >= 0.9 * by_row.accepted and abs(independent.rate - by_row.rate) < 0.005:
         return facts
-    return f"{facts} With each {unit} counted once, it is {independent.wrong:,} of {independent.accepted:,}."
+    return f"{facts} Of the new, independent ones, {independent.wrong:,} of {independent.accepted:,} are."
 
 
 def _what_would_settle(by_row: _Errors, independent: _Errors, promise: Abstention, rows: int) -> tuple[int | None, str]:
@@ -285,7 +302,9 @@ def _on_the_labels(
     if truths.column:
         notes.append(f"The labels are from the column {truths.column!r}.")
     if trained_on := int(evidence.is_used.sum()):
-        notes.append(f"{trained_on:,} labelled rows are left out, since the model was trained on them, or nearly so.")
+        notes.append(
+            f"{trained_on:,} labelled rows are no evidence, since the model was trained on them, or nearly so."
+        )
     if count < answering.inputs.size:
         notes.append(
             f"{count:,} of the {answering.inputs.size:,} rows have a label. The verdict needs those to be a "

@@ -14,7 +14,7 @@ from hf_calib.calibration.abstention import (
     enough_rows,
 )
 from hf_calib.errors import InputError
-from hf_calib.io.columns import candidates, resolve_column
+from hf_calib.io.columns import TEXT_NAMES, candidates, resolve_column
 from hf_calib.io.inputs import Inputs
 from hf_calib.io.writing import write_rows
 from hf_calib.tasks.task import Task, is_blank, trained_reference_column
@@ -77,19 +77,36 @@ def sample_to_label(inputs: Inputs, promise: Abstention | None) -> list[tuple[in
 def write_sample(
     path: Path, task: Task, inputs: Inputs, promise: Abstention | None, column: str | None
 ) -> tuple[int, str]:
-    """Write `sample_to_label` for `check` and `calibrate` to read. Returns its size, and the column to fill."""
-    column = column or trained_reference_column(task) or next(iter(inputs.reference_names), "label")
-    rows: list[Cells] = [cells | {column: None} for _, cells in sample_to_label(inputs, promise)]
+    """Write `sample_to_label` for `check` and `calibrate` to read. Returns its size, and how to fill it in."""
+    trained_on = trained_reference_column(task)
+    column = column or (trained_on if trained_on and not trained_on.isdecimal() else task.reference_column)
+    rows: list[Cells] = [cells | {column: task.unlabelled} for _, cells in sample_to_label(inputs, promise)]
     types = {each.name: each.type for each in inputs.table.schema if each.name != column}
     for cells in rows if task.role != "text" else ():
-        if isinstance(cells[inputs.column], str):  # A table names its files from where it lies.
-            cells[inputs.column] = os.path.relpath(inputs.folder / cells[inputs.column], path.parent)
-        elif path.suffix.lower() != ".parquet":
-            raise InputError(
-                f"{inputs.table.path} holds the {task.role} files themselves, so --to_label must end in .parquet."
-            )
-    if len(types) == 1 and inputs.column in types and task.input_columns and not candidates(types, task.input_columns):
-        rows = [{task.input_columns[0]: cells[inputs.column]} for cells in rows]
-        types = {task.input_columns[0]: types[inputs.column]}
+        cells[inputs.column] = _as_seen_from(path, cells[inputs.column], inputs)
+    if (name := _input_name(task, inputs.column, [*types])) != inputs.column:
+        rows = [cells | {name: cells[inputs.column]} for cells in rows]
+        types = {name if own == inputs.column else own: kind for own, kind in types.items()}
+    advice = f"Fill in its column {column!r}{', in place of each -1' if task.unlabelled else ''}, from the top."
+    if task.group_column and not candidates(types, [task.group_column]):
+        types[task.group_column] = pa.string()
+        advice += f" Fill in {task.group_column!r} too, unless the rows are independent."
     write_rows(path, pa.schema(types | {column: pa.string()}), [rows])
-    return len(rows), column
+    return len(rows), advice
+
+
+def _as_seen_from(table: Path, cell: Cell, inputs: Inputs) -> Cell:
+    """The cell of an image or a recording, for another table. A table names its files from where it lies."""
+    if isinstance(cell, str):
+        return os.path.relpath(inputs.folder / cell, table.parent)
+    if table.suffix.lower() != ".parquet":
+        raise InputError(f"{inputs.table.path} holds the files themselves, so --to_label must end in .parquet.")
+    return cell
+
+
+def _input_name(task: Task, column: str, header: list[str]) -> str:
+    """The name under which the model finds its input without a flag."""
+    is_usual = len(header) > 1 and candidates([column], TEXT_NAMES)
+    if is_usual or column not in header or not task.input_columns or candidates(header, task.input_columns):
+        return column
+    return task.input_columns[0]

@@ -7,7 +7,6 @@ proposes the pairs to compare, and nothing of it is stored.
 
 import hashlib
 import unicodedata
-import zlib
 from collections.abc import Hashable, Iterable, Sequence
 
 import numpy as np
@@ -27,15 +26,19 @@ SOUND_RATE, GRID = 8000, 32
 
 _SIMILARITY = 0.7
 _BANDS, _BAND_SIZE, _ROWS_AT_ONCE = 24, 5, 10_000  # A pair at that similarity shares a band 99 times in 100.
-_FEWEST_FOR_BOILERPLATE, _MOST_FOR_BOILERPLATE = 20, 2000
-_FEWEST_LETTERS, _MOST_SHINGLES = 12, 256
+# What so many of a sample of inputs have, and such a share of it, may be a template or a footer.
+_SAMPLE, _FEWEST_SHARING, _COMMON_SHARE = 2000, 10, 0.05
+_OWN_SHINGLES, _OWN_SAMPLED_SHINGLES = 15, 4  # Fewer may be a name or a typo.
+_LETTERS_FOR_A_NUMBER, _MOST_SHINGLES = 12, 256
 _FREQUENCIES, _STRONGEST = 16, 48
 _FRAME, _HOP = 256, 64
 _ODD_NUMBERS = np.array(
     [0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB, 0xD6E8FEB86659FD93, 0xC2B2AE3D27D4EB4F], np.uint64
 )
 _DIGIT, _WORD = regex.compile(r"\d"), regex.compile(r"[\p{L}\p{M}\p{N}]+")
-_OPERAND = regex.compile(r"[(\p{Sc}-]?(\d{1,3}(?:[.,]\d+)?)[%).,;?!]*")
+_LEFT_OUT = regex.compile(r"[\u0300-\u036f]|#\s*\d+")
+_SMALL_NUMBER = regex.compile(r"(?<!\S)\d{1,3}[.,;?!]?(?!\S)")
+_ARITHMETIC = regex.compile(r"\d\s*[+*×÷=^]\s*\d|(?<!\d)\d{1,3} [-/x] \d{1,3}(?!\d| [-/])")
 
 
 def row_key(*cells: Cell) -> bytes:
@@ -55,19 +58,18 @@ def exact_fingerprint(*cells: Cell) -> Fingerprint:
 
 
 def text_fingerprint(text: str) -> Fingerprint:
-    """The text's runs of five letters, without punctuation or any word that has a digit, such as a ticket's number.
+    """The text's runs of five letters, without accents, punctuation or any word that has a digit.
 
-    Numbers do count in a text that has few letters, and where there are several small ones, as in a sum.
+    Numbers do count in arithmetic, and where there are few letters for each. One after `#` never does.
     """
-    words = words_in(unicodedata.normalize("NFKC", text).casefold())
-    numbers = [word for word in words if _DIGIT.search(word)]
+    plain = _LEFT_OUT.sub("", unicodedata.normalize("NFKD", text).casefold())
+    words = words_in(plain)
     letters = " ".join(_WORD.findall(" ".join(word for word in words if not _DIGIT.search(word))))
-    if len(words) < 2 or len(letters) < _FEWEST_LETTERS:
-        return exact_fingerprint(" ".join(_WORD.findall(" ".join(words))) or text) if words else UNKNOWN
-    operands = [found[1] for found in map(_OPERAND.fullmatch, numbers) if found]
-    salt = zlib.crc32(" ".join(operands).encode()) if len(operands) > 1 else 0
+    fewest = _LETTERS_FOR_A_NUMBER * max(1, len(_SMALL_NUMBER.findall(plain)))
+    if len(words) < 2 or len(letters) < fewest or _ARITHMETIC.search(plain):
+        return exact_fingerprint(" ".join(_WORD.findall(" ".join(words))) or text) if text.strip() else UNKNOWN
     codes = np.frombuffer(f" {letters} ".encode("utf-32-le"), "<u4").astype(np.uint64)
-    shingles = np.convolve(codes, _ODD_NUMBERS, "valid") + np.uint64(salt)
+    shingles = np.convolve(codes, _ODD_NUMBERS, "valid")
     hashes = ((shingles ^ (shingles >> 29)) * _ODD_NUMBERS[0] >> 32).astype(np.uint32)
     return np.unique(hashes)[:_MOST_SHINGLES].copy()  # The least hashes are a sample that similar texts share.
 
@@ -122,7 +124,7 @@ def near_duplicates(fingerprints: Sequence[Fingerprint]) -> np.ndarray:
     keys = [hashlib.blake2b(each.tobytes(), digest_size=8).digest() if len(each) else None for each in fingerprints]
     copies = first_equals(keys)
     distinct = np.array(sorted((row for row in np.unique(copies) if keys[row]), key=lambda row: keys[row] or b""), int)
-    pairs = distinct[_similar_pairs(_without_boilerplate([fingerprints[row] for row in distinct]))]
+    pairs = distinct[_similar_pairs([fingerprints[row] for row in distinct])]
     return linked(len(copies), np.column_stack([pairs, [np.arange(len(copies)), copies]]))
 
 
@@ -131,32 +133,48 @@ def near_duplicates_after(earlier: Sequence[Fingerprint], later: Sequence[Finger
     return near_duplicates([*earlier, *later])[len(earlier) :] - len(earlier)
 
 
-def _without_boilerplate(fingerprints: list[Fingerprint]) -> list[Fingerprint]:
-    """What most inputs have, such as a system prompt or a footer, does not make two of them alike."""
-    sample = fingerprints[:_MOST_FOR_BOILERPLATE]
-    if len(sample) < _FEWEST_FOR_BOILERPLATE:
-        return fingerprints
+def _without_common(fingerprints: list[Fingerprint], share: float) -> list[Fingerprint]:
+    """Each without the numbers that more than that share of them have."""
+    sample = fingerprints[:_SAMPLE]
     values, counts = np.unique(np.concatenate(sample), return_counts=True)
-    if not len(common := values[counts > len(sample) / 2]):
-        return fingerprints
-    own = (each[common.take(np.searchsorted(common, each), mode="clip") != each] for each in fingerprints)
-    return [rest if len(rest) else whole for rest, whole in zip(own, fingerprints, strict=True)]
+    common = values[(counts > share * len(sample)) & (counts >= _FEWEST_SHARING)]
+    return [each[~_is_in(each, common)] for each in fingerprints] if len(common) else fingerprints
 
 
 def _similar_pairs(fingerprints: list[Fingerprint]) -> np.ndarray:
-    """`[2, pairs]`. In each band a row is compared with one neighbour, so crowds of copies stay cheap."""
+    """`[2, pairs]`. A prompt that most inputs have, or a footer that some do, does not make two of them alike."""
     if (count := len(fingerprints)) < 2:
         return np.zeros((2, 0), int)
-    starts = range(0, count, _ROWS_AT_ONCE)
-    bands = np.concatenate([_band_keys(fingerprints[start : start + _ROWS_AT_ONCE]) for start in starts]).T
-    proposed = []
+    stripped = _without_common(fingerprints, 0.5)
+    wholes = [rest if len(rest) else whole for rest, whole in zip(stripped, fingerprints, strict=True)]
+    own = _without_common(wholes, _COMMON_SHARE)
+    enough = [_OWN_SAMPLED_SHINGLES if len(each) == _MOST_SHINGLES else _OWN_SHINGLES for each in fingerprints]
+    has_own = np.array([*map(len, own)]) >= enough
+
+    def are_similar(first: int, second: int) -> bool:
+        shared = _is_in(wholes[first], wholes[second]).sum()
+        if shared < _SIMILARITY * (len(wholes[first]) + len(wholes[second]) - shared):
+            return False
+        fewer = max(1, min(len(own[first]), len(own[second])))
+        return not (has_own[first] or has_own[second]) or _is_in(own[first], own[second]).sum() >= fewer / 2
+
+    # Rows that are mostly a template crowd the same bands, so their twins are also sought by the rest.
+    templated = np.array([row for row in np.flatnonzero(has_own) if len(own[row]) < len(wholes[row]) / 2], int)
+    proposed = np.hstack([_proposed_pairs(wholes), templated[_proposed_pairs([own[row] for row in templated])]])
+    pairs = np.array(np.divmod(np.unique(proposed[0] * count + proposed[1]), count))
+    return pairs[:, np.array([are_similar(*pair) for pair in pairs.T.tolist()], bool)]
+
+
+def _proposed_pairs(fingerprints: list[Fingerprint]) -> np.ndarray:
+    """`[2, pairs]`. In each band a row is paired with one neighbour, so crowds of copies stay cheap."""
+    starts, pairs = range(0, len(fingerprints), _ROWS_AT_ONCE), [np.zeros((2, 0), int)]
+    keys = [_band_keys(fingerprints[start : start + _ROWS_AT_ONCE]) for start in starts]
+    bands = np.concatenate(keys).T if keys else ()
     for number, band in enumerate(bands):
         order = np.lexsort((bands[number - 1], band))  # Rows that share a second band lie side by side.
         places = np.flatnonzero(np.diff(band[order]) == 0)
-        proposed.append(order[places] * count + order[places + 1])
-    pairs = np.array(np.divmod(np.unique(np.concatenate(proposed)), count))
-    are_similar = [_jaccard(fingerprints[first], fingerprints[second]) >= _SIMILARITY for first, second in pairs.T]
-    return pairs[:, np.array(are_similar, bool)]
+        pairs.append(np.sort([order[places], order[places + 1]], axis=0))
+    return np.hstack(pairs)
 
 
 def _band_keys(fingerprints: list[Fingerprint]) -> np.ndarray:
@@ -168,6 +186,6 @@ def _band_keys(fingerprints: list[Fingerprint]) -> np.ndarray:
     return np.array(signatures.to_rows(), np.uint64).reshape(-1, _BANDS, _BAND_SIZE) @ _ODD_NUMBERS
 
 
-def _jaccard(first: Fingerprint, second: Fingerprint) -> float:
-    shared = np.count_nonzero(first.take(np.searchsorted(first, second), mode="clip") == second)
-    return shared / (len(first) + len(second) - shared)
+def _is_in(values: Fingerprint, others: Fingerprint) -> np.ndarray:
+    """As `np.isin`, but several times as fast on short, sorted arrays."""
+    return others.searchsorted(values, "right") > others.searchsorted(values)

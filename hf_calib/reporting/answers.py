@@ -5,7 +5,6 @@ from collections.abc import Mapping
 import numpy as np
 from matplotlib.figure import Figure
 
-from hf_calib.calibration.results import TRAINING_ROWS_UNKNOWN
 from hf_calib.metrics.answers import ANSWER_TITLES, JudgedAnswers
 from hf_calib.metrics.comparison import difference
 from hf_calib.metrics.graders import Grader
@@ -37,7 +36,8 @@ def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
             *filter(None, [outcome.promise.scope]),
         ]
     limits = _limits(analysis, analysis.judged.get("answers"))
-    return Finding(LIMITED if limits else READY, " ".join([*promised, *limits]), step.command)
+    is_limited = limits or (outcome is not None and outcome.promise.assumes_new_rows)
+    return Finding(LIMITED if is_limited else READY, " ".join([*promised, *limits]), step.command)
 
 
 def faults_of(analysis: Analysis, learning: Learning) -> list[str]:
@@ -96,8 +96,6 @@ def _limits(analysis: Analysis, judged: JudgedAnswers | None) -> list[str]:
     is_out_of_reach = bool(levels) and all(threshold is None for threshold in levels.values())
     conditions = {
         analysis.weak_spots: bool(analysis.weak_spots),
-        "That is so only if the model was not trained on these rows, which it no longer knows.": analysis.abstention
-        and analysis.results.figures.get(TRAINING_ROWS_UNKNOWN),
         "Nothing was fitted, since there is no validation data.": not judged.is_fitted,
         "No error rate is promised yet.": analysis.abstention is None and not is_out_of_reach,
         "Not even an error of 10% can be promised, so review every answer.": not analysis.abstention

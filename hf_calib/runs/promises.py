@@ -12,7 +12,7 @@ from hf_calib.calibration.correctness import Correctness
 from hf_calib.calibration.evidence import FEWEST_TO_FIT, Evidence, Relations, for_a_repair, relations_of
 from hf_calib.calibration.record import Calibration
 from hf_calib.calibration.request import Request
-from hf_calib.calibration.results import Results, left_out_in_words
+from hf_calib.calibration.results import TRAINING_ROWS_UNKNOWN, Results, left_out_in_words
 from hf_calib.calibration.sets import Sets
 from hf_calib.errors import InputError
 from hf_calib.metrics.answers import ANSWERS
@@ -149,7 +149,9 @@ def with_promises(
     calibration = _with_abstention(results, calibration, request, curve, sample.score_name, models)
     if request.max_error is None or (promise := calibration.abstention) is None:
         return calibration
-    promise = replace(promise, unit=evidence.unit(shipped.example))
+    promise = replace(
+        promise, unit=evidence.unit(shipped.example), assumes_new_rows=TRAINING_ROWS_UNKNOWN in results.figures
+    )
     if promise.threshold is None:
         promise = replace(promise, withdrawn=_fault_of_the_data(promise, results, rows, shipped, evidence))
     return replace(calibration, abstention=promise)

@@ -48,6 +48,7 @@ _ROLES = {
 }
 _VERDICT_NAMES = ("label", "is_good", "good", "correct", "is_correct", "rating", "feedback", "thumbs_up", "desirable")
 _GOOD, _BAD = ("true", "1", "good", "yes", "up", "correct"), ("false", "0", "-1", "bad", "no", "down", "incorrect")
+_COMPLETION = f"{OTHER_COLUMN}completion"  # Beside turns it holds their last answer, as in a sample that was labelled.
 _READ_BESIDE = ("system", "input", "context", "history", "tools")
 
 _EXPECTED = 0.05  # A model that was tuned for chat gives its end token far more.
@@ -183,9 +184,14 @@ def as_chats(rows: Dataset, where: str) -> Dataset:
     def converted(row: Cells, number: int) -> dict[str, str]:
         beside = {name.removeprefix(OTHER_COLUMN): row[name] for name in read}
         try:
-            if "messages" in row and not isinstance(nested_cell(row["messages"]), list):
+            if "messages" in row and not isinstance(nested_cell(row["messages"]), list) and not row.get(_COMPLETION):
                 raise InputError("it is no list of turns")
             chat = chat_of(row.get("messages") or row["instruction"], beside, row.get("output"))
+            if "messages" in row and row.get(_COMPLETION):
+                chat = Chat(
+                    [*chat.before_last_answer().messages, {"role": "assistant", "content": row[_COMPLETION]}],
+                    chat.tools,
+                )
             if all(message["role"] != "assistant" for message in chat.messages):
                 raise InputError("the assistant never speaks in it")
             if chat.messages[0]["role"] == "assistant":
@@ -194,6 +200,8 @@ def as_chats(rows: Dataset, where: str) -> Dataset:
             raise InputError(f"{where}, conversation {number + 1:,}: {error}. Mend it, or remove it.") from None
         return {"chat": json.dumps(chat), "prompt": str(chat.before_last_answer())}
 
+    if "messages" in rows.column_names and _COMPLETION in others and any(rows[_COMPLETION][:]):
+        rows = rows.filter(lambda row: bool((row[_COMPLETION] or "").strip()) or bool(closing_answer(row["messages"])))
     dropped = [name for name in rows.column_names if name in read or name not in others]
     return rows.map(converted, with_indices=True, remove_columns=dropped)
 

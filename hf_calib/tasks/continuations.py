@@ -101,6 +101,7 @@ class Choices(Continuations):
     outputs = ChoiceOutputs
     options = ChoiceOptions
     reference_flags = ("answer_column",)
+    reference_column = "answer"
     hub_task = "multiple-choice"
 
     choices: Json = field(default_factory=dict)

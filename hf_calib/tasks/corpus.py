@@ -44,7 +44,7 @@ _USUAL_LAYOUTS: list[Layout] = [
     {"prompt": ["prompt"], "completion": ["completion"]},
     {"text": ["text"]},
     {"messages": MESSAGE_NAMES},
-    {"instruction": ["instruction"], "output": ["output", "response"]},
+    {"instruction": ["instruction"], "output": ["output", "response", "completion"]},
 ]
 _DEFAULT_MODELS = {
     "causal": "distilbert/distilgpt2",

@@ -41,6 +41,7 @@ class LanguageModel(Generation):
     outputs = Completions
     options = LanguageModelOptions
     reference_flags = ("completion_column", "output_column")
+    reference_column = "completion"
     hub_task = "text-generation"
     usage = GENERATING_USAGE.format("CausalLM")
     writes_words = False

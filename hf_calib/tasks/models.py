@@ -108,7 +108,7 @@ def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOpti
     if not keeps and not trains:
         lacking = [each for each in names if each not in places]
         raise InputError(
-            f"{name} has no head for {lacking[:8]}, so it must be trained first. "
+            f"{name} has no head for {lacking[:8]}, so it must be trained first: give its recipe these rows too. "
             "Rows that belong to none of its classes can be given as --out_of_scope_file."
         )
     return keeps

@@ -31,6 +31,7 @@ from hf_calib.types import Cell, Examples
 logger = logging.getLogger(__name__)
 
 _FEWEST_WORDS = 5
+_MOST_COPIES, _FREQUENT_SHARE = 10, 0.02
 
 
 def fingerprint_of(cell: Cell, role: str) -> Fingerprint:
@@ -57,12 +58,15 @@ class InputColumn:
         self._known: dict[bytes, Fingerprint] = {}
 
     def alike(self, table: Examples, conventions: Conventions) -> np.ndarray:
-        """For each row, the first whose input is nearly the same; or just the same, if most rows are nearly one."""
-        if conventions.keeps_near_duplicates_together:
-            firsts = near_duplicates(self.fingerprints(table))
-            if np.bincount(firsts).max() <= len(table) / 2:
-                return firsts
-        return first_equals(row_key(_content(cell), *more) for cell, *more in self._cells(table))
+        """For each row, the first that it must stay with when rows are held out.
+
+        A frequent input goes to both sides. The model has to learn it, and a promise to know if it is still wrong.
+        """
+        if not conventions.keeps_near_duplicates_together:
+            return first_equals(row_key(_content(cell), *more) for cell, *more in self._cells(table))
+        firsts = near_duplicates(self.fingerprints(table))
+        is_frequent = np.bincount(firsts)[firsts] > max(_MOST_COPIES, _FREQUENT_SHARE * len(firsts))
+        return np.where(is_frequent, np.arange(len(firsts)), firsts)
 
     def fingerprints(self, table: Examples) -> list[Fingerprint]:
         found = []

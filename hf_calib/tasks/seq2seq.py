@@ -140,6 +140,7 @@ class Translation(Seq2Seq):
     name = "translation"
     options = TranslationOptions
     reference_flags = ("target_column",)
+    reference_column = "target"
     hub_task = "translation"
     output_rules = (rules.loops, rules.is_untranslated, rules.loses_markup, rules.loses_number, rules.loses_letters)
 
@@ -243,6 +244,7 @@ class Summary(Seq2Seq):
     outputs = Summaries
     options = SummaryOptions
     reference_flags = ("summary_column",)
+    reference_column = "summary"
     hub_task = "summarization"
     output_rules = (rules.loops, rules.is_whole_copy)
 
@@ -309,6 +311,7 @@ class Transcript(Seq2Seq):
     options = TranscriptOptions
     role = "audio"
     reference_flags = ("text_column",)
+    reference_column = "text"
     hub_task = "automatic-speech-recognition"
     usage = """import numpy as np
 from transformers import AutoModelForSpeechSeq2Seq, AutoProcessor

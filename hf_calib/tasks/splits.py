@@ -206,7 +206,6 @@ def _hold_out(
     order = np.arange(unit.max() + 1) if keep_order else np.random.default_rng(0).permutation(unit.max() + 1)
     order, sizes, for_a_promise = order[::-1], np.bincount(unit), 0
     if not is_plain and options.conventions.keeps_near_duplicates_together:
-        order = order[np.argsort(sizes[order] > size / 2, kind="stable")]  # A crowd would leave room for little else.
         for_a_promise = _units_for_a_promise(sizes[order], options)
     count = max(1 + int(np.searchsorted(sizes[order].cumsum(), size)), for_a_promise)
     is_held = np.isin(unit, order[:-1][:count])  # One always stays for training.
@@ -252,11 +251,14 @@ def say_what_can_be_promised(rows: int, options: RecipeOptions, were_held_out: b
 def with_labels(rows: Dataset, name: str) -> Dataset | None:
     """None for a split that has no labels at all, as a Hub dataset's test split often does."""
     blank = [not (label and label.strip()) for label in rows["label"][:]]
-    if any(blank) and (name == "train" or not all(blank)):
+    if any(blank) and name == "train":
         raise InputError(f"{rows['input'][blank.index(True)]} has no label. Give it one, or remove it.")
-    if any(blank):
+    if all(blank):
         logger.warning(f"The {name} split has no labels, so it is not measured.")
-    return None if any(blank) else rows
+        return None
+    if any(blank):
+        logger.warning(f"The {name} data: skipped {sum(blank):,} rows without a label.")
+    return rows.select(np.flatnonzero(np.logical_not(blank))) if any(blank) else rows
 
 
 def read_tables(options: RecipeOptions, **columns: str | Sequence[str]) -> Splits:

@@ -131,6 +131,9 @@ def read_conllu(path: Path, form: FileFormat, tags_column: str | None) -> Datase
 
 def from_table(rows: Dataset, where: str | Path) -> Dataset:
     """A table may have a sentence in each row, with lists or with spans of its text; or a word in each row."""
+    column = "spans" if "spans" in rows.column_names else "tags"
+    if len(rows) and "-1" in rows[column][:]:  # A row that is still to be labelled.
+        rows = rows.filter(lambda row: row[column] != "-1")
     if not len(rows):
         return rows
     if "spans" in rows.column_names:

@@ -47,6 +47,7 @@ class Tags(Task):
     outputs = TagOutputs
     options = TagOptions
     reference_flags = ("tags_column",)
+    reference_column, unlabelled = "tags", "-1"
     supports_ood_detection = False
     hub_task = "token-classification"
     usage = PIPELINE_USAGE.format(hub_task)
@@ -146,7 +147,7 @@ class Tags(Task):
         from hf_calib.tasks.tag_data import true_entities
 
         sentences = [inputs.cell_of(row) for row, _ in inputs.rows()]
-        given = ["" if is_blank(cell) else cell for cell in cells]
+        given = ["" if is_blank(cell) or str(cell) == self.unlabelled else cell for cell in cells]
         return true_entities(sentences, given, str(inputs.table.path), (self.data_flags or {}).get("tag_names"))
 
     def flags(self) -> Json:

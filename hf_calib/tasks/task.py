@@ -80,6 +80,8 @@ class Task:
     options: ClassVar[type[RecipeOptions]] = RecipeOptions
     role: ClassVar[str] = "text"  # What the input's column holds: text, image or audio.
     reference_flags: ClassVar[tuple[str, ...]] = ("label_column",)  # Those that name the column of right answers.
+    reference_column: ClassVar[str] = "label"  # Its name otherwise, in a file that is written to be labelled.
+    unlabelled: ClassVar[str | None] = None  # What its cells hold at first, where a blank one would be an answer.
     supports_ood_detection: ClassVar[bool] = True  # The model reads each row once, so its features show a stranger.
     # For the model card: the Hub's name for the task, code that runs the model, and what that gives a pipeline.
     hub_task: ClassVar[str] = "other"

@@ -22,7 +22,7 @@ from hf_calib.metrics.duplicates import UNKNOWN, Fingerprint, exact_fingerprint,
 from hf_calib.metrics.predictions import INPUT_KEY, USED, Predictions
 from hf_calib.modeling.features import SeenStates, input_in, mean_states
 from hf_calib.runs.promises import models_compared
-from hf_calib.tasks.generation import Generation
+from hf_calib.tasks.generation import Generation, real_tokens
 from hf_calib.tasks.overlap import training_fingerprints
 from hf_calib.tasks.runner import Preprocessed, Split
 from hf_calib.tasks.task import Task
@@ -120,10 +120,18 @@ def repeats_in(runner: TrainerRunner, task: Task, split: Split) -> tuple[Repeats
         training = training_fingerprints(getattr(runner.model, "name_or_path", None))
         if has_tokens:
             training = [*(training or ()), *map(text_fingerprint, inputs_in(task.decode(runner, train).texts))]
-        return Repeats.among([*map(text_fingerprint, texts)], training), training or None
+        # The start of a text would not be known again in the whole of it.
+        is_whole = training and not (has_tokens and _look_truncated(train))
+        return Repeats.among([*map(text_fingerprint, texts)], training), training if is_whole else None
     if has_tokens and _has_a_row_for_each_input(split):
         return Repeats.among(_of_tokens(split.rows), _of_tokens(train)), None
     return Repeats.among([UNKNOWN] * max(map(len, split.texts.values()), default=len(split.rows)), None), None
+
+
+def _look_truncated(rows: Examples) -> bool:
+    """Whether more than a few rows are as long as the longest."""
+    lengths = np.array([len(real_tokens(row)) for row in rows])
+    return (lengths == lengths.max()).sum() > max(1, 0.02 * len(lengths))
 
 
 def _of_tokens(rows: Examples) -> list[Fingerprint]:

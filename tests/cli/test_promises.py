@@ -205,8 +205,9 @@ def test_check_counts_every_labelled_copy_in_any_order(promised, table):
     frequent = pd.concat([table, pd.DataFrame({"text": ["a k k"] * 200, "label": "refund"})])
     answers, outcome = pd.DataFrame(predictor.predict(frequent, tighten=False)), predictor.check(frequent)
     assert outcome["error"]["value"] == pytest.approx((answers.prediction != answers.label)[answers.accepted].mean())
+    assert outcome["verdict"] == "broken"
+    outcome = predictor.check(frequent[: len(table) + 80])
     assert outcome["verdict"] == "cannot tell" and "recur" in outcome["why"]
-    assert predictor.check(pd.concat([frequent, frequent[-200:], frequent[-200:]]))["verdict"] == "broken"
 
 
 def test_check_reads_several_labels_as_training_did(tickets, table, tmp_path):

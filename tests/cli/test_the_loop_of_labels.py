@@ -15,7 +15,7 @@ import pytest
 from PIL import Image
 from scipy.stats import binom
 from sklearn.datasets import load_sample_images
-from transformers import pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 import hf_calib
 from hf_calib.calibration.record import Record
@@ -93,6 +93,24 @@ def test_more_rows_are_held_out_where_an_asked_promise_can_gain_by_it(tickets, f
     assert len(pd.read_parquet("run/validation_predictions.parquet")) == rows
 
 
+def test_a_frequent_input_is_learned_and_still_counts_against_the_promise(tickets):
+    frequent = pd.DataFrame({"text": "a k l m n o p q r s", "label": ["a", "a", "b"] * 130})
+    train(tickets / "base", pd.concat([tickets_of(700, 0, noise=0), frequent]), "run", "--max_error 0.05")
+    held_out = pd.read_parquet("run/validation_predictions.parquet").input
+    assert 50 < (held_out == frequent.text[0]).sum() < 200
+    new = pd.concat([tickets_of(700, 1, noise=0), frequent])
+    accepted = pd.DataFrame(hf_calib.load("run").predict(new, tighten=False)).query("accepted")
+    assert (accepted.prediction != accepted.label).sum() <= 0.05 * len(accepted)
+
+
+def test_a_promise_about_groups_is_not_said_to_hold_without_them(tickets):
+    rows = tickets_of(900, 0)
+    train(tickets / "base", rows.assign(customer=rows.index // 2), "run", "--max_error 0.2 --group_column customer")
+    predictor, new = hf_calib.load("run"), tickets_of(300, 1, noise=0)
+    files = (new, new.assign(customer=new.index % 3), new.assign(customer=new.index))
+    assert [predictor.check(each)["verdict"] for each in files] == ["cannot tell", "cannot tell", "holds"]
+
+
 def test_a_run_knows_its_training_rows_again_and_an_export_holds_no_trace(shipped, said):
     rows = pd.read_csv(shipped / "run.csv")
     trained = numbered(rows[~rows.text.isin(pd.read_parquet(shipped / "run/validation_predictions.parquet").input)], 1)
@@ -102,12 +120,16 @@ def test_a_run_knows_its_training_rows_again_and_an_export_holds_no_trace(shippe
         promise = Record.load(again).calibration.abstention
         assert (promise.threshold, promise.rows) == (None, 12)
     outcome = hf_calib.load(shipped / "run").check(trained)
-    assert outcome["verdict"] != "holds" and f"{len(trained)} labelled rows are left out" in " ".join(outcome["notes"])
+    assert outcome["verdict"] != "holds" and f"{len(trained)} labelled rows are no evidence" in " ".join(
+        outcome["notes"]
+    )
 
     assert json.loads((shipped / "run/run_files.json").read_text())["files"][FINGERPRINTS]["role"] == "result"
     assert not (shipped / "model" / FINGERPRINTS).exists()
     calibrate = ["calibrate", shipped / "model", "--validation_file", "rows.csv", "--max_error", 0.3, "--output_dir"]
-    assert "only if the model was not trained on these rows" in " ".join(said(*calibrate, "blind").split())
+    assert (caveat := "only if the model was not trained on") in " ".join(said(*calibrate, "blind").split())
+    assert caveat in (hf_calib.export("blind", "blind-export").path / "README.md").read_text("utf-8")
+    assert "trained on" in hf_calib.load(shipped / "model").check(tickets_of(300, 1, noise=0))["why"]
     said(*calibrate, "told", "--train_file", shipped / "run.csv")
     assert Record.load("told").calibration.abstention.rows == 12
 
@@ -132,6 +154,27 @@ def test_images_are_known_again_and_a_sample_of_a_folder_goes_round(said):
     sample.assign(label=[Path(path).parent.name for path in sample.image]).to_csv("labels/sample.csv", index=False)
     assert json.loads(said("check", "run", "labels/sample.csv", "--json"))["labelled"] == 40
     assert hf_calib.calibrate("run", "labels/sample.csv", output_dir="again")["validation_rows_also_in_train"] >= 38
+
+
+@pytest.mark.parametrize("max_length", [None, 6])
+def test_a_scripts_run_knows_its_training_rows_or_says_that_it_does_not(tickets, max_length):
+    tokenizer, rows = AutoTokenizer.from_pretrained(tickets / "base"), tickets_of(300, 0)
+    rows = rows.assign(text=[text + " k" * (60 * (number == 0)) for number, text in enumerate(rows.text)])
+    encoded = [
+        {**tokenizer(text, truncation=True, max_length=max_length or 30), "labels": "abc".index(label)}
+        for text, label in zip(rows.text, rows.label, strict=True)
+    ]
+    model = AutoModelForSequenceClassification.from_pretrained(
+        tickets / "base", id2label=dict(enumerate("abc")), ignore_mismatched_sizes=True
+    )
+    args = hf_calib.CalibArguments("run", max_steps=2, use_cpu=True, disable_tqdm=True)
+    trainer = hf_calib.CalibTrainer(model, args, None, encoded[:200], encoded[200:], tokenizer)
+    trainer.train()
+    trainer.save_report()
+    rows[1:200].to_csv("trained.csv", index=False)
+    figures = hf_calib.calibrate("run", "trained.csv", output_dir="again", max_error=0.9)
+    expected = (None, True) if max_length else (199, False)
+    assert (figures.get("validation_rows_also_in_train"), figures["abstention"]["assumes_new_rows"]) == expected
 
 
 def test_holds_takes_labels_that_show_it(shipped):

@@ -74,7 +74,7 @@ def test_a_recipe_trains_the_same_weights_and_writes_every_key_and_column(run):
         lost = keys_in(released[part] if part else released) - keys_in(now[part] if part else now)
         # A tagger's words had a macro F1 under the repair only, with none to compare it to.
         lost -= {"test_calibrated_macro_f1", "test_repaired_macro_f1"} if run == "tags" else set()
-        lost -= {"threshold"} if run == "binary" else set()  # Two classes now get one only when asked.
+        lost = {key for key in lost if not (run == "binary" and key.startswith("threshold"))}  # Now only when asked.
         assert {key for key in lost if not key.startswith(("repair/", "sets/sizes/", "suspect_", "reserved_"))} == set()
     now, released = (pq.read_schema(f"{each}/test_predictions.parquet").names for each in (f"new_{run}", run))
     assert {name for name in released if "repaired" not in name} <= {*now}

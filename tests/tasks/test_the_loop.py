@@ -126,6 +126,21 @@ def test_the_loop(case, tmp_path, monkeypatch, run, say, checked):
         assert before.task.get(name) == after.task.get(name)
     assert checked("again", "test.jsonl")["verdict"] == "holds"
 
+    # The rows come without their answers, and half of the sample gets them.
+    rows = pd.read_json("test.jsonl", lines=True)
+    if "talk" in rows:
+        rows = pd.DataFrame({"talk": rows.talk.str[:-1], "completion": rows.talk.str[-1].str["content"]})
+    rows.iloc[:, :-1].assign(number=rows.index).to_json("new.jsonl", orient="records", lines=True)
+    checked("run", "new.jsonl", "--to_label", "sample.jsonl")
+    sample = pd.read_json("sample.jsonl", lines=True, dtype=False)
+    answers = [*rows.iloc[sample.number[:100], -1], *sample.iloc[100:, -1]]
+    sample.assign(**{sample.columns[-1]: pd.Series(answers, dtype=object)}).to_json(
+        "sample.jsonl", orient="records", lines=True
+    )
+    assert checked("run", "sample.jsonl")["error"]["value"] == pytest.approx(reported["error"], abs=0.15)
+    say("calibrate", "run", "--validation_file", "sample.jsonl", "--output_dir", "labelled")
+    assert len(pd.read_parquet("labelled/validation_predictions.parquet")) == 100
+
 
 def test_tags_are_read_from_the_column_that_was_trained_on(tmp_path, monkeypatch, run, say, checked):
     monkeypatch.chdir(tmp_path)
