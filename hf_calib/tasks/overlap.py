@@ -91,11 +91,11 @@ class InputColumn:
             yield from zip(*(batch[name].to_pylist() for name in columns), strict=True)
 
     def repeats(self, tables: Mapping[str, Examples], training: Sequence[Fingerprint] | None) -> dict[str, Repeats]:
-        """For each measured split. It warns of the rows that are trained on."""
+        """For each measured split. It warns of the rows that are trained on, in data of the user's own."""
         found = {}
         for name in (name for name in tables if name != "train"):
             found[name] = Repeats.among(self.fingerprints(tables[name]), training)
-            if len(repeated := np.flatnonzero(found[name].is_trained_on)):
+            if len(repeated := np.flatnonzero(found[name].is_trained_on)) and not self._data.sample_name:
                 effect = "Such rows flatter the figures." if name == "test" else "They support no promise."
                 logger.warning(
                     f"Leakage: {len(repeated):,} of the {len(tables[name]):,} {name} rows have {self._data.input_name} "
