@@ -16,7 +16,7 @@ from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.types import Cell, Processor
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 logger = logging.getLogger(__name__)
 
@@ -59,16 +59,38 @@ def truncated(
 def tokenise_pairs(
     pairs: Dataset, name: str, tokenizer: PreTrainedTokenizerBase, prefix: str, max_source: int, max_target: int
 ) -> Dataset:
+    # Some tokenizers, such as Gemma's, close no text, and a model would then never learn to stop.
+    end = tokenizer.eos_token_id
+    closing = [] if end is None or end in tokenizer(text_target="a").input_ids else [end]
+
     def encode_both(batch: dict[str, list[str]]) -> dict[str, list[Cell]]:
         sources, source_cut = truncated(tokenizer, max_source, text=[prefix + text for text in batch["source"]])
-        targets, target_cut = truncated(tokenizer, max_target, text_target=batch["target"])
+        targets, target_cut = truncated(tokenizer, max_target - len(closing), text_target=batch["target"])
         cut = np.logical_or(source_cut, target_cut).tolist()
-        return {"input_ids": sources["input_ids"], "labels": targets["input_ids"], "cut": cut}
+        return {
+            "input_ids": sources["input_ids"],
+            "labels": [row + closing for row in targets["input_ids"]],
+            "cut": cut,
+        }
 
     rows = mapped(pairs, encode_both, name, "pairs", f"limits: {max_source} source and {max_target} target tokens")
     check_known(_tokens_of(rows, "labels"), tokenizer, f"{name} targets", are_learned=True)
     check_known(_tokens_of(rows, "input_ids"), tokenizer, f"{name} sources", are_learned=False)
     return rows
+
+
+def check_embedded(rows: Dataset, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel, name: str) -> None:
+    """Refuse a token that was added to the tokenizer, and not to the model."""
+    sizes = {
+        "input_ids": getattr(model.get_input_embeddings(), "num_embeddings", np.inf),
+        "labels": getattr(model.get_output_embeddings(), "out_features", np.inf),
+    }
+    for column, size in sizes.items():
+        if (last := max((int(part.max(initial=0)) for part in _tokens_of(rows, column)), default=0)) >= size:
+            raise InputError(
+                f"The {name} data needs the token {tokenizer.convert_ids_to_tokens(last)!r}, which the model lacks. "
+                "Call model.resize_token_embeddings(len(tokenizer)), and save the model again."
+            )
 
 
 def after_forced_tokens(target: Sequence[int], start: int, forced: int) -> dict[str, list[int]]:

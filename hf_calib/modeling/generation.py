@@ -46,14 +46,19 @@ def generate(model: PreTrainedModel, batch: Batch, options: Settings, pad: int) 
     ):
         inputs = {name: value for name, value in inputs.items() if not name.startswith("decoder_")}
     options = {name: value for name, value in options.items() if value is not None}
-    config = options.get("generation_config", model.generation_config)
-    has_length = config.max_new_tokens is not None or config.max_length not in (None, _STOCK_MAX_LENGTH)
-    if not has_length and not {"max_length", "max_new_tokens"} & options.keys():
+    if not _has_length(model, options):
         options["max_new_tokens"] = _default_new_tokens(model, inputs)
     if "force_unique_generate_call" in inspect.signature(base_model(model).generate).parameters:
         options["force_unique_generate_call"] = True  # Otherwise Whisper drops its first tokens and its last.
     with without_cudnn_attention():
         return model.generate(**inputs, **{"synced_gpus": is_sharded(model), "use_cache": True, **options})
+
+
+def _has_length(model: PreTrainedModel, options: Settings) -> bool:
+    """Whether the options or the model say how much to write."""
+    config = options.get("generation_config") or without_wrappers(model).generation_config
+    own = config.max_new_tokens is not None or config.max_length not in (None, _STOCK_MAX_LENGTH)
+    return own or any(options.get(name) is not None for name in ("max_length", "max_new_tokens"))
 
 
 def most_new_tokens(model: PreTrainedModel, options: Settings) -> int:
@@ -214,6 +219,8 @@ def generate_scored(
         or config.max_new_tokens
         or (options.get("max_length") or config.max_length or 0) - recorder.start
     )
+    if not _has_length(model, options):
+        limit = _default_new_tokens(without_wrappers(model), batch)
     results = []
     for tokens, length, log_probs in zip(written, lengths, recorder.log_probs(sequences, lengths), strict=True):
         skipped = min(max(0, 1 + forced - recorder.start), length - 1)

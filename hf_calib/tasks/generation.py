@@ -73,6 +73,7 @@ class GenerationOutput(NamedTuple):
     tokens: list[str]
     log_probs: np.ndarray
     hit_limit: bool
+    has_unknown: bool
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ class Generation(Tokens):
 
         pad, collate = padding_token(runner.processor, runner.model), self.collator(runner)
         tokenizer = getattr(runner.processor, "tokenizer", runner.processor)
-        options = self._generation_options(runner) | {"pad_token_id": pad}
+        options, unknown = self._generation_options(runner) | {"pad_token_id": pad}, rules.unknown_token(tokenizer)
 
         def of_batch(numbers: list[int]) -> list[GenerationOutput]:
             batch = on_device_of(runner.model, collate([rows[number] for number in numbers]))
@@ -132,7 +133,9 @@ class Generation(Tokens):
             written = [result.tokens for result in results]
             spelled = spellings(tokenizer, np.concatenate(written), skip_special_tokens=True)
             return [
-                GenerationOutput(text, [spelled.get(int(token), "") for token in tokens], log_probs, hit_limit)
+                GenerationOutput(
+                    text, [spelled.get(int(token), "") for token in tokens], log_probs, hit_limit, unknown in tokens
+                )
                 for text, (tokens, log_probs, hit_limit) in zip(decoded(tokenizer, written), results, strict=True)
             ]
 
@@ -165,7 +168,9 @@ class Generation(Tokens):
         for rule in self.output_rules:
             if reason := rule(source, output.text):
                 return reason
-        return rules.TOO_LONG if output.hit_limit else ""
+        if output.hit_limit:
+            return rules.TOO_LONG
+        return rules.WROTE_UNKNOWN if output.has_unknown else ""  # Decoding drops it, and with it a letter or a word.
 
     def _reference_names(self) -> list[str]:
         return list(_REFERENCE_NAMES)

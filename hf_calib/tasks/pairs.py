@@ -30,9 +30,7 @@ from hf_calib.tasks.splits import Splits, bundled_sample, in_three, read_splits,
 from hf_calib.types import Examples
 
 _LANGUAGE_TOKEN = re.compile(r"__([a-z]{2,3})__|([a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3})")
-_MARIAN_TAG = re.compile(r">>(\w+)<<")
-# On the scale of `langcodes`: another region passes, and another script or language does not.
-_FARTHEST = 9
+_TARGET_TAG = re.compile(r">>(\w+)<<|<2(\w+)>")  # Marian's and MADLAD's, which go before the source.
 MESSAGES_NAME = "the bundled sample of messages and their summaries (model-written)"
 
 
@@ -94,11 +92,13 @@ def set_languages(
     target: str,
     given_prefix: str | None = None,
 ) -> None:
-    """Mark both sides with their codes for mBART, M2M100 and NLLB, or note the target's tag for a Marian model."""
+    """Mark both sides with their codes for mBART, M2M100 and NLLB, or note the target's tag for Marian and MADLAD."""
     if not hasattr(tokenizer, "src_lang"):
-        tags = {found[1] for token in tokenizer.get_vocab() if (found := _MARIAN_TAG.fullmatch(token))}
+        tags = {
+            found[1] or found[2]: token for token in tokenizer.get_vocab() if (found := _TARGET_TAG.fullmatch(token))
+        }
         if tags and given_prefix is None:
-            source_prefix(model.config, source, target, f">>{_own_code(target, tags)}<< ")
+            source_prefix(model.config, source, target, f"{tags[_own_code(target, tags)]} ")
         return
     tokens = [*getattr(tokenizer, "lang_code_to_token", {}).values(), *tokenizer.get_vocab()]
     codes = {found[1] or found[2] for token in tokens if (found := _LANGUAGE_TOKEN.fullmatch(token))}
@@ -114,16 +114,27 @@ def set_languages(
 
 
 def _own_code(asked: str, codes: Iterable[str]) -> str:
-    """The model's code for the same language in the same script."""
+    """The model's code for the same language in the same script. Only the region may differ."""
     codes, wanted = sorted(codes), _language(asked)
     if exact := [code for code in codes if code.casefold() == asked.casefold().replace("-", "_")]:
         return exact[0]
-    distances = {code: wanted.distance(known) for code in codes if wanted and (known := _language(code))}
-    nearest = [code for code in distances if distances[code] == min(distances.values()) <= _FARTHEST]
-    if len(nearest) == 1:
-        return nearest[0]
+    distances = {
+        code: wanted.distance(known)
+        for code in codes
+        if wanted and (known := _language(code)) and _is_same(wanted, known)
+    }
+    nearest = [code for code in distances if distances[code] == min(distances.values())]
+    with_script = [code for code in nearest if re.search(r"_[A-Z][a-z]{3}$", code)]  # Of cmn and cmn_Hans, the latter.
+    if len(with_script or nearest) == 1:
+        return (with_script or nearest)[0]
     alike = nearest or [code for code in codes if iso_code(code) == iso_code(asked)]
     raise InputError(f"The model does not know the language {asked!r}. Use one of: {', '.join(alike or codes)}.")
+
+
+def _is_same(one: Language, other: Language) -> bool:
+    """`langcodes` takes a language that most of another's speakers understand for a close match."""
+    is_norwegian = {one.language, other.language} == {"no", "nb"}
+    return (one.language == other.language or is_norwegian) and one.maximize().script == other.maximize().script
 
 
 def source_columns(language: str, flag: str | None = None) -> list[str]:
@@ -216,12 +227,14 @@ def tokenise_pairs_for(
     model, tokenizer = loaded.model, loaded.processor
     max_target_length = length_limit(model, tokenizer, "--max_target_length", asked_length, usual_length)
     start = model.generation_config.decoder_start_token_id
-    start, forced = model.config.decoder_start_token_id if start is None else start, task.forced_tokens
+    start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
+    forced = task.forced_tokens
 
     def tokenise(table: Dataset, name: str) -> Dataset:
         rows = text.tokenise_pairs(
             table, name, tokenizer, task.prefix or "", task.max_length or max_target_length, max_target_length
         )
+        text.check_embedded(rows, tokenizer, model, name)
         return rows.map(lambda row: text.after_forced_tokens(row["labels"], start, forced)) if forced else rows
 
     return tokenised(pairs, tokenise)

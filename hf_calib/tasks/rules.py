@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 UNKNOWN = "the tokenizer does not know much of its input"
+WROTE_UNKNOWN = "the output lacks something that the tokenizer cannot write"
 _MOST_UNKNOWN = 0.3
 EMPTY, TOO_LONG = "the output is empty", "the output ran into the length limit"
 # One to three letters eight times over, or a longer stretch four times.
@@ -39,6 +40,7 @@ _CODES = {
     UNFAMILIAR: "unfamiliar_input",
     UNKNOWN: "unknown_tokens",
     _LACKS: "unknown_tokens",
+    WROTE_UNKNOWN: "unknown_tokens",
     EMPTY: "empty_output",
     TOO_LONG: "output_too_long",
     _LOOPS: "repetition",
@@ -52,13 +54,18 @@ def reason_code(reason: str) -> str:
     return next((code for start, code in _CODES.items() if reason.startswith(start)), "refused")
 
 
+def unknown_token(tokenizer: PreTrainedTokenizerBase) -> int | None:
+    """None where it has none of its own. GPT-2's is also its end token."""
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    return None if unknown is None or unknown in (tokenizer.eos_token_id, tokenizer.pad_token_id) else unknown
+
+
 def rejection_reason(
     tokenizer: PreTrainedTokenizerBase, tokens: Sequence[int], text: Cell, was_cut: bool, prefix: str | None = None
 ) -> str:
     if was_cut:
         return WAS_CUT
-    unknown = getattr(tokenizer, "unk_token_id", None)
-    if unknown is None or unknown in (tokenizer.eos_token_id, tokenizer.pad_token_id) or unknown not in tokens:
+    if (unknown := unknown_token(tokenizer)) is None or unknown not in tokens:
         return ""
     special = {*tokenizer.all_special_ids} - {unknown}
     of_prefix = len(tokenizer(prefix, add_special_tokens=False).input_ids) if prefix else 0
