@@ -227,7 +227,7 @@ def tokenise_pairs_for(
     model, tokenizer = loaded.model, loaded.processor
     max_target_length = length_limit(model, tokenizer, "--max_target_length", asked_length, usual_length)
     start = model.generation_config.decoder_start_token_id
-    start = getattr(model.config, "decoder_start_token_id", None) if start is None else start
+    start = getattr(model.config, "decoder_start_token_id", tokenizer.bos_token_id) if start is None else start
     forced = task.forced_tokens
 
     def tokenise(table: Dataset, name: str) -> Dataset:
