@@ -1,4 +1,4 @@
-"""Train a text classifier whose probabilities can be trusted. For two classes it also chooses a threshold.
+"""Train a text classifier whose probabilities can be trusted.
 
     python recipes/classify_text.py
     python recipes/classify_text.py --train_file train.csv --test_file test.csv --label_smoothing_factor 0.1 \

@@ -98,7 +98,7 @@ class Request(Flags):
 class ThresholdRequest(Request):
     """With the choice of a threshold, for two classes."""
 
-    min_recall: float | None = option(None, "Two classes: choose the threshold for this recall, not for the best F1.")
+    min_recall: float | None = option(None, "Two classes: choose a threshold for this recall.")
     min_precision: float | None = option(None, "Or for this precision.")
     costs: list[float] | None = option(None, "Or by the costs of a false positive and of a false negative.", nargs=2)
     guaranteed: bool = option(
