@@ -184,9 +184,10 @@ def _similar_inputs(rows: Predictions) -> np.ndarray | None:
         return first_equals(keys)
     if not any(texts):
         return first_equals(key or None for key in keys) if keys else None
-    known = tuple(key or text for key, text in zip(keys, texts, strict=True)) if keys else tuple(texts)
     task_name = rows.about.get("task")
-    return _similar_texts(known if task_name in _TASKS_WITH_NAMES_FOR_INPUTS else tuple(texts), task_name)
+    if keys and task_name in _TASKS_WITH_NAMES_FOR_INPUTS:
+        texts = [key or name for key, name in zip(keys, texts, strict=True)]
+    return _similar_texts(tuple(texts), task_name)
 
 
 @lru_cache(maxsize=2)  # One report asks several times.

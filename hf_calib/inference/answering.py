@@ -76,13 +76,13 @@ class Answering:
 
     def decided(self, adapts_priors: bool = False, withholds_on_drift: bool = True) -> Iterator[Answered]:
         """Every row in order, some at a time."""
+        promise, sets = self.calibration.abstention, self.calibration.sets
         answered = self._adapted() if adapts_priors else map(self.answered, self.chunks())
-        may_drift = self.inputs.size >= FEWEST_TO_JUDGE and not adapts_priors and not self._withheld
-        if may_drift and withholds_on_drift and self.calibration.abstention is not None:
-            answered, may_drift = self._after_all_are_seen(answered), False
-        for rows in answered:
+        looks_for_drift = self.inputs.size >= FEWEST_TO_JUDGE and not adapts_priors and not self._withheld
+        looks_first = looks_for_drift and withholds_on_drift and promise is not None
+        for rows in self._after_all_are_seen(answered) if looks_first else answered:
             yield [(cells, self.accepted(answer)) for cells, answer in rows]
-        if may_drift and (self.calibration.abstention or self.calibration.sets):
+        if looks_for_drift and not looks_first and (promise or sets):
             self.moved = self.drift() or []
 
     def drift(self) -> list[str] | None:

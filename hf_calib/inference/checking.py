@@ -58,16 +58,12 @@ class _Labelled:
         grader: Grader | None,
     ) -> None:
         """`references` has an entry for each of the chunk's inputs."""
-        places, calibration = (
-            [place for place, each in enumerate(references) if each is not None],
-            answering.calibration,
-        )
+        places = [place for place, each in enumerate(references) if each is not None]
         if not places or chunk.predictions is None:
             return
-        outputs, own = (
-            answering.task.outputs(chunk.predictions.select(np.array(places))),
-            [references[at] for at in places],
-        )
+        calibration = answering.calibration
+        outputs = answering.task.outputs(chunk.predictions.select(np.array(places)))
+        own = [references[place] for place in places]
         answers, promise, rows = outputs.answers(calibration), calibration.abstention, chunk.answered_rows
         assert answers is not None
         if truths.are_verdicts:
@@ -93,10 +89,8 @@ class _Seen:
     """Counts the refusals and the predicted classes, to say how rows differ once that is clear."""
 
     def __init__(self, answering: Answering) -> None:
-        self._frequencies, self._names = (
-            answering.calibration.class_frequencies,
-            answering.task.class_names(answering.saved),
-        )
+        self._frequencies = answering.calibration.class_frequencies
+        self._names = answering.task.class_names(answering.saved)
         self._reasons: Counter[str] = Counter()
         self._predictions: Counter[str] = Counter()
 
@@ -175,7 +169,9 @@ def check(
     if outcome["verdict"] == HOLDS:
         outcome |= _what_is_unchecked(answering, outcome["why"], knows_training_rows=known is not None)
     details = seen.what_else_moved() if moved or outcome["verdict"] == BROKEN else []
-    notes = _on_the_labels(answering, truths, sum(each is not None for each in references), labelled, evidence)
+    with_label = sum(each is not None for each in references)
+    notes = _on_the_labels(answering, truths, with_label, labelled, evidence)
+    sample = sample_to_label(answering.inputs, promise) if with_label < len(references) else []
     return outcome | {
         "rows": answering.inputs.size,
         "max_error": promise and promise.max_error,
@@ -186,7 +182,7 @@ def check(
         "new_classes": _new_classes(truths, references),
         "worth_labelling": [
             {"row": number + 1, "input": cell[:300] if isinstance(cell := answering.inputs.cell_of(cells), str) else ""}
-            for number, cells in sample_to_label(answering.inputs, promise)
+            for number, cells in sample
             if references[number] is None
         ],
     }

@@ -40,7 +40,7 @@ class Predictor:
         predictor.predict(["My card was charged twice."])
     """
 
-    def __init__(self, task: Task, saved: SavedModel, calibration: Calibration, folder: Path | None = None) -> None:
+    def __init__(self, task: Task, saved: SavedModel, calibration: Calibration, folder: Path) -> None:
         self.task, self.saved, self.calibration, self._folder = task, saved, calibration, folder
         self._turn = threading.Lock()
         self._recent: deque[Observation] = deque(maxlen=_RECENT_ROWS)

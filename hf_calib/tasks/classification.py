@@ -56,8 +56,8 @@ class Labels(Task):
         names = [name for _, name in sorted(self.class_names(loaded).items())]
         if all(cell is None for cell in cells):
             cells = [marked_labels(row, names) for row, _ in inputs.rows()]
-        if "-1" not in names:
-            cells = [None if class_key(cell) == "-1" else cell for cell in cells]
+        if self.unlabelled not in names:
+            cells = [None if class_key(cell) == self.unlabelled else cell for cell in cells]
         if all(map(is_blank, cells)):
             return [None] * len(cells)
         texts = [json.dumps(cell, default=str) if isinstance(cell, list) else spelling(cell) for cell in cells]
