@@ -146,7 +146,7 @@ def uses_of(results: Results, split: str = "validation") -> list[str]:
     if split == "validation" and record is not None and record.objective.get("smoothing_schedule") == "auto":
         for row in halves(rows.num_examples)[0]:  # Any of this half may have steered.
             uses[row] = STEERING
-    if "task" in rows.about and (count := results.figures.get("validation_rows_also_in_train")):
+    if split != "test" and "task" in rows.about and (count := results.figures.get("validation_rows_also_in_train")):
         # Before version 4, a run kept only how many it had trained on. They are taken to be those that would help most.
         sizes = np.maximum(np.bincount(rows.units, minlength=len(uses)), 1)
         for row in np.argsort(-np.bincount(rows.units, rows.confidence * rows.correct, len(uses)) / sizes)[:count]:

@@ -106,6 +106,7 @@ def test_an_old_run_that_only_counted_its_trained_rows_does_without_as_many(trai
     results = Results(Path(), None, {"validation": rows}, {"validation_rows_also_in_train": trained_on})
     promise = fit(Task(), results, Request("none", 0.05)).abstention
     assert (promise.threshold, promise.rows) == (None, left)
+    assert len(replace(results, predictions={"test": rows}).evidence("test").new) == 200
 
 
 @pytest.mark.parametrize("rows", [90, 180, 300, 1000])
