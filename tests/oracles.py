@@ -52,3 +52,10 @@ def binned_gaps(confidence, hits, right_edges=None):
     return np.array(
         [[inside.mean(), hits[inside].mean() - confidence[inside].mean()] for inside in bins if inside.any()]
     ).T
+
+
+def two_way_divergence(one, other, labels):
+    """R-Drop's term from the logits of two passes: its mean over the real labels."""
+    log_p, log_q = (each.double()[labels != -100].log_softmax(-1) for each in (one, other))
+    pairs = ((log_p, log_q), (log_q, log_p))
+    return sum(F.kl_div(*pair, log_target=True, reduction="batchmean") for pair in pairs) / 2

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Iterator
 from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -44,7 +43,7 @@ class KernelSweep(Sweep):
     """A tile spans all classes, in the products' own type. The kernel turns it into its gradient where it lies."""
 
     def run(self, labels: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
-        return self._swept(labels, gradient_scale)[0][:2].sum(1)
+        return self._swept(labels, gradient_scale)[0][: 4 if self.rdrop_weight else 2].sum(1)
 
     def row_figures(self, labels: Tensor) -> RowFigures:
         figures, predicted = self._swept(labels, None)
@@ -56,8 +55,10 @@ class KernelSweep(Sweep):
         factor = self.prior.new_ones(()) if gradient_scale is None else gradient_scale.float()
         with torch.autocast(self.hidden.device.type, enabled=False):
             hidden, weight = self.hidden.to(self.head.dtype), self._padded_weight()
-            for tile, products in self._tiles(len(labels)):
-                torch.mm(hidden[tile], weight.T, out=products)
+            tiles = self.tiles()
+            buffer = hidden.new_empty((tiles[0].stop if tiles else 0, self._width))
+            for tile in tiles:
+                products = torch.mm(hidden[tile], weight.T, out=buffer[: tile.stop - tile.start])
                 self.launch(products, labels[tile], factor, figures[:, tile], predicted[tile])
                 self._backpropagate(products, tile, hidden[tile], weight)
         if self.gradients[1] is not None:
@@ -92,36 +93,28 @@ class KernelSweep(Sweep):
             return padded | {"smoothing": self.smoothing}
         return padded | {"smoothing": self.prior.new_full((), self.smoothing)}
 
-    def _tile_rows(self) -> int:
+    def tile_rows(self, num_rows: int) -> int:
         """Few tiles matter, since each rewrites the weight's gradient. So one may always be as large as the weight."""
-        head, rows = self.head, len(self.hidden)
-        values = max(_USUAL_TILE_BYTES // head.dtype.itemsize, self._width * head.weight.shape[1])
+        values = max(_USUAL_TILE_BYTES // self.head.dtype.itemsize, self._width * self.head.weight.shape[1])
         most = min(_MOST_TILE_ROWS, values // self._width)
         most = most - most % _ALIGNMENT or most
-        even = math.ceil(rows / max(1, math.ceil(rows / most)))
-        return max(1, min(most, rows, math.ceil(even / _ALIGNMENT) * _ALIGNMENT))
+        even = math.ceil(num_rows / max(1, math.ceil(num_rows / most)))
+        return max(1, min(most, num_rows, math.ceil(even / _ALIGNMENT) * _ALIGNMENT))
 
     def weight_gradient_dtype(self) -> torch.dtype:
         """A product sums in float32 within itself. So over few tiles, a bfloat16 total is rounded only a few times."""
         is_bfloat16 = self.head.weight.dtype == self.head.dtype == torch.bfloat16
-        has_few_tiles = len(self.hidden) <= _MOST_ROUNDINGS * self._tile_rows()
+        has_few_tiles = len(self.tiles()) <= _MOST_ROUNDINGS
         return torch.bfloat16 if is_bfloat16 and has_few_tiles else super().weight_gradient_dtype()
 
-    def _tiles(self, num_rows: int) -> Iterator[tuple[slice, Tensor]]:
-        """Each tile's rows, and its place in one buffer."""
-        size = self._tile_rows()
-        buffer = self.hidden.new_empty((size, self._width), dtype=self.head.dtype)
-        for start in range(0, num_rows, size):
-            rows = min(size, num_rows - start)
-            yield slice(start, start + rows), buffer[:rows]
-
     def launch(self, products: Tensor, labels: Tensor, factor: Tensor, figures: Tensor, predicted: Tensor) -> None:
-        from hf_calib.losses.kernel import row_kernel
+        from hf_calib.losses.kernel import pair_kernel, row_kernel
 
-        head = self.head
+        head, kernel = self.head, pair_kernel if self.rdrop_weight else row_kernel
+        own = {"rdrop_weight": float(self.rdrop_weight)} if self.rdrop_weight else {"predicted": predicted}
         # Triton launches on the current device, which under a device map need not be the head's.
         with torch.cuda.device_of(products):
-            row_kernel[(len(labels),)](
+            kernel[(len(labels) // self.passes,)](
                 products=products,
                 row_stride=products.stride(0),
                 width=self._width,
@@ -130,10 +123,10 @@ class KernelSweep(Sweep):
                 gradient_scale=factor,
                 figures=figures,
                 figure_stride=figures.stride(0),
-                predicted=predicted,
                 scale=float(head.scale),
                 cap=None if head.cap is None else float(head.cap),
                 GRADIENT=self.wants_gradients,
+                **own,
                 **self._shared_arguments,
                 **launch_settings(head.num_classes),
             )
@@ -172,10 +165,11 @@ class Variant(NamedTuple):
     has_offset: bool
     has_cap: bool
     for_gradients: bool
+    is_paired: bool
 
 
-def can_use_kernel(head: LinearHead, dtype: torch.dtype) -> bool:
-    """`dtype` is that of the products."""
+def can_use_kernel(head: LinearHead, dtype: torch.dtype, is_paired: bool = False) -> bool:
+    """`dtype` is that of the products, and `is_paired` says that the rows are of two dropout passes."""
     if head.weight.device.type not in KERNEL_DEVICES or dtype == torch.float64:
         return False
     if head.cap is not None and head.offset is not None and head.offset.requires_grad and torch.is_grad_enabled():
@@ -188,6 +182,7 @@ def can_use_kernel(head: LinearHead, dtype: torch.dtype) -> bool:
         has_offset=head.offset is not None,
         has_cap=head.cap is not None,
         for_gradients=torch.is_grad_enabled(),
+        is_paired=is_paired,
     )
     return kernel_agrees(variant)
 
@@ -225,7 +220,8 @@ def _first_difference(variant: Variant) -> str:
     offset = drawn(num_classes) if variant.has_offset else None
     head = TiledHead(LinearHead(weight, bias, offset, 0.7, 9.0 if variant.has_cap else None), dtype)
     labels = torch.tensor([0, num_classes - 1, num_classes // 2, num_classes // 3], device=device)
-    sweep = KernelSweep(hidden, head, 0.1, prior, [variant.for_gradients] * 3 + [False])
+    labels, rdrop_weight = (labels[[0, 0, 1, 1]], 0.5) if variant.is_paired else (labels, 0.0)
+    sweep = KernelSweep(hidden, head, 0.1, prior, [variant.for_gradients] * 3 + [False], rdrop_weight)
     found = sweep.row_figures(labels)
 
     with torch.autocast(device.type, enabled=False):
@@ -233,9 +229,12 @@ def _first_difference(variant: Variant) -> str:
         log_probs = head.block_logits(hidden, slice(0, num_classes), slope).log_softmax(1)
         probs, one_hot = log_probs.exp(), F.one_hot(labels, num_classes)
         target = 0.9 * one_hot + 0.1 * prior
-        error = (probs - target) * slope * head.scale
+        other = log_probs[[1, 0, 3, 2]]
+        log_ratio, shift = log_probs - other, probs - other.exp()
+        pull = probs * (log_ratio - (probs * log_ratio).sum(1, keepdim=True)) + shift
+        error = (probs - target + rdrop_weight * pull) * slope * head.scale
         pairs = {
-            "the loss": (-(target * log_probs).sum(1), found.loss),
+            "the loss": ((rdrop_weight / 2 * shift * log_ratio - target * log_probs).sum(1), found.loss),
             "the NLL": (-(one_hot * log_probs).sum(1), found.nll),
         }
         if variant.for_gradients:
@@ -243,7 +242,7 @@ def _first_difference(variant: Variant) -> str:
             for name, right, gradient in zip(("input", "weight", "bias"), expected, sweep.gradients, strict=False):
                 assert gradient is not None
                 pairs[f"the gradient of the {name}"] = (right, gradient)
-        else:
+        elif not variant.is_paired:
             pairs |= {
                 "the confidence": (probs.amax(1), found.confidence),
                 "the prediction": (probs.amax(1), probs.gather(1, found.predicted[:, None])[:, 0]),

@@ -81,6 +81,10 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def runs_of(size: int, count: int) -> list[slice]:
+    return [slice(at, min(at + size, count)) for at in range(0, count, size)]
+
+
 class TiledHead:
     """Cuts the logits into tiles of rows, and each tile into blocks of classes that fit the processor's cache."""
 
@@ -94,7 +98,7 @@ class TiledHead:
         self.tile_bytes = int(_TILE_SHARE_OF_BUDGET * budget)
         on_cpu = head.weight.device.type == "cpu"
         width = _CPU_BLOCK_CLASSES if on_cpu else math.ceil(self.num_classes / _ACCELERATOR_BLOCKS / 128) * 128
-        self.blocks = [slice(at, min(at + width, self.num_classes)) for at in range(0, self.num_classes, width)]
+        self.blocks = runs_of(width, self.num_classes)
 
     def _finite(self, shift: Tensor | None) -> Tensor | None:
         # A finite stand-in for -inf has the same softmax, and gives 0 rather than NaN when multiplied by 0.
@@ -110,14 +114,13 @@ class TiledHead:
                 prior = prior.masked_fill(ruled_out(shift), 0)
         return prior / prior.sum().clamp_min(1e-30)
 
-    def tiles(self, num_rows: int, copies: int = 1) -> list[slice]:
-        """Runs of rows of equal size, such that `copies` of their logits stay within the memory budget."""
+    def tile_rows(self, num_rows: int, copies: int = 1) -> int:
+        """For tiles of equal size, such that `copies` of their logits stay within the memory budget."""
         row_bytes = copies * self.num_classes * self.sum_dtype.itemsize
         most = max(1, self.tile_bytes // row_bytes)
         if self.weight.device.type == "cpu":
             most = min(most, _MOST_ROWS)
-        size = max(1, math.ceil(num_rows / max(1, math.ceil(num_rows / most))))
-        return [slice(at, min(at + size, num_rows)) for at in range(0, num_rows, size)]
+        return max(1, math.ceil(num_rows / max(1, math.ceil(num_rows / most))))
 
     def block_weight(self, block: slice) -> Tensor:
         return self.weight[block].to(self.dtype)
@@ -144,7 +147,7 @@ def logit_tiles(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Logits and labels for runs of rows, without gradients. Each tile overwrites the one before."""
     tiled = TiledHead(head, dtype)
-    tiles = tiled.tiles(len(hidden)) or [slice(0, 0)]
+    tiles = runs_of(tiled.tile_rows(len(hidden)), len(hidden)) or [slice(0, 0)]
     buffer = hidden.new_empty((tiles[0].stop, tiled.num_classes), dtype=tiled.sum_dtype)
     for tile in tiles:
         rows = hidden[tile].detach().to(tiled.dtype)
@@ -158,12 +161,21 @@ class Sweep:
 
     `smoothing` is a tensor in a step that is replayed. Such a step has a fixed number of rows, and those among them
     that have a negative label get no loss and no gradient.
+
+    The subclasses also take an `rdrop_weight`. Rows `2i` and `2i + 1` are then one target in the two dropout passes.
     """
 
     def __init__(
-        self, hidden: Tensor, head: TiledHead, smoothing: float | Tensor, prior: Tensor, wanted: list[bool]
+        self,
+        hidden: Tensor,
+        head: TiledHead,
+        smoothing: float | Tensor,
+        prior: Tensor,
+        wanted: list[bool],
+        rdrop_weight: float = 0.0,
     ) -> None:
         self.hidden, self.head, self.smoothing = hidden.detach(), head, smoothing
+        self.rdrop_weight, self.passes = rdrop_weight, 2 if rdrop_weight else 1
         self.prior = head.possible_prior(prior)
         self.wants_gradients, self.always_stores = any(wanted), False
         self.copies = 1 if head.cap is None else 2
@@ -183,9 +195,17 @@ class Sweep:
     def weight_gradient_dtype(self) -> torch.dtype:
         return self.prior.dtype
 
+    def tile_rows(self, num_rows: int) -> int:
+        return self.head.tile_rows(num_rows, self.copies)
+
+    def tiles(self) -> list[slice]:
+        """A second pass makes more tiles, and no larger ones. No pair is parted."""
+        size = self.tile_rows(len(self.hidden) // self.passes)
+        return runs_of(size + -size % self.passes, len(self.hidden))
+
     def run(self, labels: Tensor, gradient_scale: Tensor | None = None) -> Tensor:
         """The sum of the loss, and then those of its parts."""
-        tiles = self.head.tiles(len(labels), self.copies) or [slice(0, 0)]
+        tiles = self.tiles() or [slice(0, 0)]
         most_rows = tiles[0].stop if self.wants_gradients or self.always_stores else 0
         buffer = self.prior.new_empty(self.copies, most_rows * self.head.num_classes)
         with torch.autocast(self.hidden.device.type, enabled=False):

@@ -9,6 +9,7 @@ at hand, and the whole takes three matrix products: the logits, and the gradient
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from torch.autograd.function import once_differentiable
 
 from hf_calib.errors import InputError
 from hf_calib.losses.accelerated import KernelSweep, can_use_kernel
+from hf_calib.losses.divergences import DivergenceSweep
 from hf_calib.losses.head import LinearHead, Sweep, TiledHead, product_dtype
 from hf_calib.losses.priors import as_prior, prior_like
 from hf_calib.losses.smoothing import LossSums, check_smoothing, mean_over_targets, real_rows
@@ -84,18 +86,21 @@ def swept_sums(
     prior: Tensor | None,
     kind: Callable[..., Sweep] | None = None,
     count: int | None = None,
+    rdrop_weight: float = 0.0,
 ) -> tuple[Tensor, ...]:
     """The fields of `LossSums`, summed over the real targets in a sweep: one pass over tiles of the logits.
 
     `prior` is None or comes from `as_prior`, `kind` is by default the fastest sweep, `count` is as in `real_rows`, and
-    `smoothing` as in `Sweep`.
+    `smoothing` and `rdrop_weight` as in `Sweep`.
     """
     if prior is not None and prior.ndim != 1:
         raise InputError("The fused loss takes one prior for all classes. For a matrix, use smoothed_cross_entropy.")
     hidden, labels = real_rows(hidden, labels, len(head.weight), count)
     dtype = product_dtype(hidden, head.weight)
     prior = prior_like(prior, len(head.weight), hidden.new_empty(0, dtype=dtype))
-    kind = kind or (KernelSweep if can_use_kernel(head, dtype) else Sweep)
+    if kind is None and can_use_kernel(head, dtype, is_paired=bool(rdrop_weight)):
+        kind = KernelSweep
+    kind = partial(kind or (partial(DivergenceSweep, None) if rdrop_weight else Sweep), rdrop_weight=rdrop_weight)
     trainable = (hidden, head.weight, head.bias, head.offset)
     loss, parts = _FusedLoss.apply(*trainable, head, labels, smoothing, prior, torch.is_grad_enabled(), kind)
     return loss, *parts

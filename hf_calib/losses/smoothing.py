@@ -182,6 +182,11 @@ def divergence(log_p: Tensor, log_q: Tensor) -> Tensor:
     return (log_p.exp() * (log_p - log_q)).sum(-1)
 
 
+def consistency(log_p: Tensor, log_q: Tensor) -> Tensor:
+    """R-Drop's term for two dropout passes: the mean of the divergences in both directions."""
+    return (divergence(log_p, log_q) + divergence(log_q, log_p)) / 2
+
+
 def distillation(logits: Tensor, teacher_logits: Tensor, temperature: float) -> Tensor:
     """`τ²·KL(teacher ‖ student)`, both at temperature τ. The factor keeps the gradient's size as τ changes."""
     return temperature**2 * divergence(

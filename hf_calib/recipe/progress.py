@@ -94,6 +94,7 @@ def plan_of(trainer: CalibMixin) -> str:
         "device": device_in_words(args),
         "steps": f"{state.max_steps:,}, of {batch}, at a learning rate of up to {args.learning_rate:g}",
         "smoothing": smoothing,
+        "R-Drop": f"two passes a step, with a weight of {args.rdrop_weight:g}" if args.rdrop_weight else "",
         "head": trainer.record.head_in_words,
         "loss": "fused, so the full logits are never held" if trainer.uses_fused_loss else "from the full logits",
         "passes": trainer.graphs.in_words if is_cuda(args.device) else "",

@@ -105,6 +105,9 @@ class CalibArguments(Seq2SeqTrainingArguments):
     macs_blur_sigma: float = option(0.5, "MaCS: the deviation of the blur, in pixels.")
     distill_weight: float = option(0.8, "With a teacher: the divergence's share of the loss. The labels get the rest.")
     distill_temperature: float = option(2.0, "With a teacher: the temperature of both models in the divergence.")
+    rdrop_weight: float = option(
+        0.0, "R-Drop: run each batch twice, and weigh the divergence between the two dropout passes by this."
+    )
     average_checkpoints: int = option(
         0, "End with the mean of this many checkpoints' weights: the last ones, or those that lead up to the best."
     )
@@ -202,6 +205,7 @@ def check_arguments(args: CalibArguments) -> None:
         "max_tokens_per_batch",
         "head_learning_rate",
         "average_checkpoints",
+        "rdrop_weight",
         *CLASS_TERMS,
         *MACS_SETTINGS,
     ):
@@ -257,6 +261,7 @@ def objective_settings(args: CalibArguments, prior_is_given: bool, has_teacher: 
     """The settings of each part of the objective that is on."""
     names = [*_SCHEDULE_SETTINGS, *class_terms_in_use(args)]
     names += COUNTING_SETTINGS if args.smoothing_prior in COUNTED_PRIORS else ()
+    names += ("rdrop_weight",) if args.rdrop_weight else ()
     names += MACS_SETTINGS if args.macs else ()
     names += HEAD_SETTINGS if args.head_temperature else ()
     names += ("distill_weight", "distill_temperature") if has_teacher and args.distill_weight else ()

@@ -77,7 +77,7 @@ class PlanInputs:
         return self.model, shapes, settings, self.args.fused_loss, class_terms_in_use(self.args)
 
     def settings_key(self) -> tuple[object, ...]:
-        names = (*COUNTING_SETTINGS, "class_weights", "distill_weight", "distill_temperature")
+        names = (*COUNTING_SETTINGS, "class_weights", "distill_weight", "distill_temperature", "rdrop_weight")
         return smooths(self.args), *(getattr(self.args, name) for name in names)
 
 
@@ -126,7 +126,7 @@ def make_plan(
     if behaviour.one_label_per_row or class_terms_in_use(args) or given.has_prior_for_each_class:
         pixel_format, weights = _pixel_format(given, behaviour, batch), _class_weights(args, behaviour, counts)
         return Plan(ClassObjective(*shared, args, pixel_format, weights), prior, *keys)
-    return Plan(TokenObjective(*shared, args.distill_weight, args.distill_temperature), prior, *keys)
+    return Plan(TokenObjective(*shared, args.distill_weight, args.distill_temperature, args.rdrop_weight), prior, *keys)
 
 
 def _behaviour(given: PlanInputs, batch: Batch) -> Behaviour | None:
@@ -140,6 +140,7 @@ def _behaviour(given: PlanInputs, batch: Batch) -> Behaviour | None:
             "Label smoothing": smooths(args),
             **dict.fromkeys(dense, True),
             "a teacher": teacher is not None,
+            "rdrop_weight": args.rdrop_weight,
             "head_temperature": args.head_temperature,
             "fused_loss=True": args.fused_loss is True,
         }

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Mapping
 from itertools import islice
 
@@ -27,10 +28,13 @@ _ROWS_AT_ONCE, _MOST_STREAM_BATCHES = 16, 1000
 
 def parts_in_use(args: CalibArguments, teacher: PreTrainedModel) -> list[str]:
     """The parts of our objective that a loss of the user's own would drop."""
-    teaches = teacher is not None and bool(args.distill_weight)
-    return (
-        (["label smoothing"] if smooths(args) else []) + class_terms_in_use(args) + (["a teacher"] if teaches else [])
-    )
+    parts = {
+        "label smoothing": smooths(args),
+        **dict.fromkeys(class_terms_in_use(args), True),
+        "a teacher": teacher is not None and args.distill_weight,
+        "rdrop_weight": args.rdrop_weight,
+    }
+    return [part for part, is_on in parts.items() if is_on]
 
 
 def check_combination(setup: Setup, prior: Tensor | None, teacher: PreTrainedModel) -> None:
@@ -64,6 +68,11 @@ def check_training(setup: Setup, adds_head: bool, has_optimizer: bool) -> None:
         )
     if hasattr(base_model(model), "calibration_hook"):
         raise InputError("This model went through apply_calibration, and cannot be trained. Load it again.")
+    if args.rdrop_weight and not _has_dropout(model):
+        raise InputError(
+            "rdrop_weight compares two dropout passes, and this model has no dropout. Set some in its config, or set "
+            "rdrop_weight to 0."
+        )
     _check_best_metric(args, setup.eval_dataset)
     if (config := getattr(model, "generation_config", None)) is not None:
         try:
@@ -79,6 +88,15 @@ def check_training(setup: Setup, adds_head: bool, has_optimizer: bool) -> None:
             "Turn load_best_model_at_end off, and load that checkpoint with PeftModel.from_pretrained afterwards."
         )
     _check_arrangement(setup, adds_head, has_optimizer)
+
+
+def _has_dropout(model: nn.Module) -> bool:
+    """As a layer, or as a rate that a layer passes to the function."""
+    return any(
+        isinstance(rate, float) and rate > 0 and re.search("dropout|drop_p|^p$", name)
+        for module in model.modules()
+        for name, rate in vars(module).items()
+    )
 
 
 def _check_arrangement(setup: Setup, adds_head: bool, has_optimizer: bool) -> None:

@@ -19,7 +19,7 @@ from hf_calib.losses.linear import fused_loss_sums, swept_sums
 from hf_calib.metrics.meter import HeadInput, TargetScorer
 from tests import tiny
 from tests.launching import ROOT
-from tests.oracles import dense_loss, hard_label_metrics
+from tests.oracles import dense_loss, hard_label_metrics, two_way_divergence
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -93,6 +93,29 @@ def test_a_replayed_step_has_its_smoothing_in_a_tensor_and_keeps_its_ignored_row
     logits = exact_logits(hidden, *head)
     assert_close_in_norm(loss / 5, dense_loss(logits, labels, smoothing, prior), [hidden, *head[:3]], 1e-5)
     assert float(nll) / 5 == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("devices", [(DEVICE,), ()], ids=["kernel", "plain"])
+@pytest.mark.parametrize("seed", range(6))
+def test_two_dropout_passes_match_float64(monkeypatch, launches, devices, seed):
+    monkeypatch.setattr(accelerated, "KERNEL_DEVICES", devices)
+    monkeypatch.setattr(accelerated, "_LARGEST_BLOCK", 512)
+    monkeypatch.setattr("hf_calib.losses.head._CPU_BLOCK_CLASSES", 500)
+    torch.manual_seed(seed)
+    classes, is_replayed = [3, 513, 1301][seed % 3], seed % 2
+    (hidden, weight, bias, offset), labels = problem(14, classes)
+    labels, prior = labels[:7].repeat_interleave(2), torch.rand(classes).softmax(0)
+    head = [LinearHead(weight), LinearHead(weight, bias, offset, 0.5), LinearHead(weight, bias, cap=3.0)][seed // 2]
+    smoothing, count = (torch.tensor(0.1, device=DEVICE), 14) if is_replayed else (0.1, None)
+    loss, nll, label_loss, between = swept_sums(hidden, head, labels, smoothing, prior, None, count, rdrop_weight=2.5)
+
+    logits = exact_logits(hidden, *head)
+    expected = dense_loss(logits, labels, 0.1, prior), two_way_divergence(logits[::2], logits[1::2], labels[::2])
+    leaves = [leaf for leaf in (hidden, *head[:3]) if leaf is not None]
+    assert_close_in_norm(loss / 12, expected[0] + 2.5 * expected[1], leaves, 1e-5)
+    wanted = [each.item() for each in (F.cross_entropy(logits, labels), *expected)]
+    assert [float(each) / 12 for each in (nll, label_loss, between)] == pytest.approx(wanted, rel=1e-5)
+    assert launches[2:] == [[6, 6], [8, 6]][is_replayed] * len(devices)  # No tile is larger than that of one pass.
 
 
 @pytest.mark.parametrize("classes", [256, 301])
@@ -247,21 +270,22 @@ def compile_every_variant(capability):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from hf_calib.losses.kernel import row_kernel
+    from hf_calib.losses.kernel import pair_kernel, row_kernel
 
-    for dtype, shifts, caps, gradient in itertools.product(("fp32", "bf16", "fp16"), *[(False, True)] * 3):
+    variants = itertools.product((row_kernel, pair_kernel), ("fp32", "bf16", "fp16"), *[(False, True)] * 3)
+    for kernel, dtype, shifts, caps, gradient in variants:
         types = dict.fromkeys(
             ("prior", "smoothing", "gradient_scale", "figures", *("bias", "offset") * shifts), "*fp32"
         )
         types |= {"products": f"*{dtype}", "labels": "*i64", "predicted": "*i64"}
         types |= dict.fromkeys(("row_stride", "width", "num_classes", "figure_stride"), "i32")
-        types |= dict.fromkeys(("scale", *["cap"] * caps), "fp32")
+        types |= dict.fromkeys(("scale", "rdrop_weight", *["cap"] * caps), "fp32")
         # The smallest block too, once for each type.
         for settings in map(accelerated.launch_settings, [256_000, 2] if shifts and caps and gradient else [256_000]):
-            constants = {name: None for name in row_kernel.arg_names if name not in types}
+            constants = {name: None for name in kernel.arg_names if name not in types}
             constants |= {"GRADIENT": gradient, "BLOCK": settings["BLOCK"]}
-            signature = {name: types.get(name, "constexpr") for name in row_kernel.arg_names}
-            source = triton.compiler.ASTSource(row_kernel, signature, constants)
+            signature = {name: types.get(name, "constexpr") for name in kernel.arg_names}
+            source = triton.compiler.ASTSource(kernel, signature, constants)
             built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": settings["num_warps"]})
             print(len(built.asm["cubin"]))
 
@@ -274,4 +298,4 @@ def test_every_variant_compiles(tmp_path, capability):
     done = subprocess.run([sys.executable, "-c", program], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     sizes = list(map(int, done.stdout.split()))
-    assert len(sizes) == 27 and min(sizes) > 0
+    assert len(sizes) == 54 and min(sizes) > 0

@@ -1,6 +1,8 @@
 """The whole objective of a classifier, over explicit target distributions: of one class a row, or of several labels.
 
 L = (1−α)·labels(z, smoothed mixed labels) + α·τ²·KL(teacher ‖ z) − β·H(z) + λm·margin + λc·KL(p(x) ‖ p(x̃))
+
+Under R-Drop, that is the mean of two dropout passes, and their consistency is added.
 """
 
 from collections.abc import Callable, Iterator
@@ -18,6 +20,7 @@ from hf_calib.losses.smoothing import (
     IGNORE_INDEX,
     are_distributions,
     check_soft_labels,
+    consistency,
     distillation,
     divergence,
     label_loss,
@@ -30,7 +33,7 @@ from hf_calib.metrics.meter import Columns, Scores
 from hf_calib.modeling.behaviour import Behaviour, at_targets, own_loss_and_logits
 from hf_calib.modeling.trials import overridden
 from hf_calib.trainer.arguments import CalibArguments
-from hf_calib.trainer.objectives.tokens import Memo, Step, Terms, TokenObjective
+from hf_calib.trainer.objectives.tokens import Memo, Step, Terms, TokenObjective, first_pass, stacked
 from hf_calib.trainer.teacher import Teacher
 from hf_calib.types import Batch, ModelOutput, MutableBatch
 from hf_calib.vision.head import SharedBatchNorm
@@ -48,7 +51,9 @@ class ClassObjective(TokenObjective):
         pixel_format: PixelFormat,
         class_weights: Tensor | None,
     ) -> None:
-        super().__init__(model, behaviour, prior, teacher, args.distill_weight, args.distill_temperature)
+        super().__init__(
+            model, behaviour, prior, teacher, args.distill_weight, args.distill_temperature, args.rdrop_weight
+        )
         self.args, self.pixel_format, self.class_weights = args, pixel_format, class_weights
         self._class_weights_on_device = class_weights
 
@@ -96,14 +101,10 @@ class ClassObjective(TokenObjective):
         images[real] = mixed(images[real], partners, shares)
         return {**batch, "pixel_values": images}, mixed(labels, partners, shares)
 
-    def _with_perturbed_copy(self, batch: Batch, generator: np.random.Generator) -> MutableBatch:
-        """One pass over both: DDP expects one, and it is the faster way."""
+    def _perturbed(self, batch: Batch, generator: np.random.Generator) -> Batch:
         args, seed = self.args, int(generator.integers(1 << 62))
         noisy = perturbed(batch["pixel_values"], self.pixel_format, args.macs_noise_std, args.macs_blur_sigma, seed)
-        return {
-            name: torch.cat([value, noisy if name == "pixel_values" else value]) if isinstance(value, Tensor) else value
-            for name, value in batch.items()
-        }
+        return {**batch, "pixel_values": noisy}
 
     def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
         args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
@@ -114,10 +115,12 @@ class ClassObjective(TokenObjective):
             self._mixed(batch, labels, real, generator) if args.mixup_alpha and step.seed else (dict(batch), labels)
         )
         perturbs = bool(args.macs and args.consistency_weight and step.seed)
-        both = self._with_perturbed_copy(seen, generator) if perturbs else seen
-        with _batch_norm_fit_for(self.model, rows=len(targets) * (1 + perturbs), is_filler=not len(labels)):
-            outputs = model(**self._inputs(both))
+        copies: list[Batch] = [seen] * self.passes + ([self._perturbed(seen, generator)] if perturbs else [])
+        all_rows, passes = stacked(copies), self.passes
+        with _batch_norm_fit_for(self.model, rows=len(targets) * len(copies), is_filler=not len(labels)):
+            outputs = model(**self._inputs(all_rows))
         all_logits: Any = own_loss_and_logits(outputs)[1]
+        of_copies = all_logits.chunk(len(copies))
 
         def at_real(values: Tensor) -> Tensor:
             return (
@@ -126,7 +129,7 @@ class ClassObjective(TokenObjective):
                 .to(labels.device, torch.promote_types(values.dtype, torch.float32))
             )
 
-        logits = at_real(all_logits[: len(targets)])
+        logits = torch.stack([at_real(each) for each in of_copies[:passes]])
         log_probs, labels = logits.log_softmax(-1), labels.to(logits.dtype)
         weights = self._class_weights_like(logits, step)
         prior = prior_like(self.prior, logits.shape[-1], logits)
@@ -145,15 +148,18 @@ class ClassObjective(TokenObjective):
         if perturbs:
             weighted["consistency_loss"] = (
                 args.consistency_weight,
-                divergence(log_probs, at_real(all_logits[len(targets) :]).log_softmax(-1)),
+                divergence(log_probs, at_real(of_copies[-1]).log_softmax(-1)),
             )
+        if passes == 2:
+            weighted["rdrop_loss"] = (self.rdrop_weight, consistency(log_probs, log_probs.flip(0)))
         is_ignored = (targets.flatten()[real] == IGNORE_INDEX).to(logits.device)  # Only in a step that is replayed.
-        sums = {name: values.masked_fill(is_ignored, 0).sum() for name, (_, values) in weighted.items()}
+        sums = {name: values.masked_fill(is_ignored, 0).sum() / passes for name, (_, values) in weighted.items()}
         loss = torch.stack([weight * sums[name] for name, (weight, _) in weighted.items()]).sum()
-        parts = {"nll": label_loss(log_probs.detach(), labels).sum()}
+        parts = {"nll": label_loss(log_probs.detach(), labels).sum() / passes}
         if len(weighted) > 1:
             parts |= sums
-        return self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, both), outputs
+        terms = self._with_auxiliary_loss(Terms(loss, parts, (targets != IGNORE_INDEX).sum()), outputs, all_rows)
+        return terms, first_pass(outputs, len(copies), len(targets))
 
 
 @contextmanager
@@ -175,7 +181,7 @@ class LabelsObjective(TokenObjective):
     def __init__(
         self, model: nn.Module, behaviour: Behaviour, frequencies: Tensor | None, args: CalibArguments
     ) -> None:
-        super().__init__(model, behaviour)
+        super().__init__(model, behaviour, rdrop_weight=args.rdrop_weight)
         self._frequencies, self._args = frequencies, args
 
     def _faults(self, labels: Tensor) -> Tensor:
@@ -194,7 +200,7 @@ class LabelsObjective(TokenObjective):
 
     def _losses(self, logits: Tensor, labels: Tensor, smoothing: float | Tensor) -> Tensor:
         """0 where there is no label."""
-        labels = labels.to(logits)
+        labels = labels.to(logits).expand_as(logits)
         if self._frequencies is not None:  # Kept on the device, since a copy to it makes the host wait.
             self._frequencies = self._frequencies.to(logits.dtype).to(logits.device)
         prior = 0.5 if self._frequencies is None else self._frequencies
@@ -207,9 +213,16 @@ class LabelsObjective(TokenObjective):
         return logits.to(torch.promote_types(logits.dtype, torch.float32)), outputs
 
     def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
-        (logits, outputs), labels = self._logits(model, batch), batch["labels"]
-        parts = {"nll": self._losses(logits.detach(), labels, 0.0).sum()}
-        return Terms(self._losses(logits, labels, step.smoothing).sum(), parts, (labels != IGNORE_INDEX).sum()), outputs
+        labels, passes = batch["labels"], self.passes
+        logits, outputs = self._logits(model, stacked([batch] * passes))
+        logits, is_real = logits.unflatten(0, (passes, -1)), labels != IGNORE_INDEX
+        loss = self._losses(logits, labels, step.smoothing).sum() / passes
+        parts = {"nll": self._losses(logits.detach(), labels, 0.0).sum() / passes}
+        if passes == 2:  # Of a yes or no, both divergences add up to this product.
+            both_ways = (logits[0].sigmoid() - logits[1].sigmoid()) * (logits[0] - logits[1])
+            parts |= {"label_loss": loss, "rdrop_loss": (both_ways * is_real.to(logits.device)).sum() / 2}
+            loss = loss + self.rdrop_weight * parts["rdrop_loss"]
+        return Terms(loss, parts, is_real.sum()), first_pass(outputs, passes, len(labels))
 
     @torch.no_grad()
     def measure(

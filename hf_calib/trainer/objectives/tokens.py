@@ -8,16 +8,18 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
 from hf_calib.data.models import with_decoder_inputs, with_documents_apart
 from hf_calib.errors import InputError
-from hf_calib.losses.distillation import DistillingSweep, Teaching
+from hf_calib.losses.divergences import DivergenceSweep, Teaching
 from hf_calib.losses.head import LinearHead, product_dtype, widest_float
 from hf_calib.losses.linear import swept_sums
 from hf_calib.losses.smoothing import (
     IGNORE_INDEX,
     check_labels,
+    consistency,
     distillation,
     outside_vocabulary,
     real_rows,
@@ -105,14 +107,20 @@ class TokenObjective:
         teacher: Teacher | None = None,
         distill_weight: float = 0.0,
         distill_temperature: float = 1.0,
+        rdrop_weight: float = 0.0,
     ) -> None:
-        self.model, self.behaviour, self.prior = model, behaviour, prior
+        self.model, self.behaviour, self.prior, self.rdrop_weight = model, behaviour, prior, rdrop_weight
         self.teacher, self.distill_weight, self.distill_temperature = teacher, distill_weight, distill_temperature
         self._capture = HeadCapture(model, behaviour.head, behaviour.num_classes) if behaviour.head else None
 
     @property
     def is_fused(self) -> bool:
         return self._capture is not None
+
+    @property
+    def passes(self) -> int:
+        """R-Drop runs a batch twice, as one batch of twice the rows. Without dropout, both passes would be alike."""
+        return 2 if self.rdrop_weight and self.model.training else 1
 
     def targets(self, batch: Batch) -> Tensor:
         return self.behaviour.alignment.targets(batch)
@@ -131,19 +139,29 @@ class TokenObjective:
 
     def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
-        targets, num_classes = self.targets(batch), self.behaviour.num_classes
-        teacher, kind, count = self.teacher if self.distill_weight else None, None, step.targets
+        passes, teacher, kind = self.passes, self.teacher if self.distill_weight else None, None
+        seen, targets, count = stacked([batch] * passes), self.targets(batch), step.targets and passes * step.targets
+        labels = targets[..., None].expand(*targets.shape, passes)
+
+        def side_by_side(values: Tensor) -> Tensor:
+            """A target's rows of all passes follow each other."""
+            return at_targets(values, self.targets(seen)).unflatten(0, (passes, -1)).movedim(0, -2)
+
+        def of_teacher(values: Tensor) -> Tensor:
+            rows = real_rows(at_targets(values, targets), targets, self.behaviour.num_classes, step.targets)[0]
+            return rows[:, None].expand(-1, passes, -1).flatten(0, 1)
+
         if teacher is not None and self._capture and not keep_logits:
             hidden, head = teacher.hidden_and_head(batch, targets, checks_later=count is not None)
-            teaching = Teaching(
-                real_rows(hidden, targets, num_classes, count)[0], head, self.distill_weight, self.distill_temperature
+            kind = partial(
+                DivergenceSweep, Teaching(of_teacher(hidden), head, self.distill_weight, self.distill_temperature)
             )
-            kind = partial(DistillingSweep, teaching)
 
         def fused(hidden: Tensor, head: LinearHead) -> tuple[Tensor, ...]:
-            return swept_sums(at_targets(hidden, targets), head, targets, step.smoothing, self.prior, kind, count)
+            weight = self.rdrop_weight if passes == 2 else 0.0
+            return swept_sums(side_by_side(hidden), head, labels, step.smoothing, self.prior, kind, count, weight)
 
-        outputs, sums = self._forward(model, batch, None if keep_logits else fused, checks_later=count is not None)
+        outputs, sums = self._forward(model, seen, None if keep_logits else fused, checks_later=count is not None)
         logits: Any = own_loss_and_logits(outputs)[1]
         if sums is not None:
             loss = sums[0] + depend_on(logits).to(sums[0].device)
@@ -151,18 +169,26 @@ class TokenObjective:
                 loss = loss + torch.where(capture.is_faithful, 0.0, torch.nan).to(loss.device)
             sums = (loss, *sums[1:])
         else:
-            sums = smoothed_loss_sums(at_targets(logits, targets), targets, step.smoothing, self.prior, count)
-            if teacher is not None:
-                pair = (
-                    real_rows(at_targets(each, targets), targets, num_classes, count)[0]
-                    for each in (logits, teacher.logits(batch))
-                )
-                distilled = distillation(next(pair), next(pair).to(logits.device), self.distill_temperature).sum()
-                sums = (torch.lerp(sums.loss, distilled, self.distill_weight), sums.nll, sums.loss, distilled)
-        parts = dict(zip(("nll", "label_loss", "distill_loss"), sums[1:], strict=False))
-        return self._with_auxiliary_loss(
-            Terms(sums[0], parts, (targets != IGNORE_INDEX).sum()), outputs, batch
-        ), outputs
+            logits, labels = real_rows(side_by_side(logits), labels, self.behaviour.num_classes, count)
+            taught = None if teacher is None else of_teacher(teacher.logits(batch)).to(logits.device)
+            sums = self._unfused_sums(logits, labels, taught, step)
+        names = ["nll", "label_loss", *["distill_loss"] * (teacher is not None), "rdrop_loss"]
+        loss, *parts = sums if passes == 1 else (each / passes for each in sums)
+        terms = Terms(loss, dict(zip(names, parts, strict=False)), (targets != IGNORE_INDEX).sum())
+        return self._with_auxiliary_loss(terms, outputs, seen), first_pass(outputs, passes, len(targets))
+
+    def _unfused_sums(self, logits: Tensor, labels: Tensor, taught: Tensor | None, step: Step) -> tuple[Tensor, ...]:
+        """As `DivergenceSweep` gives them. `taught` are the teacher's logits."""
+        label_loss, nll = smoothed_loss_sums(logits, labels, step.smoothing, self.prior, len(labels))
+        loss, divergences = label_loss, []
+        if taught is not None:
+            divergences.append(distillation(logits, taught, self.distill_temperature).sum().to(loss.dtype))
+            loss = torch.lerp(label_loss, divergences[0], self.distill_weight)
+        if self.passes == 2:
+            log_probs = logits.log_softmax(-1, dtype=loss.dtype)
+            divergences.append(2 * consistency(log_probs[::2], log_probs[1::2]).masked_fill(labels[::2] < 0, 0).sum())
+            loss = loss + self.rdrop_weight * divergences[-1]
+        return (loss, nll, label_loss, *divergences) if divergences else (loss, nll)
 
     @property
     def _captures(self) -> list[HeadCapture]:
@@ -243,6 +269,32 @@ class TokenObjective:
             logger.warning("Using the unfused loss from here on: the model went past its output layer's forward.")
             self._capture = None
         return outputs, result
+
+
+def stacked(batches: list[Batch]) -> Batch:
+    """One batch with the rows of all. One pass over it is what DDP expects, and is the faster way."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    if "cu_seq_lens_q" in first:
+        raise InputError("rdrop_weight cannot double a batch that is flattened into one row. Pad the batches instead.")
+    rows = len(next(first[name] for name in LABEL_NAMES if first.get(name) is not None))
+
+    def has_rows(value: object) -> bool:
+        """Positions may be given once for all rows."""
+        return isinstance(value, Tensor) and value.ndim > 0 and (len(value) > 1 or rows == 1)
+
+    return {
+        name: torch.cat([batch[name] for batch in batches]) if has_rows(value) else value
+        for name, value in first.items()
+    }
+
+
+def first_pass(outputs: ModelOutput, passes: int, rows: int) -> ModelOutput:
+    """The outputs of a stacked batch, as a caller expects them who gave so many rows."""
+    if passes == 1:
+        return outputs
+    return recursively_apply(lambda each: each[:rows] if each.shape[:1] == (passes * rows,) else each, outputs)
 
 
 def _labelled(batch: Batch) -> Mapping[str, Any]:

@@ -95,13 +95,26 @@ def test_under_bfloat16(tmp_path, cuda):
     assert_same(outcome(replayed), outcome(eager), tolerance=2e-3)
 
 
+def with_dropout(model):
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.3
+
+
+@pytest.mark.parametrize(("family", "fused"), [("gpt2", True), ("gpt2", False), ("vit", "auto")])
+def test_two_dropout_passes_are_replayed(tmp_path, cuda, family, fused):
+    """The rows need no padding, so that both runs draw the same masks."""
+    tokens = [[4 + (row * place) % 20 for place in range(8)] for row in range(9)]
+    rows = [{"input_ids": each, "attention_mask": [1] * 8, "labels": each} for each in tokens]
+    settings = {"rdrop_weight": 2.5, "fused_loss": fused} | ({"rows": rows} if family == "gpt2" else {})
+    make = partial(trainer_for, tmp_path, family, with_dropout, **settings)
+    replayed = outcome(make(cuda_graphs=True))
+    assert_same(replayed, outcome(make(cuda_graphs=False)))
+    assert cuda.counts["replays"] > 3 and replayed["logs"][0]["rdrop_loss"] > 0
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_each_replay_draws_the_dropout_that_an_eager_step_would(tmp_path, cuda, checkpointing):
-    def with_dropout(model):
-        for module in model.modules():
-            if isinstance(module, torch.nn.Dropout):
-                module.p = 0.3
-
     if checkpointing and not torch.cuda.is_available():
         pytest.skip("It sets the state of the GPU's generator, which the stand-in does not record.")
     make = partial(trainer_for, tmp_path, "vit", with_dropout, activation_checkpointing=checkpointing)
