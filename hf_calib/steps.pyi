@@ -17,9 +17,9 @@ from .tasks.runner import Input as Input
 from .tasks.runner import Split as Split
 from .tasks.seq2seq import Summary as Summary
 from .tasks.seq2seq import Transcript as Transcript
-from .tasks.seq2seq import Translation as Translation
 from .tasks.splits import read_tables as read_tables
 from .tasks.tagging import Tags as Tags
 from .tasks.task import LoadedModel as LoadedModel
 from .tasks.task import Task as Task
+from .tasks.translation import Translation as Translation
 from .trainer.trainer import CalibTrainer as CalibTrainer

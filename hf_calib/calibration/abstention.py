@@ -192,6 +192,7 @@ class Abstention:
         withdrawn: Why there is no threshold, where the numbers of rows and errors alone would not say.
         unit: What counts once in it: a "row", a "distinct input", a "sentence" or a "group". None before version 5.
         assumes_new_rows: The model no longer knew its training rows, so none could be left out.
+        directions: For a translator of several, those that the validation rows had.
     """
 
     max_error: float
@@ -207,6 +208,7 @@ class Abstention:
     withdrawn: str | None = None
     unit: str | None = None
     assumes_new_rows: bool = False
+    directions: list[str] | None = None
 
     @classmethod
     def fit(cls, scores: np.ndarray, wrong: np.ndarray, max_error: float, confidence_level: float) -> "Abstention":
@@ -254,6 +256,8 @@ class Abstention:
             sentences.append("That holds by row, and also with near-duplicates counted once.")
         if self.unit in ("sentence", "group"):
             sentences.append(f"Each {self.unit} counts equally in that, however many answers it has.")
+        if self.directions:
+            sentences.append(f"It covers {', '.join(self.directions)} together, mixed as in the validation data.")
         if self.assumes_new_rows:
             sentences.append(
                 "It holds only if the model was not trained on the validation rows, which could not be checked."

@@ -195,11 +195,12 @@ class MahalanobisDetector:
         whitening = solve_triangular(root, np.eye(len(root)), lower=True).T.astype(np.float32)
         return np.ascontiguousarray(whitening), (self.means @ whitening).astype(np.float64)
 
-    def distances_where_known(self, features: Sequence[np.ndarray | None]) -> np.ndarray:
-        """NaN for a row that has no features, such as a long text that was read in parts."""
+    def farthest_parts(self, features: Sequence[Sequence[np.ndarray | None]]) -> np.ndarray:
+        """For each input, the largest distance among its parts, such as sentences. NaN if none has features."""
         distances = np.full(len(features), np.nan)
-        if known := {row: each for row, each in enumerate(features) if each is not None}:
-            distances[list(known)] = self.distances(np.stack(list(known.values())))
+        if known := [(row, part) for row, parts in enumerate(features) for part in parts if part is not None]:
+            rows, states = zip(*known, strict=True)
+            np.fmax.at(distances, list(rows), self.distances(np.stack(states)))
         return distances
 
     def distances(self, features: np.ndarray) -> np.ndarray:

@@ -129,6 +129,10 @@ class Calibration:
             scores = self.p_correct(answers) if self.has_p_correct_for(answers) else None
         if scores is None:
             return np.full(len(answers.confidence), -np.inf)
+        if answers.sentences is not None:
+            lowest = np.full(1 + max(answers.example.max(initial=0), answers.sentences.example.max()), np.inf)
+            np.minimum.at(lowest, answers.sentences.example, self.scores(answers.sentences, on))
+            scores = np.minimum(scores, lowest[answers.example])
         return np.where(answers.refused, -np.inf, scores)
 
     def foldable_repairs(self, head_has_bias: bool) -> list[Repair]:

@@ -145,7 +145,7 @@ def _add_predict(predict: Parser) -> None:
         type=Path,
         required=True,
         metavar="FILE",
-        help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx; for XLIFF also .xlf",
+        help="ends in .csv, .tsv, .jsonl, .parquet or .xlsx; for XLIFF also .xlf, and for PO .po",
     )
     predict.add_switch("--overwrite", "replace --output if it exists")
     predict.add_argument(
@@ -161,6 +161,10 @@ def _add_predict(predict: Parser) -> None:
     predict.add_argument("--output_prefix", default="", metavar="TEXT", help="put this before the new columns' names")
     predict.add_switch("--adapt_priors", "re-estimate how common each class is from this file")
     predict.add_argument("--source_prefix", metavar="TEXT", help="put this before each text; by default as in training")
+    for side in ("source", "target"):
+        predict.add_argument(
+            f"--{side}_lang", metavar="CODE", help="for a translator of several directions, if the rows do not say"
+        )
     predict.add_argument("--max_new_tokens", type=int, help="the most tokens to generate for a row")
     predict.add_argument("--batch_size", type=int, help="rows at a time; by default as many as suit their lengths")
     predict.add_switch("--no_tighten", "accept by the promise's threshold even on a file that has drifted")

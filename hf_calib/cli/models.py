@@ -17,7 +17,7 @@ from hf_calib.inference.checking import BROKEN, DRIFTED
 from hf_calib.inference.labelling import truths_in, write_sample
 from hf_calib.inference.predictor import Predictor
 from hf_calib.io.atomic import write_text, written_whole
-from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff
+from hf_calib.io.bilingual import PO_SUFFIXES, XLIFF_SUFFIXES, open_bilingual
 from hf_calib.io.flags import FileFormat
 from hf_calib.io.opening import suffix_of
 from hf_calib.io.writing import check_output, check_page, write_rows
@@ -28,6 +28,8 @@ from hf_calib.reporting.tables import bullets, text_table
 from hf_calib.runs import export as exporting
 from hf_calib.runs.run import Run
 from hf_calib.tasks.options import ImageOptions
+from hf_calib.tasks.task import Task
+from hf_calib.tasks.translation import Translation
 from hf_calib.types import Json
 
 _ROBUSTNESS_FLAGS = ("test_file", "label_column", "image_column", "corruptions_dir", "max_corruption_samples")
@@ -55,8 +57,8 @@ def predict(flags: Namespace) -> None:
     if flags.max_new_tokens is not None and flags.max_new_tokens < 1:
         raise InputError("--max_new_tokens must be at least 1.")
     run = Run.open(flags.run)
-    fills_xliff = {suffix_of(flags.file), suffix_of(flags.output)} <= {*XLIFF_SUFFIXES}
-    check_output(flags.output, [flags.file], flags.overwrite, other_suffixes=XLIFF_SUFFIXES if fills_xliff else ())
+    own_kind = next((kind for kind in (XLIFF_SUFFIXES, PO_SUFFIXES) if suffix_of(flags.file) in kind), ())
+    check_output(flags.output, [flags.file], flags.overwrite, other_suffixes=own_kind)
     predictor = Predictor.of_run(
         run,
         request,
@@ -67,16 +69,17 @@ def predict(flags: Namespace) -> None:
         max_new_tokens=flags.max_new_tokens,
         pair_column=flags.text_pair_column,
     )
-    inputs = predictor.task.open_inputs(flags.file, flags.input_columns or (), form)
+    task = predictor.task = _in_asked_direction(predictor.task, flags)
+    inputs = task.open_inputs(flags.file, flags.input_columns or (), form)
     added = {flags.output_prefix + name: name for name in predictor.columns}
     if taken := [column for column in added if column in inputs.table.header]:
         raise InputError(f"{flags.file} has a column {taken[0]!r} already. To keep both, add --output_prefix new_.")
 
     answering = predictor.answering(inputs, not flags.disable_tqdm and sys.stderr.isatty())
     answered = answering.decided(flags.adapt_priors, not flags.no_tighten)
-    if fills_xliff:
-        answers = (answer for rows in answered for _, answer in rows)
-        content = Xliff(flags.file).filled((each.get("prediction"), each.get("accepted", False)) for each in answers)
+    if suffix_of(flags.output) in own_kind:
+        answers = ((each.get("prediction"), each.get("accepted", False)) for rows in answered for _, each in rows)
+        content = open_bilingual(flags.file).filled(answers, getattr(task, "target_language", ""))
         with written_whole(flags.output) as partial:
             partial.write_bytes(content)
     else:
@@ -88,6 +91,14 @@ def predict(flags: Namespace) -> None:
         write_rows(flags.output, schema, batches)
     written = f"Wrote {inputs.size:,} rows to {flags.output}, from the column {inputs.column!r}."
     show(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))
+
+
+def _in_asked_direction(task: Task, flags: Namespace) -> Task:
+    if not (flags.source_lang or flags.target_lang):
+        return task
+    if not isinstance(task, Translation):
+        raise InputError("--source_lang and --target_lang are for a translator. Leave them out.")
+    return task.narrowed_to(flags.source_lang or "", flags.target_lang or "")
 
 
 def check(flags: Namespace) -> None:

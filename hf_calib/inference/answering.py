@@ -142,7 +142,12 @@ class Answering:
         if self._withheld and not answer["reason"]:
             answer |= {"reason": _WITHHELD[self._withheld], "reason_code": self._withheld}
         elif answer.get("accepted") is False and not answer["reason"]:
-            answer |= {"reason": f"its {promise.on} is below {promise.threshold:.6g}", "reason_code": "below_threshold"}
+            whose = (
+                f"the {promise.on} of one of its sentences"
+                if promise.accepts(answer.get(promise.on) or 0)
+                else f"its {promise.on}"
+            )
+            answer |= {"reason": f"{whose} is below {promise.threshold:.6g}", "reason_code": "below_threshold"}
         return answer
 
     def _after_all_are_seen(self, answered: Iterable[Answered]) -> Iterator[Answered]:

@@ -90,7 +90,8 @@ def _refuse_markup(path: Path, form: FileFormat) -> None:
     first = next((line for line in text_lines(path, form.encoding) if line.strip()), "")
     if suffix_of(path) in _MARKUP_SUFFIXES or first.lstrip().casefold().startswith(("<?xml", "<!doctype", "<html")):
         raise InputError(
-            f"{path} is a document with markup, and not a text on each line. Give a table, or to a translator, XLIFF."
+            f"{path} is a document with markup, and not a text on each line. Give a table, or to a translator, "
+            "XLIFF or PO."
         )
 
 

@@ -34,16 +34,31 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+@contextmanager
+def _opened(path: Path, mode: str, **settings: str) -> Iterator[Any]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, mode, **settings) as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def read_bytes(path: Path) -> bytes:
+    require_file(path)
+    with _opened(path, "rb") as file:
+        return file.read()
+
+
 def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     """One at a time, each ending in a plain line feed unless it is the last."""
     if suffix_of(path) in _OFFICE_SUFFIXES:
         raise InputError(f"{path} is of a kind that is not read. Save it as .xlsx, .csv or .txt.")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     name = "UTF-8" if codec == "utf-8-sig" else encoding
     remedy = "Save it again as UTF-8, or name its encoding with --encoding, such as latin-1 or utf-16."
     try:
-        with opener(path, "rt", encoding=codec, errors="surrogateescape", newline="\n") as file:
+        with _opened(path, "rt", encoding=codec, errors="surrogateescape", newline="\n") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
                     what = "holds NUL bytes, so it is" if "\0" in line else "is"
@@ -55,8 +70,6 @@ def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
                     yield line[:-2] + "\n" if line.endswith("\r\n") else line
     except UnicodeError:
         raise InputError(f"{path} is not {name} text. {remedy}") from None
-    except (OSError, EOFError, zlib.error) as error:
-        raise InputError(f"{path} cannot be read: {getattr(error, 'strerror', None) or error}.") from None
 
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:

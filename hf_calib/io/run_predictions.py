@@ -15,7 +15,7 @@ from hf_calib.types import Json
 FORMAT_VERSION = 5
 METADATA_KEY = b"hf_calib"
 OTHER_COLUMN = "column."  # Before the name of each of the input's other columns.
-_OUTPUT_COLUMNS = {"tokens": "output_tokens", "log_probs": "output_log_probs"}
+_OUTPUT_COLUMNS = {"tokens": "output_tokens", "log_probs": "output_log_probs", "part_lengths": "output_part_lengths"}
 _SCORES = ("confidence", "nll", "brier", "entropy")
 _VIEWS = ("calibrated", "repaired", "unrepaired")
 
@@ -129,7 +129,7 @@ def from_run_table(table: pa.Table, path: Path) -> Predictions:
 
 
 def _sentences(table: pa.Table) -> Sentences:
-    tokens, log_probs, correct = (
+    tokens, log_probs, part_lengths, correct = (
         table[name].to_pylist() if name in table.column_names else None
         for name in (*_OUTPUT_COLUMNS.values(), "correct")
     )
@@ -139,6 +139,7 @@ def _sentences(table: pa.Table) -> Sentences:
         tokens,
         log_probs and [*map(np.array, log_probs)],
         None if correct is None else np.array(correct),
+        part_lengths=part_lengths,
     )
 
 

@@ -1,7 +1,7 @@
 """What people act on: a class, a set of labels, an entity, a text or a word. Each is right or wrong."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from difflib import SequenceMatcher
 from typing import Self
 
@@ -47,6 +47,7 @@ class Answers:
         refused: It may never be accepted.
         broken: It is refused for a fault of its own, so its signals say little.
         own_chance: The model's own probability of being right. Generated text has none.
+        sentences: Those of the texts that have several. A text is accepted only if each of its own would be.
     """
 
     values: np.ndarray
@@ -56,6 +57,7 @@ class Answers:
     refused: np.ndarray
     broken: np.ndarray
     own_chance: np.ndarray | None
+    sentences: "Answers | None" = field(default=None, kw_only=True)
 
     @staticmethod
     def of(

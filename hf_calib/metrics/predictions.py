@@ -20,6 +20,7 @@ SMALLEST_PROBABILITY = float(np.finfo(np.float64).eps)
 # Among the texts: a row's label, where the model has no such class; why its answer is never accepted; how training has
 # used it, which keeps it from supporting a promise; and a key that it shares with its near-duplicates.
 OTHER_CLASS, REASON, USED, INPUT_KEY = "other_class", "reason", "used", "input_key"
+DIRECTION, ARROW = "direction", " → "  # Among the columns of a translator of several, such as "en → de".
 Where = Callable[[int], str]
 # Room for probabilities that were rounded to two decimals.
 _SUM_TOLERANCE = 0.0201
@@ -36,6 +37,7 @@ class Sentences:
         quality: On any scale where more is better.
         tokens, log_probs: The text of each token that was written, and its log-probability.
         correct: What the grader said.
+        part_lengths: For a text that was written sentence by sentence, how many of its tokens each has.
         word_ok: Whether people kept each word. None for a text that they did not label.
     """
 
@@ -45,6 +47,7 @@ class Sentences:
     log_probs: list[np.ndarray] | None = None
     correct: np.ndarray | None = None
     word_ok: list[Any] | None = None
+    part_lengths: list[list[int]] | None = None
 
     def select(self, rows: np.ndarray) -> "Sentences":
         def chosen(values: Any) -> Any:

@@ -1,19 +1,15 @@
-"""Generate text from a batch, and keep the log-probability of each token that was written.
-
-Scoring takes no further pass, and only one step's logits are ever held. A beam is known by a hash of its tokens, since
-beams change places.
-"""
+"""Generate text from a batch: as the stock trainer does, or with the log-probability of each token."""
 
 import inspect
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import logging
+import re
+from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from accelerate.utils import send_to_device
-from torch import Tensor, nn
-from transformers import LogitsProcessor, LogitsProcessorList, PreTrainedModel, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_calib.calibration.repairs import Repair
 from hf_calib.data.models import (
@@ -25,15 +21,20 @@ from hf_calib.data.models import (
     position_limit,
     without_wrappers,
 )
+from hf_calib.errors import InputError
 from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.modeling.behaviour import without_labels
 from hf_calib.modeling.gpu_kernels import without_cudnn_attention
-from hf_calib.types import Batch, ModelOutput, MutableBatch, Processor, Settings
+from hf_calib.modeling.search import Generated, Search
+from hf_calib.types import Batch, MutableBatch, Processor, Settings
+
+logger = logging.getLogger(__name__)
 
 _LEAST_NEW_TOKENS = 256
 # Transformers' fallback. Its own trainer writes it into the configs that it saves, so it is no sign of a choice.
 _STOCK_MAX_LENGTH = 20
-_MULTIPLIER = 0x2545F4914F6CDD1D
+# Whatever the model's config says: tokens alone come back, and none are guessed ahead, which works only for one row.
+_PLAIN = {"use_cache": True, "return_dict_in_generate": False, "prompt_lookup_num_tokens": None}
 
 
 def generate(model: PreTrainedModel, batch: Batch, options: Settings, pad: int) -> Tensor:
@@ -51,7 +52,7 @@ def generate(model: PreTrainedModel, batch: Batch, options: Settings, pad: int) 
     if "force_unique_generate_call" in inspect.signature(base_model(model).generate).parameters:
         options["force_unique_generate_call"] = True  # Otherwise Whisper drops its first tokens and its last.
     with without_cudnn_attention():
-        return model.generate(**inputs, **{"synced_gpus": is_sharded(model), "use_cache": True, **options})
+        return model.generate(**inputs, **{"synced_gpus": is_sharded(model), **_PLAIN, **options})
 
 
 def _has_length(model: PreTrainedModel, options: Settings) -> bool:
@@ -110,13 +111,6 @@ def padding_token(processor: Processor, model: PreTrainedModel) -> int:
     return next((token for token in candidates if isinstance(token, int)), 0)
 
 
-def generated_length(tokens: np.ndarray, model: PreTrainedModel) -> int:
-    """How many of a row's new tokens come before its padding: up to and including the first end of sentence."""
-    end_tokens = without_wrappers(model).generation_config.eos_token_id
-    ends = np.flatnonzero(np.isin(tokens, [] if end_tokens is None else end_tokens))
-    return int(ends[0]) + 1 if len(ends) else len(tokens)
-
-
 def decoded(tokenizer: PreTrainedTokenizerBase, generated: Any) -> list[str]:
     return [text.strip() for text in tokenizer.batch_decode(generated, skip_special_tokens=True)]
 
@@ -126,106 +120,28 @@ def on_device_of(model: PreTrainedModel, batch: Batch) -> MutableBatch:
     return in_its_precision(model, send_to_device(without_labels(batch), device_of(model)))
 
 
-class Generated(NamedTuple):
-    """`tokens` are the new ones, up to and including the end of the sentence."""
-
-    tokens: np.ndarray
-    log_probs: np.ndarray
-    hit_limit: bool
-
-
-class _Recorder(LogitsProcessor):
-    def __init__(self, rows: int, repair: Repair, end_tokens: list[int]) -> None:
-        self._rows, self._repair, self._end_tokens = rows, repair, end_tokens
-        self._raw: Any = None
-        self._last: Any = None
-        self._known: list[tuple[Tensor, Tensor]] = []
-        self.start = self.width = 0
-
-    def keep_logits(self, module: nn.Module, inputs: Batch, outputs: ModelOutput) -> None:
-        """As the model gave them: the scores have been through the other processors."""
-        # On a GPU, a static cache replays the model from a graph, which writes over its last logits.
-        self._raw = outputs.logits[:, -1].to(torch.float32, copy=not outputs.logits.is_cpu)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        self.start, self.width = self.start or input_ids.shape[1], input_ids.shape[1]
-        hashes = self._note(input_ids)
-        logits = self._repair.apply_to_tensor(self._raw) if self._repair.method != "none" else self._raw
-        self._last = (
-            hashes,
-            logits,
-            _log_total(logits, scores, self._repair.method == "none" and len(logits) > self._rows),
-        )
-        # A beam that ends is not seen again.
-        for token in self._end_tokens:
-            self._known.append(
-                (hashes + (token + 1) * self._weights(self.width + 1)[-1], logits[:, token] - self._last[2])
-            )
-        return scores
-
-    def _weights(self, length: int) -> Tensor:
-        return torch.full((length - self.start + 1,), _MULTIPLIER, device=self._raw.device).cumprod(0)[1:]
-
-    def _prefix_hashes(self, sequences: Tensor) -> Tensor:
-        """`[sequences, 1 + new tokens]`: of the row's number, and then of each longer prefix."""
-        row = torch.arange(len(sequences), device=sequences.device) // (len(sequences) // self._rows)
-        terms = (sequences[:, self.start :] + 1) * self._weights(sequences.shape[1])
-        return torch.cat([row[:, None], terms], 1).cumsum(1)
-
-    def _note(self, sequences: Tensor) -> Tensor:
-        """The log-probability of each sequence's last token, from its parent's logits. Returns their hashes."""
-        hashes = self._prefix_hashes(sequences)
-        if self._last is not None:
-            earlier, logits, totals = self._last
-            parent = (hashes[:, -2, None] == earlier).int().argmax(1)
-            self._known.append((hashes[:, -1], logits[parent, sequences[:, -1]] - totals[parent]))
-        return hashes[:, -1]
-
-    def log_probs(self, sequences: Tensor, lengths: Sequence[int]) -> list[np.ndarray]:
-        if sequences.shape[1] > self.width:
-            self._note(sequences)
-        keys, values = (torch.cat(column).flip(0).cpu().numpy() for column in zip(*self._known, strict=True))
-        keys, latest = np.unique(keys, return_index=True)
-        hashes = self._prefix_hashes(sequences)[:, 1:].cpu().numpy()
-        places = [np.searchsorted(keys, row[:length]) for row, length in zip(hashes, lengths, strict=True)]
-        assert all(np.array_equal(keys[at], row[: len(at)]) for at, row in zip(places, hashes, strict=True))
-        return [values[latest[at]].astype(np.float64) for at in places]
-
-
-def _log_total(logits: Tensor, scores: Tensor, is_normalised: bool) -> Tensor:
-    """Beam search has normalised the scores already. Where a few tokens agree on the amount, that is enough."""
-    if is_normalised and logits.is_cpu:  # On a device, waiting for the answer costs more than it saves.
-        shifts = logits[:, -40::13] - scores[:, -40::13]
-        if bool(((shifts - shifts[:, :1]).abs() < 1e-4).all()) and bool((shifts != 0).any()):
-            return shifts[:, 0]
-    return logits.logsumexp(1)
-
-
 def generate_scored(
     model: PreTrainedModel, batch: Batch, options: Settings, pad: int, repair: Repair, forced: int = 0
 ) -> list[Generated]:
     """The first `forced` tokens after an encoder-decoder's start, such as that of the language, are left out."""
-    config = without_wrappers(model).generation_config
-    end_tokens = [] if config.eos_token_id is None else np.atleast_1d(config.eos_token_id).tolist()
-    recorder = _Recorder(len(next(iter(batch.values()))), repair, end_tokens)
-    processors = LogitsProcessorList([recorder, *(options.get("logits_processor") or ())])
-    with base_model(model).register_forward_hook(recorder.keep_logits):
-        sequences = generate(model, batch, {**options, "logits_processor": processors}, pad)
-    written = sequences[:, recorder.start :].cpu().numpy()
-    lengths = [generated_length(tokens, model) for tokens in written]
-    # Some models are made to write their end token at the limit.
-    limit = (
-        options.get("max_new_tokens")
-        or config.max_new_tokens
-        or (options.get("max_length") or config.max_length or 0) - recorder.start
-    )
-    if not _has_length(model, options):
-        limit = _default_new_tokens(without_wrappers(model), batch)
+    search = Search(repair, in_step=is_sharded(model))
+    generate(model, batch, {**options, "custom_generate": search}, pad)
     results = []
-    for tokens, length, log_probs in zip(written, lengths, recorder.log_probs(sequences, lengths), strict=True):
-        skipped = min(max(0, 1 + forced - recorder.start), length - 1)
-        was_ended = config.forced_eos_token_id is not None and length == limit
-        results.append(
-            Generated(tokens[skipped:length], log_probs[skipped:], tokens[length - 1] not in end_tokens or was_ended)
-        )
+    for _, (tokens, log_probs, hit_limit) in sorted(search.results.items()):
+        skipped = min(max(0, 1 + forced - search.start), len(tokens) - 1)
+        results.append(Generated(tokens[skipped:], log_probs[skipped:], hit_limit))
     return results
+
+
+def make_savable(model: PreTrainedModel) -> None:
+    """Transformers saves no changed `generation_config` with an idle setting, such as `top_p` without sampling."""
+    if (config := getattr(model, "generation_config", None)) is None:
+        return
+    try:
+        config.validate(strict=True)
+    except ValueError as error:
+        if not (idle := re.findall(r"^- `(\w+)`", str(error), re.MULTILINE)):
+            reason = " ".join(str(error).split())
+            raise InputError(f"The model could not be saved. Mend its generation_config: {reason}") from None
+        logger.info(f"The generation_config drops what has no effect under its other settings: {', '.join(idle)}.")
+        config.update(**dict.fromkeys(idle))

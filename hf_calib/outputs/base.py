@@ -22,6 +22,11 @@ from hf_calib.types import Cell, Cells
 
 WAS_CUT = "its input was too long, and was cut"
 UNFAMILIAR = "its input is unlike the data that the model was calibrated on"
+NOT_VALIDATED = "the validation data had no rows in its languages"
+LOST, LACKS = "the output lost", "the tokenizer lacks letters"
+WROTE_UNKNOWN = "the output lacks something that the tokenizer cannot write"
+# An answer that is refused for one of these is otherwise ordinary, so its signals still give its chance of being right.
+_OF_SOUND_ANSWERS = (UNFAMILIAR, NOT_VALIDATED, LOST, LACKS, WROTE_UNKNOWN)
 
 Reference = Any  # A row's right answer. Each kind of outputs says in which form.
 
@@ -60,7 +65,8 @@ class Outputs:
         refused = reasons != ""
         if self.keeps_logits:
             return replace(answers, refused=refused)
-        return replace(answers, refused=refused, broken=refused & (reasons != UNFAMILIAR))
+        is_sound = np.array([reason.startswith(_OF_SOUND_ANSWERS) for reason in reasons], bool)
+        return replace(answers, refused=refused, broken=refused & ~is_sound)
 
     def cells(self, answers: Answers, calibration: Calibration, inputs: Sequence[Cell]) -> list[Cells]:
         """For each row, what `predict` writes of its `answers`. `inputs` has each row as the task read it."""

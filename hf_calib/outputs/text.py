@@ -97,7 +97,8 @@ class TextOutputs(TokenOutputs):
         if level == WORDS:
             return self._words(sentences)
         texts = np.array(self.predictions.texts.get("prediction", [""] * len(sentences.confidence)), object)
-        return Answers.of(texts, sentences.confidence, _signals(sentences, calibration))
+        answers = Answers.of(texts, sentences.confidence, _signals(sentences, calibration))
+        return replace(answers, sentences=_parts_of(sentences, calibration))
 
     def _words(self, sentences: Sentences) -> Answers | None:
         texts = self.predictions.texts.get("prediction")
@@ -205,6 +206,17 @@ class TextOutputs(TokenOutputs):
         return self.grade(
             Answers.of(np.array(texts["prediction"], object), sentences.confidence), self.references, grader
         )
+
+
+def _parts_of(texts: Sentences, calibration: Calibration) -> Answers | None:
+    """The sentences of the texts that have several, as answers of their own."""
+    lengths = {row: own for row, own in enumerate(texts.part_lengths or ()) if len(own) > 1}
+    if not lengths or texts.log_probs is None:
+        return None
+    log_probs = [part for row, own in lengths.items() for part in np.split(texts.log_probs[row], np.cumsum(own[:-1]))]
+    parts = Sentences(np.exp([each.mean() for each in log_probs]), None, log_probs=log_probs)
+    example = np.repeat([*lengths], [*map(len, lengths.values())])
+    return Answers.of(example, parts.confidence, _signals(parts, calibration), example)
 
 
 def _signals(sentences: Sentences, calibration: Calibration) -> Signals | None:

@@ -21,8 +21,9 @@ from hf_calib.tasks.generation import Tokens
 from hf_calib.tasks.language_model import ChatModel, LanguageModel, MaskedLanguageModel
 from hf_calib.tasks.options import ImageOptions
 from hf_calib.tasks.registry import RECIPE_TASKS, ModelInfo, Unknown, task_of_model
-from hf_calib.tasks.seq2seq import SUMMARY_NAMES, Summary, Translation
+from hf_calib.tasks.seq2seq import SUMMARY_NAMES, Summary
 from hf_calib.tasks.task import Task
+from hf_calib.tasks.translation import Translation
 from hf_calib.trainer.trainer import CalibTrainer
 from hf_calib.types import Json
 

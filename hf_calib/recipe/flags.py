@@ -135,7 +135,9 @@ def _arguments(options: Options, given: Json, defaults: Callable[[Options], Json
 def _as_it_began(resumed: Record, options: RecipeOptions, defaults: Json) -> Json:
     """A run goes on under the defaults of the release that began it. This sets its options, and returns the rest."""
     if "began_before_version_5" in resumed.age:
-        options.conventions = Conventions(keeps_near_duplicates_together=False)
+        options.conventions = Conventions(
+            keeps_near_duplicates_together=False, mends_targets=False, scales_with_the_data=False
+        )
     if "began_before_version_4" in resumed.age:
         options.conventions = replace(
             options.conventions,

@@ -18,7 +18,7 @@ from hf_calib.metrics.calibration import NUM_BINS, Reliability
 from hf_calib.metrics.comparison import FREE_OF_THE_TOKENIZER
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.measures import Measures, bootstrap_for
-from hf_calib.metrics.predictions import SMALLEST_PROBABILITY, USED, Predictions
+from hf_calib.metrics.predictions import DIRECTION, SMALLEST_PROBABILITY, USED, Predictions
 from hf_calib.outputs.base import Outputs, refusals_in_words, repaired
 from hf_calib.reporting.outcomes import (
     AbstentionOutcome,
@@ -205,6 +205,7 @@ def analyse(
     """
     test, calibration = results.shown, results.calibration
     outputs, shipped, bootstrap = kind(test), repaired(test, calibration), bootstrap_for(test, seed)
+    by = by or (DIRECTION if test.about.get("directions") else None)
     groups = slice_rows(test, by) if by else {}
     # A repair keeps the order of a class's probabilities, so thresholds decide alike under every version of them.
     decided = outputs.decided_targets(calibration)

@@ -112,6 +112,8 @@ class Reporter:
     def summary(self, figures: Settings, saved: str) -> str:
         """What a run ends with. `figures` is what it stored, and `saved` says where."""
         lines = [self._side_by_side()]
+        if self.analysis.slices:
+            lines += ["", *map(tables.text_table, tables.slice_tables(self.analysis).values())]
         for name in self.outputs.headline:
             if signature := figures.get(f"{PREFIXES[self.analysis.results.split]}_{name}_signature"):
                 lines.append(f"{metric_title(name)} signature: {signature}")

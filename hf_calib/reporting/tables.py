@@ -119,7 +119,7 @@ def slice_tables(analysis: Analysis) -> dict[str, Table]:
     own = {
         name: metric_title(name)
         for name in first.metrics
-        if name in ("accuracy", "overconfidence", "ece", "chrf", "rouge_l", "wer")
+        if name in ("accuracy", "overconfidence", "ece", "bleu", "chrf", "rouge_l", "wer")
     }
     outcomes = {name: name.replace("_", " ").replace("ece", "ECE") for name in first.outcomes}
 

@@ -150,7 +150,10 @@ def with_promises(
     if request.max_error is None or (promise := calibration.abstention) is None:
         return calibration
     promise = replace(
-        promise, unit=evidence.unit(shipped.example), assumes_new_rows=TRAINING_ROWS_UNKNOWN in results.figures
+        promise,
+        unit=evidence.unit(shipped.example),
+        assumes_new_rows=TRAINING_ROWS_UNKNOWN in results.figures,
+        directions=rows.about.get("directions"),
     )
     if promise.threshold is None:
         promise = replace(promise, withdrawn=_fault_of_the_data(promise, results, rows, shipped, evidence))

@@ -248,8 +248,10 @@ def _predicted(task: Task, saved: SavedModel, inputs: list[Input], repair: Repai
         predictions = predict_rows(task, saved, Preprocessed.of(inputs), repair)
     distances = np.full(len(inputs), np.nan)
     if detector is not None:
-        states = [None if given.parts else seen.of(np.asarray(input_in(given.row))[None])[0] for given in inputs]
-        distances = detector.distances_where_known(states)
+        rows = ([part.row for part in given.parts or [given]] for given in inputs)
+        distances = detector.farthest_parts(
+            [[seen.of(np.asarray(input_in(row))[None])[0] for row in own] for own in rows]
+        )
     return with_unfamiliar(predictions, distances, detector), distances
 
 

@@ -71,7 +71,11 @@ def read_corpus(options: RecipeOptions, needs_documents: bool = False) -> Data:
 
     def read(path: Path) -> Dataset:
         if is_table(path):
-            return files.read_table(path, layouts, options, keeps_others=True)
+            rows = files.read_table(path, layouts, options, keeps_others=True)
+            if "text" not in rows.column_names:
+                return rows
+            # Each row is a document, and one that ends in a line break would pass for running text.
+            return rows.map(lambda row: {"text": row["text"] and row["text"].rstrip("\r\n")})
         if needs_documents:
             raise InputError(f"{path} is one running text, with no documents for --packing to keep apart.")
         return files.read_lines(path, options)

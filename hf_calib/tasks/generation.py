@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +14,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.columns import TEXT_NAMES
 from hf_calib.io.inputs import Inputs
 from hf_calib.metrics.predictions import REASON, Predictions, Sentences
-from hf_calib.outputs.base import Outputs, Reference
+from hf_calib.outputs.base import WROTE_UNKNOWN, Outputs, Reference
 from hf_calib.outputs.text import TableOfTexts, TextOutputs, TokenOutputs
 from hf_calib.tasks import rules
 from hf_calib.tasks.runner import Input, Loaded, Preprocessed, Runner, Split
@@ -76,6 +75,14 @@ class GenerationOutput(NamedTuple):
     has_unknown: bool
 
 
+class Written(NamedTuple):
+    """The text for one input, why it is never accepted if there is a reason, and the outputs that it is made of."""
+
+    text: str
+    reason: str
+    parts: list[GenerationOutput]
+
+
 @dataclass(frozen=True)
 class Generation(Tokens):
     """A model that writes text. A subclass gives `preprocess_split`, which takes the targets off a split's rows.
@@ -106,19 +113,19 @@ class Generation(Tokens):
         )
 
     def forward(self, runner: Runner, given: Preprocessed, repair: Repair) -> Predictions:
-        """The parts of a long input are written one by one, and joined."""
-        outputs = iter(self._generate(runner, given.rows, repair))
-        texts, reasons, tokens, log_probs = [], [], [], []
-        for whole in given.inputs:
-            parts = whole.parts or [whole]
-            own = list(islice(outputs, len(parts)))
-            texts.append(" ".join(output.text for output in own))
-            reasons.append(next(filter(None, map(self._output_reason, parts, own)), ""))
-            tokens.append([token for output in own for token in output.tokens])
-            log_probs.append(np.concatenate([output.log_probs for output in own]))
+        written = self._written(runner, given, repair)
+        log_probs = [np.concatenate([part.log_probs for part in each.parts]) for each in written]
+        tokens = [[token for part in each.parts for token in part.tokens] for each in written]
+        lengths = [[len(part.tokens) for part in each.parts] for each in written]
         sentences = Sentences(np.exp([each.mean() for each in log_probs]), None, tokens, log_probs)
-        about = {"confidence_under": repair.as_json()}
-        return Predictions.from_texts(sentences, texts={"prediction": texts, REASON: reasons}, about=about)
+        if any(len(own) > 1 for own in lengths):
+            sentences = replace(sentences, part_lengths=lengths)
+        texts = {"prediction": [each.text for each in written], REASON: [each.reason for each in written]}
+        return Predictions.from_texts(sentences, texts=texts, about={"confidence_under": repair.as_json()})
+
+    def _written(self, runner: Runner, given: Preprocessed, repair: Repair) -> list[Written]:
+        pairs = zip(given.inputs, self._generate(runner, given.rows, repair), strict=True)
+        return [Written(output.text, self._output_reason(each, output), [output]) for each, output in pairs]
 
     def _generate(self, runner: Runner, rows: Sequence[Example], repair: Repair) -> list[GenerationOutput]:
         from hf_calib.modeling.generation import decoded, generate_scored, on_device_of, padding_token
@@ -170,7 +177,7 @@ class Generation(Tokens):
                 return reason
         if output.hit_limit:
             return rules.TOO_LONG
-        return rules.WROTE_UNKNOWN if output.has_unknown else ""  # Decoding drops it, and with it a letter or a word.
+        return WROTE_UNKNOWN if output.has_unknown else ""  # Decoding drops it, and with it a letter or a word.
 
     def _reference_names(self) -> list[str]:
         return list(_REFERENCE_NAMES)

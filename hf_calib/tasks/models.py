@@ -121,12 +121,14 @@ def classes_of_model(model: nn.Module) -> list[str]:
     return LabelNames(names) if takes_several_labels(config) else names
 
 
-def trainable(model: PreTrainedModel, kind: str, options: RecipeOptions) -> PreTrainedModel:
+def trainable(
+    model: PreTrainedModel, kind: str, options: RecipeOptions, new_tokens: list[int] | None = None
+) -> PreTrainedModel:
     """With its backbone frozen or adapted, if the flags say so. `kind` is as for `load_model`."""
     if getattr(options, "freeze_backbone", False):
         freeze_backbone(model)
     if options.use_lora:
-        return with_lora(model, kind, options.lora_r, options.lora_target_modules)
+        return with_lora(model, kind, options.lora_r, options.lora_target_modules, new_tokens)
     return model
 
 

@@ -25,6 +25,8 @@ class Conventions:
 
     holds_out_distinct_inputs: bool = True
     keeps_near_duplicates_together: bool = True
+    mends_targets: bool = True
+    scales_with_the_data: bool = True
     reserves_half_for_promises: bool = False
     suits_small_data: bool = True
     probes_every_head: bool = True

@@ -13,6 +13,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.columns import joined
 from hf_calib.io.folder import FINGERPRINTS_NAME, PREFIX
 from hf_calib.io.opening import read_parquet
+from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.metrics.duplicates import (
     GRID,
     UNKNOWN,
@@ -20,10 +21,12 @@ from hf_calib.metrics.duplicates import (
     exact_fingerprint,
     first_equals,
     image_fingerprint,
+    linked,
     near_duplicates,
     row_key,
     text_fingerprint,
 )
+from hf_calib.metrics.predictions import DIRECTION
 from hf_calib.tasks.options import Conventions
 from hf_calib.tasks.runner import Data
 from hf_calib.types import Cell, Examples
@@ -65,6 +68,10 @@ class InputColumn:
         if not conventions.keeps_near_duplicates_together:
             return first_equals(row_key(_content(cell), *more) for cell, *more in self._cells(table))
         firsts = near_duplicates(self.fingerprints(table))
+        if OTHER_COLUMN + DIRECTION in table.column_names:  # A pair's reverse would give it away.
+            equals = first_equals([*table["source"][:], *table["target"][:]]) % len(table)
+            rows = np.arange(len(table))
+            firsts = linked(len(table), np.array([np.tile(rows, 3), np.concatenate([firsts, equals])]))
         is_frequent = np.bincount(firsts)[firsts] > max(_MOST_COPIES, _FREQUENT_SHARE * len(firsts))
         return np.where(is_frequent, np.arange(len(firsts)), firsts)
 

@@ -1,140 +1,46 @@
-"""Pairs of a source and a target: reading and tokenising them, and telling a model which languages they are in."""
+"""Pairs of a source and a target: reading and tokenising them."""
 
+import logging
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
 
-import langcodes
 import pyarrow as pa
 from datasets import Dataset
-from langcodes import Language
-from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from hf_calib.data import text
 from hf_calib.errors import InputError
 from hf_calib.io import files
-from hf_calib.io.bilingual import XLIFF_SUFFIXES, Xliff, read_tmx
-from hf_calib.io.columns import names_for
+from hf_calib.io.bilingual import FILLED_SUFFIXES, open_bilingual, read_tmx
+from hf_calib.io.columns import candidates, names_for
 from hf_calib.io.delimited import Row, plain_name
 from hf_calib.io.inputs import Inputs
 from hf_calib.io.opening import suffix_of
+from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import TableFile, is_table
+from hf_calib.metrics.predictions import ARROW, DIRECTION
 from hf_calib.modeling.loading import length_limit
 from hf_calib.tasks.generation import Generation
-from hf_calib.tasks.options import RecipeOptions
+from hf_calib.tasks.languages import Pair, is_same_language, iso_code, spellings
+from hf_calib.tasks.options import SUMMARY_LENGTH, USUAL_LENGTH, RecipeOptions, SummaryOptions, TranslationOptions
 from hf_calib.tasks.runner import Loaded, Split
-from hf_calib.tasks.splits import Splits, bundled_sample, in_three, read_splits, sample_file, tokenised
+from hf_calib.tasks.splits import Splits, bundled_sample, in_three, read_splits, sample_file
 from hf_calib.types import Examples
 
-_LANGUAGE_TOKEN = re.compile(r"__([a-z]{2,3})__|([a-z]{2}_[A-Z]{2}|[a-z]{3}_[A-Z][a-z]{3})")
-_TARGET_TAG = re.compile(r">>(\w+)<<|<2(\w+)>")  # Marian's and MADLAD's, which go before the source.
+logger = logging.getLogger(__name__)
+
+# The columns that name a row's languages.
+SOURCE_LANGUAGE = ("source_lang", "src_lang", "source_language")
+TARGET_LANGUAGE = ("target_lang", "tgt_lang", "target_language")
+_ALIGNED = {"source": ["src", "source"], "target": ["trg", "tgt", "target"]}
+_IWSLT_NOTE = re.compile(
+    r"\s*</?(url|keywords|speaker|talkid|title|description|reviewer|translator|doc)\b[^>]*>(.*</\1>)?\s*"
+)
 MESSAGES_NAME = "the bundled sample of messages and their summaries (model-written)"
-
-
-def _language(code: str) -> Language | None:
-    """From any code, or an English name. None for a word that is neither, such as `noisy`."""
-    # The regions in mBART's codes are made up, as in fr_XX and ar_AR. Only that of Chinese says anything.
-    code = re.sub(r"_(XX|AR)$", "", code)
-    with suppress(ValueError):
-        if (language := Language.get(langcodes.standardize_tag(code, macro=True))).is_valid():
-            return language
-    with suppress(LookupError):
-        if (language := langcodes.find(code, "en")).language_name().casefold() == code.casefold():
-            return language
-    return None
-
-
-def iso_code(code: str) -> str:
-    """The two or three letters of a language, from any usual code."""
-    language = _language(code)
-    return language.language if language and language.language else re.split("[_-]", code.casefold())[0]
-
-
-def valid_codes(*codes: str) -> list[str]:
-    """For a model card, which the Hub refuses with any other."""
-    return list(dict.fromkeys(iso_code(code) for code in codes if _language(code)))
-
-
-def _english_name(code: str) -> str:
-    return Language.get(iso_code(code)).language_name() if _language(code) else code
-
-
-def spellings(code: str) -> list[str]:
-    """What a column or a file's extension for this language may be called."""
-    names = [code, iso_code(code), _english_name(code)]
-    if language := _language(code):
-        with suppress(LookupError):
-            names += [language.to_alpha3(), f"{language.to_alpha3()}_{language.maximize().script}"]
-    return list(dict.fromkeys(names))
-
-
-def source_prefix(config: PreTrainedConfig, source: str, target: str, given: str | None) -> str:
-    """The given prefix, the one in the model's config, or T5's usual one. It is noted in the config for next time."""
-    task, tasks = (
-        f"translation_{iso_code(source)}_to_{iso_code(target)}",
-        getattr(config, "task_specific_params", None) or {},
-    )
-    prefix = tasks.get(task, {}).get("prefix") if given is None else given
-    if prefix is None and config.model_type == "t5":
-        prefix = f"translate {_english_name(source)} to {_english_name(target)}: "
-    if prefix is not None:
-        config.task_specific_params = {**tasks, task: {**tasks.get(task, {}), "prefix": prefix}}
-    return prefix or ""
-
-
-def set_languages(
-    tokenizer: PreTrainedTokenizerBase,
-    model: PreTrainedModel,
-    source: str,
-    target: str,
-    given_prefix: str | None = None,
-) -> None:
-    """Mark both sides with their codes for mBART, M2M100 and NLLB, or note the target's tag for Marian and MADLAD."""
-    if not hasattr(tokenizer, "src_lang"):
-        tags = {
-            found[1] or found[2]: token for token in tokenizer.get_vocab() if (found := _TARGET_TAG.fullmatch(token))
-        }
-        if tags and given_prefix is None:
-            source_prefix(model.config, source, target, f"{tags[_own_code(target, tags)]} ")
-        return
-    tokens = [*getattr(tokenizer, "lang_code_to_token", {}).values(), *tokenizer.get_vocab()]
-    codes = {found[1] or found[2] for token in tokens if (found := _LANGUAGE_TOKEN.fullmatch(token))}
-    tokenizer.src_lang, tokenizer.tgt_lang = _own_code(source, codes), _own_code(target, codes)
-    # Saving writes the arguments that the tokenizer was built with.
-    tokenizer.init_kwargs |= {"src_lang": tokenizer.src_lang, "tgt_lang": tokenizer.tgt_lang}
-    first, *_, last = tokenizer(text_target="").input_ids
-    if last == tokenizer.eos_token_id:
-        model.generation_config.forced_bos_token_id = first
-    else:
-        # The first mBART ends a target with its code, and starts the decoder from it.
-        model.generation_config.decoder_start_token_id = model.config.decoder_start_token_id = last
-
-
-def _own_code(asked: str, codes: Iterable[str]) -> str:
-    """The model's code for the same language in the same script. Only the region may differ."""
-    codes, wanted = sorted(codes), _language(asked)
-    if exact := [code for code in codes if code.casefold() == asked.casefold().replace("-", "_")]:
-        return exact[0]
-    distances = {
-        code: wanted.distance(known)
-        for code in codes
-        if wanted and (known := _language(code)) and _is_same(wanted, known)
-    }
-    nearest = [code for code in distances if distances[code] == min(distances.values())]
-    with_script = [code for code in nearest if re.search(r"_[A-Z][a-z]{3}$", code)]  # Of cmn and cmn_Hans, the latter.
-    if len(with_script or nearest) == 1:
-        return (with_script or nearest)[0]
-    alike = nearest or [code for code in codes if iso_code(code) == iso_code(asked)]
-    raise InputError(f"The model does not know the language {asked!r}. Use one of: {', '.join(alike or codes)}.")
-
-
-def _is_same(one: Language, other: Language) -> bool:
-    """`langcodes` takes a language that most of another's speakers understand for a close match."""
-    is_norwegian = {one.language, other.language} == {"no", "nb"}
-    return (one.language == other.language or is_norwegian) and one.maximize().script == other.maximize().script
 
 
 def source_columns(language: str, flag: str | None = None) -> list[str]:
@@ -149,7 +55,7 @@ def read_translations(
     source_column: str | None = None,
     target_column: str | None = None,
 ) -> Splits:
-    """Each split's `source` and `target`, from tables, aligned files, TMX or XLIFF; or else the bundled sample."""
+    """Each split's `source` and `target`, from tables, aligned files, TMX, XLIFF or PO; or else the bundled sample."""
     if source_lang == target_lang:
         raise InputError(f"--source_lang and --target_lang are both {source_lang!r}. Give each side its own.")
     by_language = {"source": spellings(source_lang), "target": spellings(target_lang)}
@@ -166,16 +72,66 @@ def read_translations(
     ]
 
     def read(path: Path) -> Dataset:
-        if suffix_of(path) in (".tmx", *XLIFF_SUFFIXES):
+        if suffix_of(path) in (".tmx", *FILLED_SUFFIXES):
             return _read_bilingual(path, source_lang, target_lang)
         unpacked = path.with_name(path.name.removesuffix(".gz"))
-        if unpacked.suffix[1:] in chain(*by_language.values()) and path.is_file():
-            return files.read_aligned(unpacked.with_suffix(""), by_language, options)
-        if is_table(path) or path.is_file():
+        extensions = {side: [*by_language[side], *_ALIGNED[side]] for side in by_language}
+        if unpacked.suffix[1:] in chain(*extensions.values()) and path.is_file():
+            path = unpacked.with_suffix("")
+        elif is_table(path) or path.is_file():
             return files.read_table(path, layouts, options, keeps_others=True)
-        return files.read_aligned(path, by_language, options)
+        return _without_notes(files.read_aligned(path, extensions, options), path)
 
     return read_splits(options, layouts, read)
+
+
+def _without_notes(rows: Dataset, path: Path) -> Dataset:
+    """IWSLT's files have lines such as `<url>…</url>` between their sentences."""
+    kept = [number for number, source in enumerate(rows["source"][:]) if not _IWSLT_NOTE.fullmatch(source)]
+    if len(kept) == len(rows):
+        return rows
+    logger.info(f"{path}: skipped {len(rows) - len(kept):,} lines that describe a talk, such as its <url>.")
+    return rows.select(kept)
+
+
+def with_directions(tables: Splits, options: TranslationOptions) -> tuple[Splits, list[Pair]]:
+    """The pairs of languages, commonest first. If there are several, each table gets a column that names its rows'.
+
+    Where a row names its languages, a flag chooses among the rows. Where it does not, the flag names them.
+    """
+    spelled: dict[str, str] = {}
+
+    def languages(rows: Dataset, names: Sequence[str], flag: str) -> list[str]:
+        columns, asked = files.other_columns(rows), getattr(options, flag)
+        cells = next((columns[name] for name in candidates(columns, names)), [""] * len(rows))
+        for cell in dict.fromkeys(cells):
+            code = cell.strip() or asked
+            known = [asked, *spelled.values()]
+            spelled[code] = next((each for each in known if is_same_language(each, code)), code)
+        return [spelled[cell.strip() or asked] for cell in cells]
+
+    def is_asked(pair: Pair) -> bool:
+        flags = zip(("source_lang", "target_lang"), pair, strict=True)
+        return all(flag not in options.given or code == getattr(options, flag) for flag, code in flags)
+
+    counts, named = Counter[Pair](), {}
+    for split, rows in tables.items():
+        sides = languages(rows, SOURCE_LANGUAGE, "source_lang"), languages(rows, TARGET_LANGUAGE, "target_lang")
+        asked = {number: pair for number, pair in enumerate(zip(*sides, strict=True)) if is_asked(pair)}
+        if len(asked) < len(rows):
+            logger.info(f"{split}: {len(rows) - len(asked):,} rows are in other languages than the flags name.")
+            tables = tables | {split: rows.select(list(asked))}
+        counts.update(asked.values())
+        named[split] = [ARROW.join(pair) for pair in asked.values()]
+    if len(counts) > 1:
+        logger.info(", ".join(f"{ARROW.join(pair)}: {count:,} rows" for pair, count in counts.most_common()) + ".")
+        tables = {split: _with_column(rows, OTHER_COLUMN + DIRECTION, named[split]) for split, rows in tables.items()}
+    return tables, [pair for pair, _ in counts.most_common()] or [(options.source_lang, options.target_lang)]
+
+
+def _with_column(rows: Dataset, name: str, cells: list[str]) -> Dataset:
+    rows = rows.remove_columns(name) if name in rows.column_names else rows
+    return rows.add_column(name, cells) if cells else rows
 
 
 def _read_bilingual(path: Path, source_lang: str, target_lang: str) -> Dataset:
@@ -183,8 +139,8 @@ def _read_bilingual(path: Path, source_lang: str, target_lang: str) -> Dataset:
         units = read_tmx(path)
     else:
         units = [
-            {each.languages[0] or source_lang: each.source, each.languages[1] or target_lang: each.target}
-            for each in Xliff(path).segments
+            {each.languages[0] or source_lang: each.source, each.languages[1] or target_lang: each.checked_target}
+            for each in open_bilingual(path).segments
         ]
     codes, columns = sorted({code for unit in units for code in unit}), {}
     for role, asked in (("source", source_lang), ("target", target_lang)):
@@ -221,23 +177,24 @@ def forced_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, op
 
 
 def tokenise_pairs_for(
-    task: Generation, pairs: Splits, loaded: Loaded, asked_length: int | None, usual_length: int
-) -> Splits:
-    """With the task's prefix, length and forced tokens. The two lengths are of the targets."""
+    task: Generation, table: Dataset, name: str, loaded: Loaded, options: TranslationOptions | SummaryOptions
+) -> Dataset:
+    """With the task's prefix, length and forced tokens."""
     model, tokenizer = loaded.model, loaded.processor
-    max_target_length = length_limit(model, tokenizer, "--max_target_length", asked_length, usual_length)
+    usual_length = SUMMARY_LENGTH if isinstance(options, SummaryOptions) else USUAL_LENGTH
+    longest = length_limit(model, tokenizer, "--max_target_length", options.max_target_length, usual_length)
     start = model.generation_config.decoder_start_token_id
     start = getattr(model.config, "decoder_start_token_id", tokenizer.bos_token_id) if start is None else start
+    rows = text.tokenise_pairs(table, name, tokenizer, task.prefix or "", task.max_length or longest, longest)
+    text.check_embedded(rows, tokenizer, model, name)
     forced = task.forced_tokens
-
-    def tokenise(table: Dataset, name: str) -> Dataset:
-        rows = text.tokenise_pairs(
-            table, name, tokenizer, task.prefix or "", task.max_length or max_target_length, max_target_length
-        )
-        text.check_embedded(rows, tokenizer, model, name)
-        return rows.map(lambda row: text.after_forced_tokens(row["labels"], start, forced)) if forced else rows
-
-    return tokenised(pairs, tokenise)
+    # The first mBART's targets end in the code that its decoder starts from, which it never writes.
+    if (
+        tokenizer(text_target="").input_ids[-2:] == [tokenizer.eos_token_id, start]
+        and options.conventions.mends_targets
+    ):
+        return rows.map(lambda row: text.after_forced_tokens(row["labels"][:-1], start, 0))
+    return rows.map(lambda row: text.after_forced_tokens(row["labels"], start, forced)) if forced else rows
 
 
 def pair_splits(rows: Mapping[str, Examples], pairs: Splits, options: RecipeOptions) -> dict[str, Split]:
@@ -253,12 +210,18 @@ def pair_splits(rows: Mapping[str, Examples], pairs: Splits, options: RecipeOpti
     return splits
 
 
-def xliff_inputs(path: Path, target_language: str) -> Inputs:
-    """An XLIFF file's segments, for a model that writes this language."""
-    segments = Xliff(path).segments
-    wanted = {iso_code(each.languages[1]) for each in segments if each.languages[1]}
-    if target_language and wanted - {target_language}:
-        raise InputError(f"{path} asks for {', '.join(sorted(wanted))}, and this model writes {target_language}.")
-    rows = [Row(number, [each.id, each.source, each.target]) for number, each in enumerate(segments, 1)]
-    schema = pa.schema([(name, pa.string()) for name in ("id", "source", "target")])
+def bilingual_inputs(path: Path, target_languages: Sequence[str]) -> Inputs:
+    """The segments of an XLIFF or PO file, for a model that writes these languages, if they are known."""
+    segments = open_bilingual(path).segments
+    wanted = sorted({each.languages[1] for each in segments} - {""})
+    if lacking := [
+        code for code in wanted if target_languages and iso_code(code) not in map(iso_code, target_languages)
+    ]:
+        raise InputError(f"{path} asks for {', '.join(lacking)}, and this model writes {', '.join(target_languages)}.")
+    names = ["id", "source", "target", *[SOURCE_LANGUAGE[0], TARGET_LANGUAGE[0]] * (len(target_languages) > 1)]
+    rows = [
+        Row(number, [each.id, each.source, each.checked_target, *each.languages][: len(names)])
+        for number, each in enumerate(segments, 1)
+    ]
+    schema = pa.schema([(name, pa.string()) for name in names])
     return Inputs(TableFile(path, schema, lambda: iter(rows), "unit"), len(rows), "source", path.parent)

@@ -30,8 +30,8 @@ from hf_calib.metrics.texts import UNSPACED
 from hf_calib.modeling.loading import load_model, loading
 from hf_calib.modeling.ranks import made_once
 from hf_calib.modeling.trials import observing
+from hf_calib.tasks.languages import iso_code
 from hf_calib.tasks.options import RecipeOptions
-from hf_calib.tasks.pairs import iso_code
 from hf_calib.tasks.splits import SPLIT_NAMES, Splits, given_files, hub_splits, in_three, sample_file
 from hf_calib.types import Cell, Cells, Processor
 

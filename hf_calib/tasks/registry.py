@@ -11,7 +11,7 @@ from hf_calib.calibration.results import Results
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import read_json
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.tasks import classification, continuations, generation, language_model, seq2seq, tagging
+from hf_calib.tasks import classification, continuations, generation, language_model, seq2seq, tagging, translation
 from hf_calib.tasks.runner import Preprocessed, Runner
 from hf_calib.tasks.task import TASKS, Task
 from hf_calib.types import Settings
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # By the name of the recipe that trains it.
 RECIPE_TASKS: dict[str, type[Task]] = {
-    "translate": seq2seq.Translation,
+    "translate": translation.Translation,
     "summarize": seq2seq.Summary,
     "transcribe": seq2seq.Transcript,
     "language-model": language_model.LanguageModel,

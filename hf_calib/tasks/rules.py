@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -13,39 +12,35 @@ import regex
 from hf_calib.calibration.drift import MahalanobisDetector
 from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.metrics.texts import words_in
-from hf_calib.outputs.base import UNFAMILIAR, WAS_CUT
+from hf_calib.outputs.base import LACKS, LOST, NOT_VALIDATED, UNFAMILIAR, WAS_CUT, WROTE_UNKNOWN
+from hf_calib.tasks.documents import MARKUP, lost_markup
 from hf_calib.types import Cell, Processor
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 UNKNOWN = "the tokenizer does not know much of its input"
-WROTE_UNKNOWN = "the output lacks something that the tokenizer cannot write"
 _MOST_UNKNOWN = 0.3
 EMPTY, TOO_LONG = "the output is empty", "the output ran into the length limit"
 # One to three letters eight times over, or a longer stretch four times.
 _LOOP = regex.compile(r"(\p{L}[^\n]{0,2}?)\1{7}|(\p{L}[^\n]{3,200}?)\2{3}")
-_MARKUP = regex.compile(r"</?[A-Za-z][^<>]*>|\{\{?[\w.:$ ,]*\}\}?|%(?:\d+\$|\(\w+\))?[sd@](?!\w)|%\d|\$\{\w+\}")
 _NUMBER = regex.compile(r"\d+(?:[.,'’\u00a0\u202f ]\d{3})*")
+_AFTERNOON = regex.compile(r"\d ?p\.?m\b", regex.IGNORECASE)
 _FEWEST_TO_COPY, _COPIED_SHARE = 3, 0.9
-_LOOPS, _COPIES, _LOST, _LACKS = (
-    "the output repeats itself",
-    "the output copies its source",
-    "the output lost",
-    "the tokenizer lacks letters",
-)
+_LOOPS, _COPIES = "the output repeats itself", "the output copies its source"
 # By how a reason starts. Programs rely on these words, so they never change.
 _CODES = {
     WAS_CUT: "input_too_long",
     UNFAMILIAR: "unfamiliar_input",
+    NOT_VALIDATED: "unfamiliar_input",
     UNKNOWN: "unknown_tokens",
-    _LACKS: "unknown_tokens",
+    LACKS: "unknown_tokens",
     WROTE_UNKNOWN: "unknown_tokens",
     EMPTY: "empty_output",
     TOO_LONG: "output_too_long",
     _LOOPS: "repetition",
     _COPIES: "copied_input",
-    _LOST: "lost_content",
+    LOST: "lost_content",
 }
 
 
@@ -79,7 +74,7 @@ def rejection_reason(
 
 
 def _plain_words(text: str) -> list[str]:
-    return words_in(regex.sub(r"[^\p{L}\p{M}\s]", " ", _MARKUP.sub(" ", text)).casefold())
+    return words_in(regex.sub(r"[^\p{L}\p{M}\s]", " ", MARKUP.sub(" ", text)).casefold())
 
 
 def loops(source: str, output: str) -> str:
@@ -101,8 +96,8 @@ def is_untranslated(source: str, output: str) -> str:
 
 
 def loses_markup(source: str, output: str) -> str:
-    lost = Counter(_MARKUP.findall(source)) - Counter(_MARKUP.findall(output))
-    return f"{_LOST} {next(iter(lost))[:40]!r}" if lost else ""
+    lost = lost_markup(source, output)
+    return f"{LOST} {lost[:40]!r}" if lost else ""
 
 
 def loses_number(source: str, output: str) -> str:
@@ -114,11 +109,13 @@ def loses_number(source: str, output: str) -> str:
 
     # Each language has its own mark between the thousands, and a space may also part two numbers.
     def readings(text: str) -> list[list[str]]:
-        return [numbers(_MARKUP.sub(" ", text), pattern) for pattern in (_NUMBER, regex.compile(r"\d+"))]
+        return [numbers(MARKUP.sub(" ", text), pattern) for pattern in (_NUMBER, regex.compile(r"\d+"))]
 
     kept = {number for reading in readings(output) for number in reading}
+    if _AFTERNOON.search(source):  # 5 p.m. may become 17:00.
+        kept |= {str(int(hour) - 12) for hour in kept if len(hour) == 2}
     lost = min(([number for number in reading if number not in kept] for reading in readings(source)), key=len)
-    return f"{_LOST} the number {lost[0][:40]}" if lost else ""
+    return f"{LOST} the number {lost[0][:40]}" if lost else ""
 
 
 def loses_letters(source: str, output: str) -> str:
@@ -128,7 +125,7 @@ def loses_letters(source: str, output: str) -> str:
         if len(parts) > 1 and len("".join(parts)) > 2 and name not in output:
             mangled = r"[ ?\ufffd]?".join(filter(None, parts))
             if regex.search(rf"(?<!\p{{L}}){mangled}(?!\p{{L}})", output):
-                return f"{_LOST} letters of {name[:40]!r}"
+                return f"{LOST} letters of {name[:40]!r}"
     return ""
 
 
@@ -147,5 +144,5 @@ def unknown_name(tokenizer: Processor, text: str) -> str:
     """A translator cannot copy a name whose letters it cannot read."""
     for name in regex.findall(r"\p{Lu}[\p{L}\p{M}]+", text):
         if tokenizer.unk_token_id in tokenizer(name, add_special_tokens=False).input_ids:
-            return f"{_LACKS} of {name[:40]!r}"
+            return f"{LACKS} of {name[:40]!r}"
     return ""

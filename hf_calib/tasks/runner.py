@@ -97,8 +97,9 @@ class Input(NamedTuple):
         row: As the collator takes it.
         value: As the task read it, such as a text.
         reason: Why no answer to it may be accepted, if there is a reason.
-        parts: The model reads these in place of `row`, where it is too long for one pass.
+        parts: The model reads these in place of `row`, as a translator does sentences.
         fingerprint: What shows its near-duplicates, where the text of `value` does not.
+        direction: For a translator of several, the number of its own.
 
     Example:
         Input({"input_ids": tokenizer(text).input_ids}, text)
@@ -109,6 +110,7 @@ class Input(NamedTuple):
     reason: str = ""
     parts: Sequence[Input] = ()
     fingerprint: np.ndarray | None = None
+    direction: int = 0
 
 
 class Preprocessed(NamedTuple):

@@ -8,26 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Self
 
-import regex
-
 from hf_calib.errors import InputError
-from hf_calib.io.bilingual import XLIFF_SUFFIXES
 from hf_calib.io.columns import AUDIO_NAMES, names_for
 from hf_calib.io.flags import UTF_8, FileFormat
 from hf_calib.io.inputs import AUDIO_SUFFIXES, Inputs, media_inputs, name_in
-from hf_calib.io.opening import suffix_of
-from hf_calib.outputs.base import WAS_CUT
 from hf_calib.outputs.text import Summaries, Transcripts, Translations
 from hf_calib.tasks import rules
 from hf_calib.tasks.generation import GENERATING_USAGE, Generation, real_tokens
 from hf_calib.tasks.options import (
     SUMMARY_LENGTH,
     SUMMARY_SOURCE_LENGTH,
-    USUAL_LENGTH,
     RecipeOptions,
     SummaryOptions,
     TranscriptOptions,
-    TranslationOptions,
 )
 from hf_calib.tasks.runner import Data, Encoded, Input, Loaded, Preprocessed, Runner, Split
 from hf_calib.tasks.task import LoadedModel, decoded_columns, text_flags, trained_reference_column
@@ -36,11 +29,6 @@ from hf_calib.types import Cell, Cells, Collator, Example, Examples, Json
 if TYPE_CHECKING:
     from transformers import EvalPrediction, Seq2SeqTrainingArguments
 
-_SENTENCE_END = regex.compile(
-    r"\s*\n\s*|(?<=[。！？])"
-    r"|(?<=(?:\p{L}{2}|\d|[)\]])[.!?…]+[\"'”’)»]?)"
-    r"(?<!\b(?:Mr|Mrs|Ms|Dr|Prof|St|Nr|No|vs)\.)\s+(?=[^\p{Ll}])"
-)
 _SUMMARISED_NAMES = ("text", "document", "article", "dialogue", "source")
 SUMMARY_NAMES = ("summary", "highlights", "abstract")
 
@@ -130,109 +118,6 @@ class Seq2Seq(Generation):
 
 
 @dataclass(frozen=True)
-class Translation(Seq2Seq):
-    """A translator. A text that is too long for the model is translated sentence by sentence.
-
-    Example:
-        data = recipe.arrange(Translation.load_dataset(options))
-    """
-
-    name = "translation"
-    options = TranslationOptions
-    reference_flags = ("target_column",)
-    reference_column = "target"
-    hub_task = "translation"
-    output_rules = (rules.loops, rules.is_untranslated, rules.loses_markup, rules.loses_number, rules.loses_letters)
-
-    @classmethod
-    def load_dataset(cls, options: TranslationOptions) -> Data:
-        from hf_calib.tasks.pairs import read_translations
-        from hf_calib.tasks.splits import SAMPLE_NAME
-
-        columns = (options.source_column, options.target_column)
-        tables = read_translations(options, options.source_lang, options.target_lang, *columns)
-        return Data(tables, "source", "a source sentence", sample_name=None if options.has_data else SAMPLE_NAME)
-
-    @classmethod
-    def load_model(cls, options: TranslationOptions, args: Seq2SeqTrainingArguments, data: Data) -> LoadedModel:
-        from hf_calib.modeling.loading import length_limit, load_pretrained
-        from hf_calib.tasks.models import build_from_scratch, trainable
-        from hf_calib.tasks.pairs import forced_tokens, iso_code, set_languages, source_columns, source_prefix
-
-        source, target = options.source_lang, options.target_lang
-        if options.from_scratch:
-            texts = data.tables["train"].select_columns(["source", "target"])
-            model, tokenizer = build_from_scratch("seq2seq", texts, options, args.resume_from_checkpoint)
-        else:
-            model, tokenizer = load_pretrained(options.model_name, "seq2seq", options.dtype, args.do_train)
-        set_languages(tokenizer, model, source, target, options.source_prefix)
-        task = cls(
-            input_columns=source_columns(source, options.source_column),
-            max_length=length_limit(model, tokenizer, "--max_source_length", options.max_source_length, USUAL_LENGTH),
-            prefix=source_prefix(model.config, source, target, options.source_prefix),
-            target_language=iso_code(target),
-            source_language=source,
-            desmooth=options.desmooth,
-            forced_tokens=forced_tokens(model, tokenizer, options),
-            generates_before_training=not options.from_scratch,
-        )
-        # Saved with the model, so that `generate` does not stop at 20 tokens later either.
-        room = length_limit(model, tokenizer, "", None, max(options.max_target_length or 0, USUAL_LENGTH))
-        model.generation_config.update(max_length=room, num_beams=args.generation_num_beams)
-        return LoadedModel(task, trainable(model, "seq2seq", options), tokenizer)
-
-    def encode(
-        self, loaded: Loaded, data: Data, options: TranslationOptions, args: Seq2SeqTrainingArguments
-    ) -> Encoded:
-        from hf_calib.tasks.pairs import tokenise_pairs_for
-
-        rows = tokenise_pairs_for(self, data.tables, loaded, options.max_target_length, USUAL_LENGTH)
-        return self._encoded(loaded, rows, data, options, args)
-
-    def open_inputs(self, rows: Path | Examples, columns: Sequence[str] = (), form: FileFormat = UTF_8) -> Inputs:
-        if not isinstance(rows, Path) or suffix_of(rows) not in XLIFF_SUFFIXES:
-            return super().open_inputs(rows, columns, form)
-        from hf_calib.tasks.pairs import xliff_inputs
-
-        return replace(xliff_inputs(rows, self.target_language), reference_names=self._reference_names())
-
-    def flags(self) -> Json:
-        languages = {"source_lang": self.source_language or None, "target_lang": self.target_language or None}
-        return languages | {"source_prefix": self.prefix, "max_source_length": self.max_length} | super().flags()
-
-    def card_facts(self) -> Json:
-        from hf_calib.tasks.pairs import iso_code, valid_codes
-
-        example = "A dog runs through the park." if iso_code(self.source_language) == "en" else "Berlin"
-        return {
-            "tasks": "translation",
-            "tags": ["translation"],
-            "language": valid_codes(self.source_language, self.target_language),
-            "example_input": f"{self.prefix}{example}",
-        }
-
-    def _reference_names(self) -> list[str]:
-        from hf_calib.tasks.pairs import spellings
-
-        return [*(spellings(self.target_language) if self.target_language else ()), *super()._reference_names()]
-
-    def _tokenized(self, loaded: Loaded, text: str, second: str | None = None) -> Input:
-        tokenized = super()._tokenized
-        if (whole := tokenized(loaded, text)).reason != WAS_CUT:
-            return whole
-        sentences = [tokenized(loaded, each) for each in _SENTENCE_END.split(text) if each.strip()]
-        tokens = [token for sentence in sentences for token in sentence.row["input_ids"]]
-        was_cut = any(sentence.reason == WAS_CUT for sentence in sentences)
-        return self._input(loaded, {"input_ids": tokens}, text, was_cut)._replace(parts=sentences)
-
-    def _input(self, loaded: Loaded, row: Example, value: Cell, was_cut: bool) -> Input:
-        given = super()._input(loaded, row, value, was_cut)
-        if given.reason or loaded.processor.unk_token_id not in row["input_ids"]:
-            return given
-        return given._replace(reason=rules.unknown_name(loaded.processor, value))
-
-
-@dataclass(frozen=True)
 class Summary(Seq2Seq):
     """A model that summarises. It needs the `summarize` extra.
 
@@ -285,8 +170,9 @@ class Summary(Seq2Seq):
 
     def encode(self, loaded: Loaded, data: Data, options: SummaryOptions, args: Seq2SeqTrainingArguments) -> Encoded:
         from hf_calib.tasks.pairs import tokenise_pairs_for
+        from hf_calib.tasks.splits import tokenised
 
-        rows = tokenise_pairs_for(self, data.tables, loaded, options.max_target_length, SUMMARY_LENGTH)
+        rows = tokenised(data.tables, lambda table, name: tokenise_pairs_for(self, table, name, loaded, options))
         return self._encoded(loaded, rows, data, options, args)
 
     def flags(self) -> Json:
@@ -332,8 +218,8 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
 
     @classmethod
     def load_model(cls, options: TranscriptOptions, args: Seq2SeqTrainingArguments, data: Data) -> LoadedModel:
+        from hf_calib.tasks.languages import iso_code
         from hf_calib.tasks.models import trainable
-        from hf_calib.tasks.pairs import iso_code
         from hf_calib.tasks.recordings import load_whisper
 
         recordings = next(iter(data.tables.values()))
@@ -387,7 +273,7 @@ print(processor.batch_decode(model.generate(**inputs, max_new_tokens=40), skip_s
         return {"language": self.target_language or None} | super().flags()
 
     def card_facts(self) -> Json:
-        from hf_calib.tasks.pairs import valid_codes
+        from hf_calib.tasks.languages import valid_codes
 
         return {"tags": ["automatic-speech-recognition"], "language": valid_codes(self.target_language)}
 

@@ -22,7 +22,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.run_predictions import write_run_predictions
 from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.metrics.meter import concatenated
-from hf_calib.metrics.predictions import OTHER_CLASS, Predictions
+from hf_calib.metrics.predictions import ARROW, DIRECTION, OTHER_CLASS, Predictions
 from hf_calib.modeling import ranks
 from hf_calib.modeling.features import SeenStates, get_encoder
 from hf_calib.outputs.text import Translations
@@ -108,6 +108,8 @@ def measure(runner: TrainerRunner, task: Task, split: Split, prefix: str) -> tup
     if isinstance(task, Seq2Seq):
         runner.metrics |= _corpus_scores(task, written, split, prefix)
         predictions.about.update(target_language=task.target_language, text_kind=task.name)
+        if getattr(task, "directions", None):
+            predictions.about["directions"] = sorted({*split.columns[DIRECTION]})
     return predictions, given
 
 
@@ -120,7 +122,12 @@ def measure_before_training(runner: TrainerRunner, task: Task, split: Split) -> 
 
 
 def _corpus_scores(task: Seq2Seq, written: Predictions, split: Split, prefix: str) -> Json:
-    scores = task.outputs.corpus_scores(written.texts["prediction"], split.texts["reference"], task.target_language)
+    outputs, references = np.array(written.texts["prediction"], object), np.array(split.texts["reference"], object)
+    scores = task.outputs.corpus_scores([*outputs], [*references], task.target_language)
+    directions = np.array(split.columns[DIRECTION] if getattr(task, "directions", None) else [])
+    for name in np.unique(directions).tolist():
+        own = task.outputs.corpus_scores([*outputs[directions == name]], [*references[directions == name]], "")
+        scores |= {f"{metric}_{name.replace(ARROW, '_to_')}": own[metric] for metric in ("bleu", "chrf")}
     return {f"{prefix}_{name}": value for name, value in scores.items()}
 
 
@@ -243,7 +250,7 @@ def _distances(
         detector = detector.with_usual_distances(distances["validation"][distinct])
     if detector is None:
         return None, {}
-    others = {name: detector.distances_where_known(features[name]) for name in features if name not in distances}
+    others = {name: detector.farthest_parts(features[name]) for name in features if name not in distances}
     return detector, distances | others
 
 

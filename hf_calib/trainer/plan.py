@@ -321,6 +321,7 @@ def never_predicted(setup: Setup, num_classes: int) -> list[int]:
     tokenizer = getattr(tokenizer, "tokenizer", tokenizer)
     has_tokenizer = hasattr(tokenizer, "pad_token_id")
     pad, eos = (getattr(tokenizer if has_tokenizer else config, f"{name}_token_id", None) for name in ("pad", "eos"))
-    unused = list(range(len(tokenizer), num_classes)) if has_tokenizer else []
+    size = len(getattr(tokenizer, "target_encoder", None) or tokenizer) if has_tokenizer else num_classes  # Marian's.
+    unused = list(range(size, num_classes))
     is_eos = pad in eos if isinstance(eos, list) else pad == eos
     return unused if pad is None or is_eos or not 0 <= pad < num_classes else [pad, *unused]

@@ -1,6 +1,5 @@
 """Whatever can be refused before the first training step."""
 
-import copy
 import logging
 import re
 from collections.abc import Mapping
@@ -15,6 +14,7 @@ from hf_calib.errors import InputError
 from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.modeling.behaviour import Behaviour, has_labels
 from hf_calib.modeling.folding import check_can_merge
+from hf_calib.modeling.generation import make_savable
 from hf_calib.trainer.arguments import CalibArguments, class_terms_in_use, smooths
 from hf_calib.trainer.objectives.probe import repeats_input
 from hf_calib.trainer.objectives.tokens import TokenObjective
@@ -74,14 +74,7 @@ def check_training(setup: Setup, adds_head: bool, has_optimizer: bool) -> None:
             "rdrop_weight to 0."
         )
     _check_best_metric(args, setup.eval_dataset)
-    if (config := getattr(model, "generation_config", None)) is not None:
-        try:
-            copy.deepcopy(config).validate(strict=True)
-        except ValueError as error:
-            reason = " ".join(str(error).split())
-            raise InputError(
-                f"The model could not be saved after training. Mend its generation_config: {reason}"
-            ) from None
+    make_savable(model)
     if args.load_best_model_at_end and saves_derived_prompts(model):
         raise InputError(
             "PEFT saves only the output of this prompt encoder, so the best model cannot be loaded back into it. "

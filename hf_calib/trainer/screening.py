@@ -32,34 +32,31 @@ from hf_calib.types import Batch, Cell, Examples
 
 _MOST_TEXTS, _MOST_OTHER_ROWS, _WIDEST = 1000, 500, 4096
 
-Features = list[np.ndarray | None]  # For each input; None for one that was read in parts.
+Features = list[list[np.ndarray]]  # For each input, those of each of its parts.
 
 
 def input_features(runner: TrainerRunner, task: Task, given: Preprocessed, seen: SeenStates) -> Features:
     """The features of the inputs, as `predict` would read them."""
     if not isinstance(task, Generation):
-        return list(_states(runner, runner.setup.plain_source(given.rows), seen)[0])
+        return [[state] for state in _states(runner, runner.setup.plain_source(given.rows), seen)[0]]
     states = iter(_states(runner, Source(given.rows, task.collator(runner)), seen)[0])
-    found = [list(islice(states, len(each.parts) or 1)) for each in given.inputs]
-    return [None if each.parts else own[0] for each, own in zip(given.inputs, found, strict=True)]
+    return [list(islice(states, len(each.parts) or 1)) for each in given.inputs]
 
 
 def fitted_detector(
     runner: TrainerRunner, validation: Features, seen: SeenStates, was_trained: bool
 ) -> tuple[MahalanobisDetector, np.ndarray] | None:
     """A detector, and the validation rows' held-out distances. None for too few rows, or too many features."""
-    known = {row: features for row, features in enumerate(validation) if features is not None}
-    if len(known) < FEWEST_FAMILIAR_ROWS or (states := np.stack([*known.values()])).shape[1] > _WIDEST:
+    states = np.array([part for parts in validation for part in parts])
+    if len(validation) < FEWEST_FAMILIAR_ROWS or states.shape[1] > _WIDEST:
         return None
     (train, classes), earlier = _training_states(runner, seen), runner.record.familiarity
     # Means for each class came from training rows, and say more than these rows could.
     if train is None and earlier is not None and len(earlier.means) > 1 and not was_trained:
-        detector, of_known = earlier.with_limit(states)
+        detector, of_parts = earlier.with_limit(states)
     else:
-        detector, of_known = MahalanobisDetector.fit(states, train, classes)
-    distances = np.full(len(validation), np.nan)
-    distances[[*known]] = of_known
-    return detector, distances
+        detector, of_parts = MahalanobisDetector.fit(states, train, classes)
+    return detector, np.maximum.reduceat(of_parts, np.cumsum([0, *map(len, validation[:-1])]))
 
 
 def _training_states(runner: TrainerRunner, seen: SeenStates) -> tuple[np.ndarray | None, np.ndarray | None]:

@@ -66,6 +66,7 @@ from hf_calib.modeling import folding, ranks, sharding
 from hf_calib.modeling.behaviour import has_labels, without_labels
 from hf_calib.modeling.cpu_kernels import first_token_layers
 from hf_calib.modeling.features import give_own_rate
+from hf_calib.modeling.generation import make_savable
 from hf_calib.modeling.gpu_kernels import drop_hub_kernels_that_fail, without_cudnn_attention
 from hf_calib.modeling.head import head_parameters, last_linear_layer
 from hf_calib.modeling.head_swap import HeadSwap, Sample
@@ -1130,6 +1131,16 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
 
     # Saving and loading.
 
+    def log_metrics(self, split: str, metrics: dict[str, float]) -> None:
+        """A ported script works out a perplexity from the loss, which smoothing makes far too high."""
+        super().log_metrics(split, metrics)
+        own, true = metrics.get("perplexity"), metrics.get(f"{split}_perplexity")
+        if own and true and abs(own / true - 1) > 0.01:
+            logger.warning(
+                f"The true perplexity is {split}_perplexity, {true:.4g}. The {own:.4g} above is not one: exp("
+                f"{split}_loss) includes label smoothing."
+            )
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model, its processor, `calibration.json` and the prior. A failed save spares an earlier one."""
         folder = Path(output_dir or self.args.output_dir)
@@ -1148,6 +1159,7 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
             self.push_to_hub("Model save")
 
     def _save_stock_model(self, folder: Path) -> None:
+        make_savable(without_wrappers(self.model))
         if self._is_sharded_by_hand:
             from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 

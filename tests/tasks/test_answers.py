@@ -18,7 +18,7 @@ from hf_calib.metrics.answers import Answers, word_signals
 from hf_calib.metrics.graders import Grader
 from hf_calib.modeling.generation import generate_scored
 from hf_calib.tasks import rules as output_rules
-from hf_calib.tasks.seq2seq import Translation
+from hf_calib.tasks.translation import Translation
 from tests import tiny
 
 QUICK = "--use_cpu --disable_tqdm"

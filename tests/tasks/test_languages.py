@@ -12,8 +12,13 @@ from hf_calib.cli import main
 from hf_calib.data.text import tokenise_pairs
 from hf_calib.metrics.texts import bleu_and_chrf
 from hf_calib.modeling.generation import generate_scored
-from hf_calib.tasks.pairs import iso_code, set_languages, source_prefix, valid_codes
+from hf_calib.tasks.languages import iso_code, language_marks, set_codes, source_prefix, valid_codes
 from tests import tiny
+
+
+def set_languages(tokenizer, model, source, target):
+    ((_, codes),) = language_marks(tokenizer, model.config, [(source, target)], None)
+    set_codes(tokenizer, model, codes)
 
 
 def m2m100_tokenizer(folder):

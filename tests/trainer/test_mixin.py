@@ -237,7 +237,7 @@ def test_refused_before_the_first_step(tmp_path, settings, message):
 
 def test_a_generation_config_that_could_not_be_saved_is_refused_first(tmp_path):
     model = tiny.model("t5")
-    model.generation_config.temperature = 0.5
+    model.generation_config.early_stopping = "soon"
     with pytest.raises(ValueError, match="Mend its generation_config"):
         tiny.trainer(tmp_path, model, tiny.rows("t5"), callbacks=[At(1, pytest.fail)]).train()
 
