@@ -133,7 +133,7 @@ def recipe(tiny: bool) -> Results:
     data = Path(os.environ.get("HF_CALIB_DATA", ""), "multi30k").resolve()
     if not data.is_dir():
         raise FileNotFoundError("HF_CALIB_DATA names no folder with multi30k in it.")
-    flags = "--from_scratch --num_train_epochs 40 --max_tokens_per_batch 8192 --dropout 0.3 --learning_rate 2e-3"
+    flags = "--from_scratch"
     if tiny:
         flags += " --max_steps 1 --max_train_samples 50 --max_eval_samples 4 --max_predict_samples 4 --hidden_size 16"
     files = [

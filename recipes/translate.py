@@ -7,7 +7,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from hf_calib import steps
 from hf_calib.flags import TranslationOptions, entry_point, parse, smoothing_of_tokens
@@ -18,6 +18,10 @@ class Options(TranslationOptions):
     """Train a translation model with label smoothing. With no arguments: t5-small, on a small bundled sample."""
 
     example = "translate --train_file train.csv --test_file test.csv --source_lang en --target_lang de"
+    defaults_in_words: ClassVar[dict[str, str]] = {
+        "model_name_or_path": "one for the languages",
+        "num_train_epochs": "3, or from scratch by the size of the data",
+    }
 
 
 def defaults(options: Options) -> dict[str, Any]:
@@ -35,6 +39,7 @@ def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     with steps.Recipe(options, args) as recipe:
         data = recipe.arrange(steps.Translation.load_dataset(options))
+        recipe.suit_new_translator(data)
         loaded = steps.Translation.load_model(options, args, data)
         encoded = loaded.task.encode(loaded, data, options, args)
         trainer = steps.CalibTrainer(

@@ -78,6 +78,10 @@ def _embed(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, letters: 
     """A letter starts from its lower case or from itself without accents, and anything else from the unknown token."""
     if max(letters) >= model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(max(letters) + 1, mean_resizing=False)
+        # Marian leaves the first of these as it was, and T5Gemma the others.
+        model.get_output_embeddings().out_features = max(letters) + 1
+        for side in model.config.sub_configs:
+            getattr(model.config, side).vocab_size = max(letters) + 1
     known = {piece: token for piece, token in tokenizer.get_vocab().items() if token not in letters}
     starts = [
         known.get(letter.lower(), known.get(unicodedata.normalize("NFD", letter)[0], tokenizer.unk_token_id))

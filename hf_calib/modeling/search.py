@@ -11,7 +11,15 @@ import numpy as np
 import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, PreTrainedModel, StoppingCriteriaList
+from torch.nn.utils.rnn import pad_sequence
+from transformers import (
+    DynamicCache,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+    generation,
+)
 from transformers.utils import ModelOutput
 
 from hf_calib.calibration.repairs import Repair
@@ -19,6 +27,16 @@ from hf_calib.types import MutableBatch
 
 _BLOCK, _ROWS_IN_CACHE = 128, 8
 _SHARE_TO_DROP = 0.1  # Dropping rows copies the whole cache.
+_ALIKE_FOR_ALL_ROWS = (
+    generation.ForcedBOSTokenLogitsProcessor,
+    generation.ForcedEOSTokenLogitsProcessor,
+    generation.LogitNormalization,
+    generation.MinLengthLogitsProcessor,
+    generation.NoBadWordsLogitsProcessor,
+    generation.NoRepeatNGramLogitsProcessor,
+    generation.SuppressTokensAtBeginLogitsProcessor,
+    generation.SuppressTokensLogitsProcessor,
+)
 
 
 class Generated(NamedTuple):
@@ -98,7 +116,7 @@ class Search:
             if not is_open.any():
                 break
             parents = parents + beams * torch.arange(len(rows), device=device)[:, None]
-            if (~is_open).mean() >= _SHARE_TO_DROP and _can_drop_rows(model_kwargs, config):
+            if (~is_open).mean() >= _SHARE_TO_DROP and _can_drop_rows(model_kwargs, logits_processor):
                 kept = torch.as_tensor(np.flatnonzero(is_open), device=device)
                 running = _Hypotheses(*(values[kept] for values in running))
                 rows, ended, is_open = rows[is_open], ended[is_open], is_open[is_open]
@@ -109,7 +127,9 @@ class Search:
             outputs = _next_outputs(model, running.tokens.flatten(0, 1), model_kwargs)
         while model._has_unfinished_sequences(True, self._in_step, device):
             idle()
-        return input_ids
+        new = [torch.from_numpy(self.results[row].tokens) for row in sorted(self.results)]
+        padded = pad_sequence(new, batch_first=True, padding_value=int(config._pad_token_tensor or 0))
+        return torch.cat([input_ids[::beams], padded.to(device)], dim=1)
 
     def _extended(self, running: _Hypotheses, logits: Tensor) -> tuple[_Hypotheses, Tensor]:
         """Each row's best continuations, and the beam of each. There are enough for a full set to go on."""
@@ -161,12 +181,11 @@ def _next_outputs(model: PreTrainedModel, tokens: Tensor, model_kwargs: MutableB
     return model(**inputs, return_dict=True)
 
 
-def _can_drop_rows(model_kwargs: MutableBatch, config: GenerationConfig) -> bool:
+def _can_drop_rows(model_kwargs: MutableBatch, processors: LogitsProcessorList) -> bool:
     """Some processors hold something for each row, and a static cache has a fixed number of them."""
     cache = model_kwargs.get("cache")
-    penalties = {config.encoder_repetition_penalty, config.guidance_scale} - {None, 1}
     is_dynamic = type(getattr(cache, "self_attention_cache", cache)) is DynamicCache
-    return is_dynamic and not penalties and not config.encoder_no_repeat_ngram_size
+    return is_dynamic and all(type(each) in _ALIKE_FOR_ALL_ROWS for each in processors)
 
 
 def _keep_rows(model_kwargs: MutableBatch, kept: Tensor) -> None:

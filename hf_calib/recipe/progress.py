@@ -39,6 +39,7 @@ logger = logging.getLogger(__name__)
 
 
 _IN_A_LINE = ("nll", "accuracy", "confidence", "ece", "macro_f1", *TEXT_METRICS)
+_SLOW_FIRST_STEPS, _SECONDS_TO_TIME, _LONG_WAIT = 3, 10, 600
 
 
 @contextmanager
@@ -102,6 +103,14 @@ def plan_of(trainer: CalibMixin) -> str:
     return "\n".join(f"  {name:<10} {text}" for name, text in lines.items() if text)
 
 
+def expected_time(seconds: float, args: CalibArguments) -> str:
+    """The plan's last line, once some steps have been timed."""
+    line = f"  {'time':<10} about {duration(seconds)}"
+    if seconds < _LONG_WAIT or args.max_steps > 0 or args.num_train_epochs < 2:
+        return line
+    return f"{line}. For a quicker run and a weaker model: --num_train_epochs {max(1, int(args.num_train_epochs // 3))}"
+
+
 class _Progress(TrainerCallback):
     """Without a terminal there is no bar, and each logged step gets a plain line."""
 
@@ -109,6 +118,7 @@ class _Progress(TrainerCallback):
         self._trainer = trainer
         self._bar: Any = None
         self._is_training, self._started_at, self._first_step = False, 0.0, 0
+        self._timed_from: float | None = None
 
     def _say(self, line: str) -> None:
         with tqdm.external_write_mode(sys.stderr):
@@ -134,6 +144,12 @@ class _Progress(TrainerCallback):
     def on_step_end(self, args: CalibArguments, state: TrainerState, control: TrainerControl, **kwargs: object) -> None:
         if self._bar is not None:
             self._bar.update(state.global_step - self._bar.n)
+        steps, now = state.global_step - self._first_step, time.monotonic()
+        if steps == _SLOW_FIRST_STEPS:
+            self._timed_from = now
+        elif self._timed_from is not None and now - self._timed_from > _SECONDS_TO_TIME:
+            each, self._timed_from = (now - self._timed_from) / (steps - _SLOW_FIRST_STEPS), None
+            self._say(expected_time(each * (state.max_steps - state.global_step), args))
 
     def on_log(
         self,

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import datasets
-from transformers import EarlyStoppingCallback, TrainerCallback, set_seed
+from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState, set_seed
 
 from hf_calib.calibration.evidence import Repeats
 from hf_calib.calibration.record import RECORD_FILES, Calibration, Record
@@ -37,6 +37,7 @@ from hf_calib.recipe.progress import library_silenced, show_progress, shown_exam
 from hf_calib.reporting.page import Section
 from hf_calib.runs.run import Run, local_folder
 from hf_calib.tasks.continuations import Continuations
+from hf_calib.tasks.from_scratch import translator_settings
 from hf_calib.tasks.models import has_new_head
 from hf_calib.tasks.options import RecipeOptions, ScratchOptions
 from hf_calib.tasks.overlap import InputColumn, training_fingerprints
@@ -58,6 +59,7 @@ logger = logging.getLogger(__name__)
 _OF_A_WHOLE_MODEL = ("model", "config.json", "generation_config.json")
 _ALL_USUAL_NAMES = [name for names in USUAL_NAMES.values() for name in names]
 _FEWEST_STEPS, _MOST_EPOCHS, _FEWEST_TO_STEER = 80, 10, 600
+_EPOCH_ENDS = 20
 
 
 class _OnTrainBegin(TrainerCallback):
@@ -66,6 +68,17 @@ class _OnTrainBegin(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         self.action()
+
+
+class _FewerEpochEnds(TrainerCallback):
+    """A run of many epochs is evaluated and saved after about twenty of them, and at its end."""
+
+    def on_epoch_end(
+        self, args: CalibArguments, state: TrainerState, control: TrainerControl, **kwargs: object
+    ) -> None:
+        is_between = round(state.epoch) % max(1, state.num_train_epochs // _EPOCH_ENDS)
+        if is_between and state.global_step < state.max_steps and not control.should_training_stop:
+            control.should_evaluate = control.should_save = False
 
 
 class Recipe:
@@ -201,10 +214,18 @@ class Recipe:
             say_what_can_be_promised(len(evidence.independent()), options, "validation" not in data.tables)
 
     def suggest(self, **settings: object) -> None:
-        """Set training arguments that follow from the model or the data, unless the user gave them."""
+        """Set training arguments and options that follow from the model or the data, unless the user gave them."""
         for name, value in settings.items():
             if name not in self.options.given:
-                setattr(self.args, name, value)
+                setattr(self.options if hasattr(self.options, name) else self.args, name, value)
+
+    def suit_new_translator(self, data: Data) -> None:
+        """Suggest the length, batch, rate, dropout and R-Drop for `--from_scratch`, by the size of the data."""
+        options = self.options
+        if not isinstance(options, ScratchOptions) or not options.from_scratch:
+            return
+        if options.has_data and options.conventions.scales_with_the_data:
+            self.suggest(**translator_settings(data.tables["train"], options, self.args))
 
     def suit_small_data(self, encoded: Encoded) -> None:
         """Suggest enough steps for a few tokenised rows, and no steering, which costs a promise its rows."""
@@ -271,6 +292,8 @@ class Recipe:
         needs_each = (
             self.args.load_best_model_at_end or self.args.average_checkpoints or "save_strategy" in self.options.given
         )
+        if not needs_each and "eval_strategy" not in self.options.given:
+            trainer.add_callback(_FewerEpochEnds())
         if is_cuda(self.args.device) and not needs_each:
             trainer.add_callback(FewerCheckpoints())
         try:

@@ -33,8 +33,8 @@ from hf_calib.tasks.chats import (
     with_turns_joined,
     without_bad_answers,
 )
+from hf_calib.tasks.from_scratch import build_from_scratch
 from hf_calib.tasks.generation import with_answers
-from hf_calib.tasks.models import build_from_scratch
 from hf_calib.tasks.options import CHAT_BLOCK, TEXT_BLOCK, LanguageModelOptions, RecipeOptions
 from hf_calib.tasks.runner import Data, Encoded, Split
 from hf_calib.tasks.splits import SAMPLE_NAME, Splits, bundled_sample, read_splits, tokenised

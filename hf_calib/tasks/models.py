@@ -1,18 +1,10 @@
-"""A recipe's model: a pretrained classifier with its own head or a new one, or a small text model from scratch."""
+"""A pretrained classifier with its own head or a new one, and which of a model's weights are trained."""
 
-import json
 import logging
-import re
-from collections import defaultdict
-from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
-import transformers
-from datasets import Dataset
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from torch import nn
-from transformers import AutoConfig, PreTrainedModel, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedModel
 from transformers.integrations import is_deepspeed_zero3_enabled
 
 from hf_calib.data.models import base_model, takes_several_labels
@@ -21,21 +13,14 @@ from hf_calib.io.labels import (
     counted_classes,
     match_classes,
 )
-from hf_calib.io.opening import read_text
-from hf_calib.metrics.duplicates import row_key
-from hf_calib.modeling import ranks, sharding
+from hf_calib.modeling import sharding
 from hf_calib.modeling.head import head_parameters, last_linear_layer
-from hf_calib.modeling.loading import AUTO_CLASSES, class_settings, forget_old_classes, load_model, loading, with_lora
+from hf_calib.modeling.loading import class_settings, forget_old_classes, load_model, loading, with_lora
 from hf_calib.tasks.label_sets import LabelNames
-from hf_calib.tasks.options import RecipeOptions, ScratchOptions
-from hf_calib.types import Batch, Json, Processor
+from hf_calib.tasks.options import RecipeOptions
+from hf_calib.types import Batch, Json
 
 logger = logging.getLogger(__name__)
-
-_SPECIAL_TOKENS = {"pad_token": "<pad>", "eos_token": "</s>", "mask_token": "<mask>"}
-_SCRATCH_POSITIONS = 1024
-_LONG_NUMBER = re.compile(r"\d{4}")
-_ROWS_AT_ONCE = 1000
 
 
 def label_settings(names: list[str]) -> Json:
@@ -141,114 +126,3 @@ def freeze_backbone(model: PreTrainedModel) -> None:
     model.base_model.requires_grad_(False).register_forward_pre_hook(keep_statistics)
     for parameter in head_parameters(model):
         parameter.requires_grad_()
-
-
-def build_from_scratch(
-    kind: str, texts: Dataset, options: ScratchOptions, checkpoint: str | None = None
-) -> tuple[PreTrainedModel, Processor]:
-    """A small Transformer with tied embeddings, and a byte-level BPE tokenizer learned from all columns of `texts`.
-
-    A `checkpoint` brings its own tokenizer, since one that is learned again may number the tokens otherwise.
-    """
-
-    def as_json() -> str:
-        if checkpoint is None:
-            return _learn_tokenizer(texts, options.vocab_size, kind)
-        return read_text(Path(checkpoint, "tokenizer.json"))
-
-    tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=Tokenizer.from_str(ranks.from_main(as_json)),
-        model_max_length=_SCRATCH_POSITIONS,
-        **_SPECIAL_TOKENS,
-    )
-    width, layers, heads, dropout = options.hidden_size, options.num_layers, 4, options.dropout
-    shapes: dict[str, Json] = {
-        "seq2seq": {
-            "model_type": "m2m_100",
-            "d_model": width,
-            "dropout": dropout,
-            "attention_dropout": 0.0,
-            **{f"{side}_layers": layers for side in ("encoder", "decoder")},
-            **{f"{side}_attention_heads": heads for side in ("encoder", "decoder")},
-            **{f"{side}_ffn_dim": 4 * width for side in ("encoder", "decoder")},
-            **{f"{side}_layerdrop": 0.0 for side in ("encoder", "decoder")},
-            "decoder_start_token_id": tokenizer.eos_token_id,
-        },
-        "causal": {
-            "model_type": "gpt2",
-            "n_embd": width,
-            "n_layer": layers,
-            "n_head": heads,
-            "resid_pdrop": dropout,
-            "embd_pdrop": dropout,
-            "attn_pdrop": 0.0,
-        },
-        "masked": {
-            "model_type": "distilbert",
-            "dim": width,
-            "hidden_dim": 4 * width,
-            "n_layers": layers,
-            "n_heads": heads,
-            "dropout": dropout,
-            "attention_dropout": 0.0,
-        },
-    }
-    config = AutoConfig.for_model(
-        **shapes[kind],
-        vocab_size=len(tokenizer),
-        max_position_embeddings=_SCRATCH_POSITIONS,
-        pad_token_id=tokenizer.pad_token_id,
-        eos_token_id=tokenizer.eos_token_id,
-        bos_token_id=None,
-    )
-    return getattr(transformers, AUTO_CLASSES[kind]).from_config(config), tokenizer
-
-
-def _learn_tokenizer(texts: Dataset, vocab_size: int, kind: str) -> str:
-    alphabet, special = pre_tokenizers.ByteLevel.alphabet(), list(_SPECIAL_TOKENS.values())
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    settings: Json = {
-        "vocab_size": vocab_size,
-        "min_frequency": 2,
-        "initial_alphabet": alphabet,
-        "show_progress": False,
-    }
-    cells = chain.from_iterable(texts[column] for column in texts.column_names)
-    tokenizer.train_from_iterator(cells, trainers.BpeTrainer(special_tokens=special, **settings))
-    tokenizer = _without_private_tokens(tokenizer, texts)
-    if kind != "causal":
-        end = _SPECIAL_TOKENS["eos_token"]
-        tokenizer.post_processor = processors.TemplateProcessing(
-            f"$A {end}", special_tokens=[(end, special.index(end))]
-        )
-    return tokenizer.to_str()
-
-
-def _without_private_tokens(tokenizer: Tokenizer, texts: Dataset) -> Tokenizer:
-    """A vocabulary is published with its model. So it keeps no token of a single row, and none with four digits."""
-    content = json.loads(tokenizer.to_str())
-    vocabulary, merges = content["model"]["vocab"], content["model"]["merges"]
-    rows_of = _rows_by_token(tokenizer, texts)
-    for left, right in reversed(merges):  # A token's parts occur wherever it does.
-        for part in (left, right):
-            rows_of[part].update(islice(rows_of[left + right], 2))
-    learned = {left + right for left, right in merges}
-    private = {token for token in learned if len(rows_of[token]) < 2 or _LONG_NUMBER.search(token)}
-    kept = sorted(vocabulary.keys() - private, key=vocabulary.get)
-    content["model"]["vocab"] = {token: number for number, token in enumerate(kept)}
-    content["model"]["merges"] = [[left, right] for left, right in merges if not private & {left, right, left + right}]
-    return Tokenizer.from_str(json.dumps(content))
-
-
-def _rows_by_token(tokenizer: Tokenizer, texts: Dataset) -> dict[str, set[bytes]]:
-    """Up to two different rows in which each token occurs. Copies of a row count as one."""
-    rows_of: dict[str, set[bytes]] = defaultdict(set)
-    for batch in texts.iter(_ROWS_AT_ONCE):
-        keys = [*map(row_key, batch[texts.column_names[0]])]
-        for column in batch.values():
-            for key, encoded in zip(keys, tokenizer.encode_batch(column), strict=True):
-                for token in {*encoded.tokens}:
-                    if len(rows_of[token]) < 2:
-                        rows_of[token].add(key)
-    return rows_of

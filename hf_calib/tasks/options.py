@@ -141,7 +141,7 @@ class ScratchOptions(TokenOptions):
     vocab_size: int = option(8000, "From scratch: the most tokens that the tokenizer may have.")
     hidden_size: int = option(256, "From scratch: the model's width, a multiple of 16.")
     num_layers: int = option(3, "From scratch: the number of layers, in encoder and decoder each.")
-    dropout: float = option(0.1, "From scratch: the dropout rate.")
+    dropout: float = option(0.1, "From scratch: the dropout rate. A translator's grows with the epochs.")
 
     def __post_init__(self) -> None:
         super().__post_init__()

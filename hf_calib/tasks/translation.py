@@ -93,7 +93,8 @@ class Translation(Seq2Seq):
         from hf_calib.modeling.letters import learn_letters
         from hf_calib.modeling.loading import length_limit, load_pretrained
         from hf_calib.tasks import languages
-        from hf_calib.tasks.models import build_from_scratch, trainable
+        from hf_calib.tasks.from_scratch import build_from_scratch
+        from hf_calib.tasks.models import trainable
         from hf_calib.tasks.pairs import forced_tokens, source_columns
 
         pairs = data.settings.get("pairs") or [(options.source_lang, options.target_lang)]
@@ -105,7 +106,7 @@ class Translation(Seq2Seq):
             name = languages.suitable_model(pairs, args.resume_from_checkpoint) if is_open else options.model_name
             model, tokenizer = load_pretrained(name, "seq2seq", options.dtype, args.do_train)
         marks = languages.language_marks(tokenizer, model.config, pairs, options.source_prefix)
-        directions = [Direction(*pair, *own) for pair, own in zip(pairs, marks, strict=True)]
+        directions = [Direction(source, target, *own) for (source, target), own in zip(pairs, marks, strict=True)]
         first, letters = directions[0], []
         languages.set_codes(tokenizer, model, first.codes)
         if args.do_train and options.conventions.mends_targets:
@@ -328,13 +329,12 @@ class Translation(Seq2Seq):
     # What a run stores.
 
     def flags(self) -> Json:
-        own = {"source_lang": self.source_language, "target_lang": self.target_language}
-        own = (
-            {}
-            if self.directions
-            else {name: code or None for name, code in own.items()} | {"source_prefix": self.prefix}
-        )
-        return own | {"max_source_length": self.max_length} | super().flags()
+        own = {
+            "source_lang": self.source_language or None,
+            "target_lang": self.target_language or None,
+            "source_prefix": self.prefix,
+        }
+        return ({} if self.directions else own) | {"max_source_length": self.max_length} | super().flags()
 
     def card_facts(self) -> Json:
         from hf_calib.tasks.languages import iso_code, valid_codes

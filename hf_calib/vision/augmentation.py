@@ -66,7 +66,7 @@ def _around_zero(*shape: int) -> Tensor:
 def augmented(
     pixels: Tensor, affine: Tensor | None = None, colour: Tensor | None = None, box: Tensor | None = None
 ) -> Tensor:
-    """`pixels` are `[rows, channels, height, width]` in [0, 1]. Nothing is drawn or read here, so it can be replayed."""
+    """`pixels` are `[rows, channels, height, width]` in [0, 1]. It draws and reads nothing, so it can be replayed."""
     if affine is not None:
         grid = F.affine_grid(affine, [*pixels.shape], align_corners=True)
         pixels = F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=True)

@@ -82,11 +82,11 @@ def test_tmx_by_any_code_of_its_languages():
 def test_xliff_keeps_inline_tags_and_what_people_translated(tmp_path):
     path = tmp_path / "filled.xlf"
     translations = [("Der <script>Hund</script> & Co.", True), ('Hallo {name}, <g id="b">Sichern</g>.', False)]
-    path.write_bytes(Xliff(FAULTS / "strings.xlf").filled(translations))
+    path.write_bytes(Xliff(FAULTS / "strings.xlf").filled(translations, "de"))
     first, second = etree.parse(path).iter("{*}target")
     assert (first.text, len(first), first.get("state")) == (translations[0][0], 0, "translated")
     assert (second[0].get("id"), second[0].text, second.get("state")) == ("b", "Sichern", "needs-review-translation")
-    assert Xliff(path).filled([("other", True)] * 2) == path.read_bytes()
+    assert Xliff(path).filled([("other", True)] * 2, "de") == path.read_bytes()
     pairs = read_translations(translate.Options(train_file=str(path)), "en", "de")["train"]
     assert pairs["target"][:] == [text for text, _ in translations]
 

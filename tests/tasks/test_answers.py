@@ -149,7 +149,7 @@ def test_a_grader_of_ones_own_is_never_imported_by_a_record(corpus, saved_model,
     assert "my_grader" not in sys.modules
     assert ("does not know" in unknown["reason"], unknown["accepted"]) == (True, False)
     alone = hf_calib.load("model").predict("a b.")[0]["prediction"]
-    assert long["prediction"] == " ".join([alone] * 200)
+    assert long["prediction"] == f"{alone} \n" * 200
 
 
 @pytest.mark.parametrize("are_right", [True, False])

@@ -5,7 +5,6 @@ import os
 import signal
 
 import datasets
-import numpy as np
 import peft
 import pytest
 import torch
@@ -13,7 +12,6 @@ from transformers import AutoModelForSeq2SeqLM, GenerationConfig, Trainer, Train
 
 from hf_calib import CalibArguments, CalibTrainer, apply_calibration
 from hf_calib.errors import TrainingError
-from hf_calib.modeling.generation import generated_length
 from tests import tiny
 
 SAVING = {
@@ -342,7 +340,3 @@ def test_saving_an_adapter_spares_the_model_under_it(tmp_path):
     tiny.trainer(tmp_path, tiny.model("llama")).save_model()
     tiny.trainer(tmp_path, with_prefix()).save_model()
     assert {"model.safetensors", "adapter_model.safetensors"} <= {*os.listdir(tmp_path)}
-
-
-def test_a_generated_sentence_ends_at_an_end_token_of_0():
-    assert generated_length(np.array([5, 6, 0, 9, 9]), tiny.model("marian", eos_token_id=0)) == 3

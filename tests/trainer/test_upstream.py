@@ -5,7 +5,7 @@ import inspect
 import pytest
 import torch
 from accelerate import Accelerator
-from transformers import PreTrainedConfig, PreTrainedModel, Seq2SeqTrainer, Trainer, TrainingArguments
+from transformers import GenerationMixin, PreTrainedConfig, PreTrainedModel, Seq2SeqTrainer, Trainer, TrainingArguments
 
 from hf_calib.data.models import attention_of
 from hf_calib.trainer.devices import use_one_gpu
@@ -73,3 +73,8 @@ def test_a_change_in_place_still_shows():
     tensor = torch.zeros(2)
     before = version_of(tensor)
     assert version_of(tensor) == before != version_of(tensor.add_(1))
+
+
+@pytest.mark.parametrize("method", ["_prefill", "_update_model_kwargs_for_generation", "_has_unfinished_sequences"])
+def test_the_stock_search_still_uses_what_ours_does(method):
+    assert f"self.{method}(" in inspect.getsource(GenerationMixin._beam_search)

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, TrainerCallback
 
 from hf_calib.data.batching import TokenBudget, covering_shapes, positions_in
 from hf_calib.errors import TrainingError
-from hf_calib.tasks.models import build_from_scratch
+from hf_calib.tasks.from_scratch import build_from_scratch
 from hf_calib.tasks.options import ScratchOptions
 from hf_calib.trainer.graphs.training import MOST_SHAPES
 from tests import tiny
