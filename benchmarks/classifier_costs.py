@@ -13,8 +13,9 @@ import torch
 from measuring import hardware, median_seconds, now
 
 from hf_calib import CalibArguments, CalibTrainer, cumulative_spectral_gradient
+from hf_calib.data.images import ProcessedImages
 from hf_calib.tasks.class_data import encoded_labels
-from hf_calib.tasks.image_data import ProcessedImages, read_images
+from hf_calib.tasks.image_data import read_images
 from hf_calib.tasks.image_models import image_collator, small_vit
 from hf_calib.tasks.options import ImageOptions
 

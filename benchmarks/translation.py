@@ -16,12 +16,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import DEVICE, hardware, median_seconds, peak_extra_mib
+from accelerate.utils import send_to_device
+from measuring import DEVICE, hardware, now, peak_extra_mib
 from sacrebleu import CHRF
-from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, TrainerCallback
 
 import hf_calib
-from hf_calib import CalibArguments, CalibCollator, CalibTrainer
+from hf_calib import CalibArguments, CalibTrainer
 
 PARTS = ("scratch", "fine_tuning", "rdrop", "documents")
 MODEL = "google-t5/t5-small"
@@ -48,9 +49,7 @@ def command(*words: object) -> str:
 
 def translate(data: Path, folder: Path, flags: str) -> None:
     names = {"train": "train", "validation": "val", "test": "test2016"}
-    files = [
-        f"--{split}_file={data / name}" for split, name in names.items() if split != "train" or "do_train" not in flags
-    ]
+    files = [f"--{split}_file={data / name}" for split, name in names.items()]
     command("translate", *files, "--output_dir", folder, *flags.split())
 
 
@@ -68,33 +67,51 @@ def compare(data: Path, folder: Path, arms: dict[str, str]) -> None:
 
 def cost_of_rdrop(data: Path, folder: Path) -> None:
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(MODEL).to(DEVICE), AutoTokenizer.from_pretrained(MODEL)
-    pairs = zip(*((data / f"train.{side}").read_text("utf-8").splitlines()[:32] for side in ("en", "de")), strict=True)
+    pairs = zip(*(lines(data, f"train.{side}")[:32] for side in ("en", "de")), strict=True)
     rows = [tokenizer(source, text_target=target) for source, target in pairs]
-    steps = {}
-    for weight in (0, 2.5):
-        args = CalibArguments(folder, label_smoothing_factor=0.1, rdrop_weight=weight)
-        trainer = CalibTrainer(model, args, CalibCollator(tokenizer), rows, processing_class=tokenizer)
-        steps[weight] = partial(trainer.training_step, model, trainer.data_collator(rows))
-    seconds = median_seconds(steps, rounds=5)
-    print(f"a step with R-Drop takes {seconds[2.5] / seconds[0]:.2f} times a plain one")
+    settings = {"max_steps": 3, "per_device_train_batch_size": 32, "save_strategy": "no", "disable_tqdm": True}
+    trainers, seconds = {}, {0: [], 2.5: []}
+
+    class Timer(TrainerCallback):
+        def on_step_begin(self, *args: object, **kwargs: object) -> None:
+            self.start = now()
+
+        def on_step_end(self, args: CalibArguments, *others: object, **kwargs: object) -> None:
+            seconds[args.rdrop_weight].append(now() - self.start)
+
+    for weight in [*seconds] * 3:
+        args = CalibArguments(folder, label_smoothing_factor=0.1, rdrop_weight=weight, **settings)
+        trainers[weight] = CalibTrainer(model, args, None, rows, processing_class=tokenizer, callbacks=[Timer()])
+        trainers[weight].train()
+    print(f"a step with R-Drop takes {np.median(seconds[2.5]) / np.median(seconds[0]):.2f} times a plain one")
     # Without the layers, whose activations double as the rows do, nearly all memory is the loss's.
     model.encoder.block, model.decoder.block = torch.nn.ModuleList(), torch.nn.ModuleList()
-    print("peak MiB of the head and the loss:", {weight: round(peak_extra_mib(step)) for weight, step in steps.items()})
+    for weight, trainer in trainers.items():
+        peak = peak_extra_mib(partial(backward, trainer, send_to_device(trainer.data_collator(rows), DEVICE)))
+        print(f"the head and the loss hold {peak:.0f} MiB at a weight of {weight}")
+
+
+def backward(trainer: CalibTrainer, batch: dict[str, torch.Tensor]) -> None:
+    trainer.compute_loss(trainer.model.train(), dict(batch)).backward()
+
+
+def lines(data: Path, name: str) -> list[str]:
+    return (data / name).read_text("utf-8").splitlines()
 
 
 def documents(data: Path, folder: Path) -> None:
-    """A sentence counts as there if the paragraph has 70% of the runs of letters that the model writes for it alone."""
-    translate(
-        data,
-        folder / "run",
-        f"--model_name_or_path {MODEL} --do_train false --do_predict false --num_beams 1 --max_eval_samples 400 --max_error 0.3",
-    )
-    predictor, captions = hf_calib.load(folder / "run"), (data / "test2016.en").read_text("utf-8").splitlines()
+    """A sentence is there if the paragraph has half of the runs of letters that the model writes for it alone."""
+    for side in ("en", "de"):
+        joined = map(" ".join, np.reshape(lines(data, f"val.{side}")[:600], (150, 4)))
+        (folder / f"val.{side}").write_text("\n".join(joined), "utf-8")
+    flags = f"--model_name_or_path {MODEL} --do_train false --num_beams 1 --max_error 0.3"
+    command("translate", "--validation_file", folder / "val", "--output_dir", folder / "run", *flags.split())
+    predictor, captions = hf_calib.load(folder / "run"), lines(data, "test2016.en")
     paragraphs = np.reshape(captions[:800], (200, 4)).tolist()
     alone = np.reshape([row["prediction"] for row in predictor.predict(captions[:800])], (200, 4)).tolist()
     rows = predictor.predict([" ".join(own) for own in paragraphs])
     lacks = [
-        any(CHRF(beta=100).sentence_score(row["prediction"], [each]).score < 70 for each in own)
+        any(CHRF(beta=100).sentence_score(row["prediction"], [each]).score < 50 for each in own)
         for row, own in zip(rows, alone, strict=True)
     ]
     accepted = np.array([row["accepted"] for row in rows])

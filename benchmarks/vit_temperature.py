@@ -22,12 +22,14 @@ from torch import Tensor, nn
 from transformers import AutoImageProcessor, AutoModel, get_cosine_schedule_with_warmup
 
 from hf_calib import analytic_temperature, cumulative_spectral_gradient
+from hf_calib.data.images import pixel_values
 from hf_calib.flags import ImageOptions
+from hf_calib.io.images import open_image
 from hf_calib.metrics.comparison import difference_over_seeds
 from hf_calib.metrics.intervals import Bootstrap, Estimate
 from hf_calib.metrics.logistic import fit_logistic
 from hf_calib.tasks.class_data import encoded_labels
-from hf_calib.tasks.image_data import open_image, pixel_values, read_image_splits
+from hf_calib.tasks.image_data import read_image_splits
 from hf_calib.vision.head import NormalisedHead
 
 MODELS = {"DINOv2-S": "facebook/dinov2-small", "ViT-B": "google/vit-base-patch16-224"}

@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     with steps.Recipe(options, args) as recipe:
         data = recipe.arrange(steps.Translation.load_dataset(options))
-        recipe.suit_new_translator(data)
+        recipe.suit_new_model(data)
         loaded = steps.Translation.load_model(options, args, data)
         encoded = loaded.task.encode(loaded, data, options, args)
         trainer = steps.CalibTrainer(

@@ -24,7 +24,7 @@ class Options(ImageOptions):
     defaults_in_words: ClassVar[dict[str, str]] = {
         "model_name_or_path": DEFAULT_MODEL,
         "learning_rate": "by the kind of model",
-        "num_train_epochs": "2, or 30 from scratch",
+        "num_train_epochs": "2, or from scratch by the size of the data",
     }
     default_architecture = "vit"
     allows_several_labels = False
@@ -60,6 +60,7 @@ def main(argv: Sequence[str] | None) -> None:
     options, args = parse(Options, argv, defaults)
     with steps.Recipe(options, args) as recipe:
         data = recipe.arrange(steps.ImageClasses.load_dataset(options))
+        recipe.suit_new_model(data)
         loaded = steps.ImageClasses.load_model(options, args, data)
         recipe.suggest(learning_rate=loaded.learning_rate)
         encoded = loaded.task.encode(loaded, data, options, args)

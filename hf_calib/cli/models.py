@@ -166,6 +166,7 @@ def _steps_after_check(
 def robustness(flags: Namespace) -> None:
     import torch
 
+    from hf_calib.data.images import ProcessedImages
     from hf_calib.recipe.robustness import (
         families_trained_on,
         measure_under_corruptions,
@@ -174,7 +175,7 @@ def robustness(flags: Namespace) -> None:
         robustness_table,
     )
     from hf_calib.tasks.class_data import encoded_labels
-    from hf_calib.tasks.image_data import ProcessedImages, read_image_splits
+    from hf_calib.tasks.image_data import read_image_splits
     from hf_calib.tasks.image_models import load_image_classifier
     from hf_calib.tasks.models import classes_of_model
 

@@ -138,7 +138,11 @@ def in_its_precision(model: nn.Module, batch: MutableBatch) -> MutableBatch:
     """Pixels and sound, for a model in half precision. Few models convert them themselves."""
     for name in {"pixel_values", "input_features"} & batch.keys():
         dtype = next((weight.dtype for weight in model.parameters() if weight.is_floating_point()), None)
-        if dtype in (torch.bfloat16, torch.float16) and isinstance(batch[name], Tensor):
+        if (
+            dtype in (torch.bfloat16, torch.float16)
+            and isinstance(batch[name], Tensor)
+            and batch[name].is_floating_point()
+        ):
             batch[name] = batch[name].to(dtype)
     return batch
 

@@ -20,6 +20,7 @@ from torch.utils.data import IterableDataset, Subset
 from hf_calib.errors import InputError
 from hf_calib.losses.smoothing import IGNORE_INDEX, check_labels
 from hf_calib.types import Cell, Collator, Example, Examples, MutableBatch
+from hf_calib.vision.augmentation import finished
 
 _SCAN_ROWS = 4096
 _SUSPECTS_TO_CONFIRM = _FINGERPRINT_ROWS = 64
@@ -75,7 +76,7 @@ class Source:
     def first_batch(self) -> Any:
         rows = self.first_rows[: 2 if self._is_media else None]
         with seeded(0):
-            return self.collate([dict(row) if isinstance(row, Mapping) else row for row in rows])
+            return finished(self.collate([dict(row) if isinstance(row, Mapping) else row for row in rows]))
 
     @property
     def is_tokenised(self) -> bool:

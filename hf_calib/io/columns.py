@@ -30,6 +30,7 @@ PAIR_NAMES = (
 AUDIO_NAMES = ("audio", "file_name", "path", "file")
 TOKEN_NAMES, TAG_NAMES = ("tokens", "words"), ("ner_tags", "tags", "labels", "ner")
 IMAGE_NAMES = ("image", "img")
+IMAGE_FILE_NAMES = ("file_name", "filename", "image_id", "path", "file")
 LABEL_NAMES = ("label", "labels", "fine_label", "category", "class")
 NO_HEADER = "If the file has no header row, name its columns in order with --column_names."
 

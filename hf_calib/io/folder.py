@@ -34,6 +34,7 @@ SUSPECTS_NAME, FINGERPRINTS_NAME = "suspect_labels.csv", "training_fingerprints.
 UNFINISHED_NAME = "_unfinished"  # It is there from when a run saves its model until its results are whole.
 _LOCK_NAME, _READY_NAME = ".hf_calib.lock", "_ready.json"
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", "adapter_model.safetensors")
+EXAMPLES_NAME = "examples.png"
 USUAL_NAMES: dict[Role, tuple[str, ...]] = {
     "model": (
         *_WEIGHTS,

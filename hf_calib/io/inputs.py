@@ -1,9 +1,11 @@
 """Rows to run a model on: from a file, a folder of images or recordings, or a program. Every row and column comes."""
 
 import logging
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,6 @@ _MARKUP_SUFFIXES = (
 Stored = Cells  # `bytes`, `path` or both, as `datasets` keeps an image or a recording.
 
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 AUDIO_SUFFIXES = (".wav", ".flac", ".mp3", ".ogg", ".opus", ".aif", ".aiff")
 
 
@@ -179,15 +180,32 @@ def stored_cell(cell: Cell, folder: Path) -> Stored:
     if not isinstance(cell, dict):
         stored = {"bytes" if isinstance(cell, bytes) else "path": cell}
     name = str(stored.get("path") or "").strip()
-    return {"bytes": stored.get("bytes"), "path": name and str(folder / name)}
+    return {"bytes": stored.get("bytes"), "path": name and str(_with_suffix(folder / name))}
+
+
+def _with_suffix(path: Path) -> Path:
+    """Kaggle's tables name an image without its suffix."""
+    suffixes = () if path.suffix else (".jpg", ".png", ".jpeg", ".tif")
+    return next((named for suffix in suffixes if os.path.isfile(named := Path(f"{path}{suffix}"))), path)
+
+
+def media_folder(table: Path, cells: Iterable[Cell]) -> Path:
+    """Where the files lie that a table names: beside it, or for `train.csv` in `train_images`, `train` or `images`."""
+    stem, names = table.name.partition(".")[0], [name for name in map(name_in, islice(cells, 20)) if name.strip()]
+    folders = [table.parent / name for name in ("", f"{stem}_images", stem, "images")]
+    has_them = (own for own in folders if any(os.path.isfile(stored_cell(name, own)["path"]) for name in names))
+    return next(has_them, table.parent)
 
 
 def media_files(folder: Path, suffixes: Sequence[str]) -> list[Path]:
-    """Relative to the folder and sorted, without hidden ones."""
-    paths = (
-        path.relative_to(folder) for path in folder.rglob("*") if path.suffix.lower() in suffixes and path.is_file()
-    )
-    return sorted(path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts))
+    """Relative to the folder and sorted, without hidden ones. It says how many other files there are."""
+    paths = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    paths = [path for path in paths if not any(part.startswith((".", "__MACOSX")) for part in path.parts)]
+    others = [path for path in paths if path.suffix.lower() not in suffixes]
+    if 0 < len(others) < len(paths):
+        kinds = ", ".join(kind for kind, _ in Counter(path.suffix or path.name for path in others).most_common(5))
+        logger.warning(f"{folder}: skipped {len(others):,} files of a kind that is not read ({kinds}).")
+    return [path for path in paths if path.suffix.lower() in suffixes]
 
 
 def name_in(cell: Cell) -> str:
@@ -201,7 +219,7 @@ def media_inputs(path: Path, role: str, suffixes: Sequence[str]) -> Inputs | Non
         return None
     names = media_files(path, suffixes) if path.is_dir() else [Path(path.name)]
     if not names or not path.exists():
-        raise InputError(f"{path} holds no {role} files. They end in {', '.join(suffixes)}.")
+        raise InputError(f"{path} holds no {role} files. Their names end in {', '.join(suffixes[:8])} or the like.")
 
     def folder_names(column: str | None) -> list[str | None]:
         if column:

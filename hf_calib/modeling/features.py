@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from hf_calib.data.models import base_model, forward_arguments, is_seq2seq
 from hf_calib.modeling.behaviour import LABEL_NAMES
 from hf_calib.modeling.capture import forward_replaced
-from hf_calib.modeling.head import head_parameters, head_within_backbone, trace
+from hf_calib.modeling.head import backbone_of, head_parameters, head_within_backbone, trace
 from hf_calib.modeling.trials import observing
 from hf_calib.types import Batch, ModelOutput, MutableBatch
 
@@ -50,7 +50,7 @@ class Features:
             self._backbone_outputs = call[-1]
 
         model = self._model
-        with observing(model), model.base_model.register_forward_hook(keep):
+        with observing(model), backbone_of(model).register_forward_hook(keep):
             traced = trace(model, {name: value[:1] for name, value in inputs.items()})
         of_head, last = {id(parameter) for parameter in head_parameters(model)}, traced.plain_head
         first = next((call for call in traced.calls if id(call.layer.weight) in of_head), None)
@@ -74,7 +74,7 @@ class Features:
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """In here, a batch whose rows were all kept skips the backbone. A cropped or mixed image is another row."""
-        model, backbone = self._model, self._model.base_model
+        model, backbone = self._model, backbone_of(self._model)
         run_backbone = backbone.forward
         known: list[Tensor] = []
         text_shape: list[int] = []
@@ -135,8 +135,10 @@ def _row_keys(inputs: Mapping[str, Tensor]) -> list[bytes]:
 def get_encoder(model: PreTrainedModel) -> Any:
     """The part that reads the input. None for a model that has no such part."""
     model = base_model(model)
-    reader = model.get_encoder() if is_seq2seq(model) else getattr(model, "base_model", None)
-    return None if reader is model else reader
+    if is_seq2seq(model):
+        return model.get_encoder()
+    is_bare = getattr(model, "base_model", model) is model and not hasattr(model, "classifier")
+    return None if is_bare else backbone_of(model)
 
 
 def _pooled(states: Tensor, mask: Tensor | None) -> np.ndarray:

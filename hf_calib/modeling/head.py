@@ -81,6 +81,12 @@ def trace(model: nn.Module, inputs: Batch) -> Trace:
     return Trace(logits, calls, *last)
 
 
+def backbone_of(model: PreTrainedModel) -> Any:
+    """CLIP's and SigLIP's classifiers name themselves as their `base_model`. Theirs is the part with most layers."""
+    named = getattr(model, "base_model", model)
+    return max(model.children(), key=lambda part: len([*part.modules()]), default=None) if named is model else named
+
+
 def head_within_backbone(model: PreTrainedModel) -> nn.Module | None:
     """A timm model has its head in there."""
     backbone = getattr(model, "base_model", None)
@@ -91,7 +97,7 @@ def head_within_backbone(model: PreTrainedModel) -> nn.Module | None:
 def head_parameters(model: PreTrainedModel) -> list[nn.Parameter]:
     """The parameters that are not the backbone's own."""
     within = head_within_backbone(model)
-    of_backbone = {*map(id, model.base_model.parameters())} - {*map(id, within.parameters() if within else ())}
+    of_backbone = {*map(id, backbone_of(model).parameters())} - {*map(id, within.parameters() if within else ())}
     return [parameter for parameter in model.parameters() if id(parameter) not in of_backbone]
 
 

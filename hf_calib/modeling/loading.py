@@ -16,7 +16,7 @@ from transformers import (
 
 from hf_calib.data.models import position_limit
 from hf_calib.errors import InputError, needs_extra
-from hf_calib.modeling.head import head_within_backbone
+from hf_calib.modeling.head import backbone_of, head_within_backbone
 from hf_calib.types import MutableBatch, Processor
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ def load_model(
     random = sorted({*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])})
     if has_new_head:
         new = tuple(f"{name}." for name in _outside_the_pretrained_part(model))
-        random = [key for key in random if key.startswith(f"{model.base_model_prefix}.") and not key.startswith(new)]
+        random = [key for key in random if not key.startswith(new)]
     if random and not trains:
         raise InputError(
             f"{name} has no weights for {len(random):,} parts of a {type(model).__name__}, such as {random[0]}, so its "
@@ -154,7 +154,7 @@ def with_lora(
 
 def _outside_the_pretrained_part(model: PreTrainedModel) -> list[str]:
     """The head, and any pooler, which a checkpoint may lack."""
-    backbone = model.base_model
+    backbone = backbone_of(model)
     parts = [*model.children(), getattr(backbone, "pooler", None), head_within_backbone(model)]
     return [
         name

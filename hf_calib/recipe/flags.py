@@ -82,6 +82,9 @@ def configured(
     options.given = frozenset(given)
     args = _arguments(options, {name: value for name, value in given.items() if name not in own}, defaults)
     options.check_against(args)
+    idle = options.idle_flags(args) if options.conventions == Conventions() else {}
+    if flag := next((flag for flag in idle if flag in given), None):
+        raise InputError(f"--{flag} would do nothing {idle[flag]}. Leave it out.")
     _check_stages(options, args)
     return options, args
 
@@ -136,7 +139,10 @@ def _as_it_began(resumed: Record, options: RecipeOptions, defaults: Json) -> Jso
     """A run goes on under the defaults of the release that began it. This sets its options, and returns the rest."""
     if "began_before_version_5" in resumed.age:
         options.conventions = Conventions(
-            keeps_near_duplicates_together=False, mends_targets=False, scales_with_the_data=False
+            keeps_near_duplicates_together=False,
+            mends_targets=False,
+            scales_with_the_data=False,
+            sees_whole_images=False,
         )
     if "began_before_version_4" in resumed.age:
         options.conventions = replace(

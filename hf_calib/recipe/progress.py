@@ -1,4 +1,4 @@
-"""What a recipe shows while it trains: a plan, sample rows, one bar, and a line for each evaluation."""
+"""What a recipe shows while it trains: a plan, one bar, and a line for each evaluation."""
 
 from __future__ import annotations
 
@@ -7,15 +7,12 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import groupby, islice
 from typing import Any
 
 import huggingface_hub
 import transformers
 from tqdm.auto import tqdm
 from transformers import (
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
     PrinterCallback,
     ProgressCallback,
     TrainerCallback,
@@ -25,7 +22,6 @@ from transformers import (
 from transformers.trainer_utils import has_length
 
 from hf_calib.data.models import base_model
-from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.metrics.names import figure, metric_title
 from hf_calib.metrics.texts import TEXT_METRICS
 from hf_calib.modeling.memory import is_cuda
@@ -33,7 +29,7 @@ from hf_calib.reporting.tables import printable
 from hf_calib.trainer.arguments import CalibArguments
 from hf_calib.trainer.devices import device_in_words
 from hf_calib.trainer.trainer import CalibMixin
-from hf_calib.types import Batch, Examples
+from hf_calib.types import Examples
 
 logger = logging.getLogger(__name__)
 
@@ -197,35 +193,3 @@ class _Progress(TrainerCallback):
         self._is_training = False
         early = " It stopped early." if state.global_step < state.max_steps else ""
         self._say(f"Trained in {duration(time.monotonic() - self._started_at)}.{early}")
-
-
-def shown_examples(trainer: CalibMixin, count: int) -> str:
-    tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-    batches = islice(trainer.runner.setup.plain_source(trainer.train_dataset).batches(1), count)
-    lines = [printable(_shown(batch, tokenizer, trainer.model)) for batch in batches]
-    numbered = (f"{number}. {line}" for number, line in enumerate(lines, 1))
-    return "\n".join(["Training rows as the model sees them. It learns what stands between ⟦ and ⟧.", *numbered])
-
-
-def _shown(batch: Batch, tokenizer: PreTrainedTokenizerBase, model: PreTrainedModel) -> str:
-    labels, names, tokens = batch["labels"][0], model.config.id2label, batch.get("input_ids", [[]])[0]
-    read = (
-        tokenizer.decode(tokens)
-        if len(tokens)
-        else f"{model.main_input_name} {[*batch[model.main_input_name].shape[1:]]}"
-    )
-    if labels.ndim == 0:
-        return f"{read} ⟦{names[int(labels)]}⟧"
-    if labels.is_floating_point():
-        return f"{read} ⟦{', '.join(names[label] for label, share in enumerate(labels) if share > 0)}⟧"
-    if model.config.is_encoder_decoder:
-        return f"{read} ⟦{tokenizer.decode(labels[labels != IGNORE_INDEX])}⟧"
-    pairs = list(zip(tokens.tolist(), labels.tolist(), strict=True))
-    if model.get_output_embeddings() is None:
-        tags = ("" if label == IGNORE_INDEX else f"⟦{names[label]}⟧" for _, label in pairs)
-        return " ".join(tokenizer.decode(token) + tag for (token, _), tag in zip(pairs, tags, strict=True))
-    runs = groupby(pairs, lambda pair: pair[1] != IGNORE_INDEX)
-    return "".join(
-        ("⟦{}⟧" if is_learned else "{}").format(tokenizer.decode([pair[is_learned] for pair in run]))
-        for is_learned, run in runs
-    )

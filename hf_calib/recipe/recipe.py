@@ -19,6 +19,7 @@ from hf_calib.calibration.record import RECORD_FILES, Calibration, Record
 from hf_calib.calibration.results import TRAINING_ROWS_UNKNOWN
 from hf_calib.errors import InputError
 from hf_calib.io.folder import (
+    EXAMPLES_NAME,
     RESULTS_NAME,
     UNFINISHED_NAME,
     USUAL_NAMES,
@@ -32,14 +33,16 @@ from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.modeling import ranks
 from hf_calib.modeling.folding import with_fold_of
 from hf_calib.modeling.memory import is_cuda
+from hf_calib.recipe.examples import pictured_examples, shown_examples
 from hf_calib.recipe.heads import prepared_head
-from hf_calib.recipe.progress import library_silenced, show_progress, shown_examples
+from hf_calib.recipe.progress import library_silenced, show_progress
 from hf_calib.reporting.page import Section
 from hf_calib.runs.run import Run, local_folder
 from hf_calib.tasks.continuations import Continuations
 from hf_calib.tasks.from_scratch import translator_settings
+from hf_calib.tasks.image_models import vit_settings
 from hf_calib.tasks.models import has_new_head
-from hf_calib.tasks.options import RecipeOptions, ScratchOptions
+from hf_calib.tasks.options import ImageOptions, RecipeOptions, ScratchOptions, TranslationOptions
 from hf_calib.tasks.overlap import InputColumn, training_fingerprints
 from hf_calib.tasks.registry import ModelInfo, task_of_model
 from hf_calib.tasks.runner import Data, Encoded
@@ -106,6 +109,7 @@ class Recipe:
         self._repeats: Repeats | None = None
         self._training: list[Fingerprint] | None = None
         self._sample_name: str | None = None
+        self._picture = b""
         self._source = Path(options.model_name_or_path).resolve() if options.model_name_or_path else None
         self._is_in_place = self._source is not None and self._source.is_relative_to(self.run.path.resolve())
         self._held, self._reading = ExitStack(), ExitStack()
@@ -151,7 +155,7 @@ class Recipe:
         if word != "false" and self.options.overwrite_output_dir:
             raise InputError("Both --resume_from_checkpoint and --overwrite_output_dir are given. Keep one of the two.")
         self._check_inputs()
-        self.run.files.refuse_foreign(_ALL_USUAL_NAMES)
+        self.run.files.refuse_foreign([*_ALL_USUAL_NAMES, *[EXAMPLES_NAME] * bool(self.options.show_examples)])
         if word not in ("false", "true", "last"):
             return checkpoint_to_resume(request, folder)
         if word != "false" and whole:
@@ -219,13 +223,13 @@ class Recipe:
             if name not in self.options.given:
                 setattr(self.options if hasattr(self.options, name) else self.args, name, value)
 
-    def suit_new_translator(self, data: Data) -> None:
-        """Suggest the length, batch, rate, dropout and R-Drop for `--from_scratch`, by the size of the data."""
-        options = self.options
-        if not isinstance(options, ScratchOptions) or not options.from_scratch:
-            return
-        if options.has_data and options.conventions.scales_with_the_data:
-            self.suggest(**translator_settings(data.tables["train"], options, self.args))
+    def suit_new_model(self, data: Data) -> None:
+        """For a translator or a ViT `--from_scratch`: suggest the training that suits the size of the data."""
+        options, args = self.options, self.args
+        if isinstance(options, ImageOptions) and options.is_full_recipe:
+            self.suggest(**vit_settings(len(data.tables["train"])))
+        if isinstance(options, TranslationOptions) and options.is_full_recipe:
+            self.suggest(**translator_settings(data.tables["train"], options, args))
 
     def suit_small_data(self, encoded: Encoded) -> None:
         """Suggest enough steps for a few tokenised rows, and no steering, which costs a promise its rows."""
@@ -253,6 +257,9 @@ class Recipe:
         self.draft.check()
         if options.show_examples and trainer.train_dataset is not None:
             ranks.from_main(partial(print, shown_examples(trainer, options.show_examples)))
+            if isinstance(options, ImageOptions) and self.args.process_index == 0:
+                self._picture = pictured_examples(trainer, options.show_examples)
+                print(f"A picture of a batch goes to {self.run.path / EXAMPLES_NAME} when training begins.")
         if options.fold_calibration:
             check_can_fold(trainer.runner.setup)
         with trainer.reusing_counts(), prepared_head(options, trainer, self.draft) as after_training:
@@ -270,6 +277,12 @@ class Recipe:
                     files = self.run.files
                     files.remove(name for name in files.files("model") if name.startswith(_OF_A_WHOLE_MODEL))
             trainer.measure_report(self.draft, options.fold_calibration)
+        self._save_picture()  # Saving the model has removed all earlier results.
+
+    def _save_picture(self) -> None:
+        if self._picture:
+            with self.run.files.saving("result", EXAMPLES_NAME) as staging:
+                (staging / EXAMPLES_NAME).write_bytes(self._picture)
 
     def _measure_before_training(self) -> None:
         trainer, task, shown = self.trainer, self.draft.task, self.draft.reported_split
@@ -287,6 +300,7 @@ class Recipe:
         logger.info(f"Resuming from {checkpoint}." if checkpoint else "Training.")
         # An earlier run goes only once the new one's input has passed.
         trainer.add_callback(_OnTrainBegin(self._remove_earlier_run))
+        trainer.add_callback(_OnTrainBegin(self._save_picture))
         if self.options.early_stopping_patience:
             trainer.add_callback(EarlyStoppingCallback(self.options.early_stopping_patience))
         needs_each = (

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from hf_calib.calibration.results import PREFIXES
+from hf_calib.data.images import ProcessedImages, pixel_values
 from hf_calib.data.models import is_sharded
 from hf_calib.data.source import seeded
 from hf_calib.errors import InputError
@@ -24,7 +25,6 @@ from hf_calib.recipe.recipe import Recipe
 from hf_calib.reporting.page import Section
 from hf_calib.reporting.plots import COLOURS, panels, png
 from hf_calib.reporting.tables import Table, text_table
-from hf_calib.tasks.image_data import ProcessedImages, pixel_values
 from hf_calib.tasks.image_models import as_classifier, image_batches, sample_of
 from hf_calib.tasks.options import ImageOptions
 from hf_calib.types import Json, Processor, Settings

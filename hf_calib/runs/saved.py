@@ -33,6 +33,7 @@ from hf_calib.modeling.folding import with_fold_of
 from hf_calib.modeling.gpu_kernels import without_cudnn_attention
 from hf_calib.modeling.loading import class_settings, forget_old_classes, missing_package
 from hf_calib.modeling.memory import MOST_ROWS, Capacity, free_bytes, is_cuda, retry_on_oom
+from hf_calib.modeling.resolution import at_size
 from hf_calib.tasks.rules import with_unfamiliar
 from hf_calib.tasks.runner import Input, Preprocessed
 from hf_calib.tasks.task import Task, is_blank, predict_rows
@@ -159,9 +160,11 @@ def _processor(folder: Path, model: PreTrainedModel) -> Processor:
         return AutoProcessor.from_pretrained(folder)
     if (folder / "tokenizer_config.json").is_file():
         return AutoTokenizer.from_pretrained(folder)
-    if model.config.model_type == "timm_wrapper":  # Its preprocessing is a part of its config.
+    if (folder / "preprocessor_config.json").is_file():
+        return AutoImageProcessor.from_pretrained(folder)
+    if model.config.model_type == "timm_wrapper":  # Its own preprocessing is a part of its config.
         return transformers.TimmWrapperImageProcessor(model.config.pretrained_cfg, model.config.architecture)
-    return AutoImageProcessor.from_pretrained(folder) if (folder / "preprocessor_config.json").is_file() else None
+    return None
 
 
 def _adapted(folder: Path, record: Record, dtype: torch.dtype | str | None) -> PreTrainedModel:
@@ -176,13 +179,20 @@ def _adapted(folder: Path, record: Record, dtype: torch.dtype | str | None) -> P
         )
     if names := record.task.get("classes"):
         head = class_settings(names) | {"ignore_mismatched_sizes": True} | record.task.get("config", {})
+        head["architectures"] = None  # Or a distilled DeiT would get its second head back.
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
     with ExitStack() as stack:
         if head:  # Transformers would report the base model's head as missing, though the adapter brings one.
             stack.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())
             transformers.logging.set_verbosity_error()
-        model = loader.from_pretrained(str(folder), dtype=dtype or torch.float32, use_kernels=False, **head)
-    if head:
+        head |= {"dtype": dtype or torch.float32, "use_kernels": False}
+        if side := read_json(folder / "preprocessor_config.json").get("asked_size"):  # An adapter holds no positions.
+            name = settings["base_model_name_or_path"]
+            base = transformers.AutoModelForImageClassification.from_pretrained(name, **head)
+            model = peft.PeftModel.from_pretrained(at_size(base, side), str(folder))
+        else:
+            model = loader.from_pretrained(str(folder), **head)
+    if names:
         forget_old_classes(model)
     if "generation" in record.task:
         model.generation_config = GenerationConfig.from_dict(record.task["generation"])

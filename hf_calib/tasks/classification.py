@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,10 +13,12 @@ from PIL import Image
 
 from hf_calib.calibration.repairs import Repair
 from hf_calib.errors import InputError
-from hf_calib.io.columns import IMAGE_NAMES
+from hf_calib.io.columns import IMAGE_FILE_NAMES, IMAGE_NAMES
 from hf_calib.io.flags import UTF_8, FileFormat
-from hf_calib.io.inputs import IMAGE_SUFFIXES, Inputs, media_inputs, name_in, stored_cell
+from hf_calib.io.images import as_images, image_suffixes, in_rgb, open_image
+from hf_calib.io.inputs import Inputs, media_folder, media_inputs, name_in, stored_cell
 from hf_calib.io.labels import class_key, spelling
+from hf_calib.io.tables import is_table
 from hf_calib.metrics.duplicates import image_fingerprint
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.base import Outputs, Reference
@@ -158,7 +160,7 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
     @classmethod
     def load_model(cls, options: ImageOptions, args: Seq2SeqTrainingArguments, data: Data) -> LoadedModel:
         from hf_calib.data.models import takes_several_labels
-        from hf_calib.tasks.image_models import load_image_classifier, small_image_model, usual_rate
+        from hf_calib.tasks.image_models import load_image_classifier, note_depth, small_image_model, usual_rate
         from hf_calib.tasks.models import trainable
 
         if name := options.model_name_or_path:
@@ -167,6 +169,8 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
             model, processor = small_image_model(data.tables["train"], data.class_names, options)
         else:
             raise InputError("--do_train false needs a trained model. Give --model_name_or_path.")
+        if args.do_train and options.conventions.sees_whole_images:
+            note_depth(processor, data.tables)
         kind = ImageLabels if takes_several_labels(model) and cls is ImageClasses else cls
         rate = usual_rate(model, options)
         return LoadedModel(kind(), trainable(model, "image", options), processor, rate)
@@ -180,19 +184,26 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
         prior = prior_from_files(options, args, names)
         rows = process_images(data.tables, names, loaded.processor, args)
         splits = labelled_splits(rows, data.tables, "input")
-        return Encoded(rows.get("train"), splits, image_collator(loaded.processor, options, args), macro_f1, prior)
+        collator = image_collator(loaded.processor, options, args, rows.get("train"))
+        return Encoded(rows.get("train"), splits, collator, macro_f1, prior)
 
     def open_inputs(self, rows: Path | Examples, columns: Sequence[str] = (), form: FileFormat = UTF_8) -> Inputs:
-        images = media_inputs(rows, self.role, IMAGE_SUFFIXES) if isinstance(rows, Path) else None
-        return images or super().open_inputs(rows, columns, form)
+        if not isinstance(rows, Path):
+            return super().open_inputs(as_images(rows), columns, form)
+        if rows.is_dir() and (table := next(filter(is_table, rows.glob("metadata.*")), None)):
+            rows = table
+        if images := media_inputs(rows, self.role, image_suffixes()):
+            return images
+        inputs = super().open_inputs(rows, columns, form)
+        return replace(inputs, folder=media_folder(rows, (inputs.cell_of(cells) for cells, _ in inputs.rows())))
 
     def preprocess(self, loaded: Loaded, cell: Cell, others: Cells, folder: Path) -> Input:
-        from hf_calib.tasks.image_data import in_rgb, open_image, pixel_values
+        from hf_calib.data.images import depth_for, pixel_values
 
         if isinstance(cell, Image.Image):
-            image = in_rgb(cell, "")
+            image = in_rgb(cell, "", depth_for(loaded.processor))
         else:
-            image = open_image(stored_cell(cell, folder), name_in(cell))
+            image = open_image(stored_cell(cell, folder), name_in(cell), depth_for(loaded.processor))
         return Input({"pixel_values": pixel_values(loaded.processor, [image])[0]}, fingerprint=image_fingerprint(image))
 
     def collator(self, loaded: Loaded) -> Collator:
@@ -201,7 +212,7 @@ print(classify(Image.new("RGB", (224, 224))))  # Or the path of an image."""
         return default_collate
 
     def _input_names(self) -> list[str]:
-        return [*IMAGE_NAMES, "path", "file"]
+        return [*IMAGE_NAMES, *IMAGE_FILE_NAMES]
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,12 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from datasets import Dataset
 from torch import Tensor, nn
 from transformers import (
+    MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+    AutoConfig,
     AutoImageProcessor,
     AutoModelForImageClassification,
     PreTrainedModel,
@@ -17,15 +20,22 @@ from transformers import (
     ViTImageProcessorPil,
 )
 
+from hf_calib.data.images import ImageCollator, ProcessedImages
+from hf_calib.data.models import is_partitioned
 from hf_calib.errors import InputError
+from hf_calib.io.images import depth_of, open_image
+from hf_calib.modeling import ranks
 from hf_calib.modeling.loading import loading
+from hf_calib.modeling.resolution import at_size, whole_image_processor
 from hf_calib.tasks.class_data import encoded_labels
-from hf_calib.tasks.image_data import ImageCollator, ProcessedImages, open_image
 from hf_calib.tasks.models import label_settings, load_classifier
 from hf_calib.tasks.options import ImageOptions
 from hf_calib.tasks.splits import Splits
-from hf_calib.types import Processor
+from hf_calib.types import Json, Processor
+from hf_calib.vision.augmentation import Augmentation
 from hf_calib.vision.diagnostics import Classifier
+from hf_calib.vision.initialisation import start_mimetic
+from hf_calib.vision.invariance import harmless_changes
 from hf_calib.vision.pixels import PixelFormat
 
 logger = logging.getLogger(__name__)
@@ -35,6 +45,8 @@ _RESNET_WIDTH = 128
 _VIT_SIZES = {"patch_size", "hidden_size", "num_layers"}
 _LONG_RUN = 10  # Epochs. In fewer, a model does not see an image often enough to learn it by heart.
 _HEAD_ALONE_RATE, _LORA_RATE = 1e-3, 5e-4
+_FAMILIES = "ViT, DeiT, DINOv2, CLIP, SigLIP, Swin, BEiT, ConvNeXt, ResNet, and timm's models with a linear head"
+_MOST_PROBED_IMAGES = 4000
 _SELF_SUPERVISED = ("dino", "clip", "siglip", "ijepa", "aimv2")
 
 
@@ -48,14 +60,46 @@ def load_image_classifier(
     name: str, names: list[str], options: ImageOptions, trains: bool
 ) -> tuple[PreTrainedModel, Processor]:
     """The model and its processor; see `load_classifier`."""
+    _check_kind(name)
     processor = load_image_processor(name)
     model = load_classifier("image", name, names, options, trains)
+    if trains and options.conventions.sees_whole_images:
+        processor = whole_image_processor(processor, options.image_size)
+        if options.image_size:
+            processor.asked_size = options.image_size
+            marks = {mark: value for mark, value in vars(model).items() if mark.startswith("hf_calib")}
+            vars(model := at_size(model, options.image_size)).update(marks)
     if options.freeze_batch_norm:
         # A small batch's statistics would move the features away from those that the head was fitted to.
         for layer in model.modules():
             if isinstance(layer, nn.BatchNorm2d):
                 layer.register_forward_pre_hook(_keep_statistics)
     return model, processor
+
+
+def _check_kind(name: str) -> None:
+    with loading(name):
+        config = AutoConfig.from_pretrained(name)
+    vision = getattr(config, "vision_config", config)
+    faults = {
+        "has no image classifier in Transformers": type(config) not in MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
+        "reads patches of any layout (NaFlex), and not images of one size": config.model_type == "siglip2",
+        "reads other than three channels": getattr(vision, "num_channels", 3) != 3,
+    }
+    if fault := next((fault for fault, is_there in faults.items() if is_there), None):
+        raise InputError(f"{name} {fault}. These work: {_FAMILIES}.")
+
+
+def note_depth(processor: Processor, tables: Splits) -> None:
+    """Cameras and scanners put 10 or 12 bits into files of 16, which would all look black."""
+
+    def depths() -> int:
+        batches = (batch for rows in tables.values() for batch in rows.select_columns(["image", "input"]).iter(256))
+        return max(depth for batch in batches for depth in map(depth_of, batch["image"], batch["input"]))
+
+    if depth := ranks.from_main(depths):
+        processor.bit_depth = depth
+        logger.info(f"The 16-bit images use {depth} bits, so {2**depth - 1:,} is taken for white.")
 
 
 def _keep_statistics(layer: nn.Module, inputs: object) -> None:
@@ -72,7 +116,7 @@ def usual_rate(model: PreTrainedModel, options: ImageOptions) -> float:
     if not any("attention" in type(layer).__name__.lower() for layer in model.modules()):
         return 1e-4 if is_pretrained else 3e-3
     if not is_pretrained:
-        return 1e-3
+        return 2e-3 if options.is_full_recipe else 1e-3
     family = f"{model.config.model_type} {getattr(model.config, 'architecture', '')}"  # The second is timm's.
     return 5e-6 if any(name in family for name in _SELF_SUPERVISED) else 2e-5
 
@@ -122,11 +166,23 @@ def small_vit(
     patch, width = options.patch_size or max(2, round(side / 8)), _checked_width(width or options.hidden_size)
     side = -(-side // patch) * patch
     sizes = {"image_size": side, "patch_size": patch, "hidden_size": width, "intermediate_size": 2 * width}
-    config = ViTConfig(**sizes, num_hidden_layers=options.num_layers, num_attention_heads=4, **label_settings(names))
+    heads = 6 if options.is_full_recipe and width % 6 == 0 else 4
+    config = ViTConfig(
+        **sizes, num_hidden_layers=options.num_layers, num_attention_heads=heads, **label_settings(names)
+    )
     logger.info(
         f"Building a ViT of {options.num_layers} layers and width {width}, for {side} px in patches of {patch}."
     )
-    return AutoModelForImageClassification.from_config(config), _resizing(side)
+    model = AutoModelForImageClassification.from_config(config)
+    if options.is_full_recipe and not is_partitioned(model):
+        start_mimetic(model.base_model)
+    return model, _resizing(side)
+
+
+def vit_settings(rows: int) -> Json:
+    """For a new ViT. Fewer images are read more often, and get a smaller model."""
+    sizes = {"hidden_size": 192, "num_layers": 6, "per_device_train_batch_size": 128} if rows >= 3000 else {}
+    return sizes | {"num_train_epochs": round(np.clip(200 * (10_000 / rows) ** 0.5, 20, 200)), "weight_decay": 0.15}
 
 
 def process_images(
@@ -137,13 +193,33 @@ def process_images(
     return {name: ProcessedImages(each, labels[name], processor, name == "train", quiet) for name, each in rows.items()}
 
 
-def image_collator(processor: Processor, options: ImageOptions, args: TrainingArguments | None = None) -> ImageCollator:
-    """Unless asked, images are never flipped, and are shifted a little only in a long run of the whole model."""
-    form = PixelFormat.of(processor)
-    if options.crop is not None:
-        return ImageCollator(form, options.crop, bool(options.flip))
+def image_collator(
+    processor: Processor,
+    options: ImageOptions,
+    args: TrainingArguments | None = None,
+    train: ProcessedImages | None = None,
+) -> ImageCollator:
+    """Only a long run of the whole model is augmented unasked: by a small shift, or for a new ViT by what is safe."""
     is_long = args is None or (args.max_steps <= 0 and args.num_train_epochs >= _LONG_RUN)
-    return ImageCollator(form, is_long and not options.freeze_backbone, bool(options.flip), padding=1 / 16)
+    shift = 1 / 16 if is_long and not options.freeze_backbone else 0
+    changes = Augmentation(shift if options.crop is None else options.crop / 8, bool(options.flip))
+    if options.is_full_recipe and is_long and train is not None and options.crop is not False:
+        safe = ranks.from_main(lambda: _harmless_for(train))
+        flip = "flip" in safe if options.flip is None else options.flip
+        changes = Augmentation(1 / 8, flip, "warp" in safe, "colour" in safe, erase=0.25 * ("warp" in safe))
+        logger.info(
+            f"Of flip, colour and warp, these random changes seem to keep the images' labels, and are used: "
+            f"{', '.join(sorted(safe)) or 'none'}. --flip and --crop false overrule it."
+        )
+    # A frozen backbone knows an image again by its exact values, which another device may round otherwise.
+    return ImageCollator(PixelFormat.of(processor), changes, sends_bytes=not options.freeze_backbone)
+
+
+def _harmless_for(train: ProcessedImages) -> set[str]:
+    chosen = sample_of(train, _MOST_PROBED_IMAGES)
+    parts = (train.__getitems__(part.tolist()) for part in np.array_split(chosen, 1 + len(chosen) // 256))
+    images = [F.adaptive_avg_pool2d(torch.stack([row["pixel_values"] for row in part]).float(), 32) for part in parts]
+    return harmless_changes(torch.cat(images), train.labels[chosen])
 
 
 def as_classifier(model: PreTrainedModel) -> Classifier:

@@ -14,7 +14,7 @@ from hf_calib.io.labels import (
     match_classes,
 )
 from hf_calib.modeling import sharding
-from hf_calib.modeling.head import head_parameters, last_linear_layer
+from hf_calib.modeling.head import backbone_of, head_parameters, head_within_backbone, last_linear_layer
 from hf_calib.modeling.loading import class_settings, forget_old_classes, load_model, loading, with_lora
 from hf_calib.tasks.label_sets import LabelNames
 from hf_calib.tasks.options import RecipeOptions
@@ -48,16 +48,26 @@ def load_classifier(kind: str, name: str, names: list[str], options: RecipeOptio
             f"{name} gives a row {'several labels' if several else 'one label'}, and the data does not. "
             f"Add {'--multi_label' if several else '--single_label'}, or train it first."
         )
-    if several == isinstance(names, LabelNames) and _keeps_head(name, own, names, options, trains):
+    # A distilled DeiT has two heads, and Transformers cannot train it as that.
+    has_two_heads = trains and config.architectures == ["DeiTForImageClassificationWithTeacher"]
+    if (
+        several == isinstance(names, LabelNames)
+        and not has_two_heads
+        and _keeps_head(name, own, names, options, trains)
+    ):
         return load_model(kind, name, trains=trains, dtype=options.dtype)
 
     settings = label_settings(names)
+    if has_two_heads:
+        settings["architectures"] = ["DeiTForImageClassification"]
     if is_deepspeed_zero3_enabled():  # Its way of loading refuses a head of another size.
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype)
         _resize_head(model, settings)
     else:
         model = load_model(kind, name, has_new_head=True, dtype=options.dtype, ignore_mismatched_sizes=True, **settings)
     forget_old_classes(model)
+    if not isinstance(head_within_backbone(model), nn.Linear | None):
+        raise InputError(f"The head of {name} is no linear layer, so it cannot be calibrated. Choose another model.")
     # A head for as many other classes loads without complaint. A small one spares the backbone in the first steps.
     head: Any = last_linear_layer(model)
     with sharding.gathered_parameters(head):
@@ -123,6 +133,6 @@ def freeze_backbone(model: PreTrainedModel) -> None:
     def keep_statistics(backbone: nn.Module, inputs: Batch) -> None:
         backbone.eval()
 
-    model.base_model.requires_grad_(False).register_forward_pre_hook(keep_statistics)
+    backbone_of(model).requires_grad_(False).register_forward_pre_hook(keep_statistics)
     for parameter in head_parameters(model):
         parameter.requires_grad_()

@@ -27,6 +27,7 @@ class Conventions:
     keeps_near_duplicates_together: bool = True
     mends_targets: bool = True
     scales_with_the_data: bool = True
+    sees_whole_images: bool = True
     reserves_half_for_promises: bool = False
     suits_small_data: bool = True
     probes_every_head: bool = True
@@ -55,6 +56,7 @@ class RecipeOptions(Request, FileFormat):
     # `parse` sets these two: the flags that the user gave, and how the release that began this run did things.
     given = frozenset[str]()
     conventions = Conventions()
+    from_scratch = False  # A flag of the recipes that can build a model.
 
     model_name_or_path: str | None = option(None, "A model on the Hub, or a folder that holds one.")
     dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
@@ -76,7 +78,7 @@ class RecipeOptions(Request, FileFormat):
         None, "The layers to adapt; all linear ones but the head by default."
     )
     show_examples: int | None = option(
-        None, "Print this many training rows as the model sees them, with what it learns."
+        None, "Print this many training rows as the model sees them, and save a picture of images."
     )
     fold_calibration: bool = option(
         False, "Write the repair into the saved weights, so that they are calibrated as they are."
@@ -97,6 +99,10 @@ class RecipeOptions(Request, FileFormat):
     def check_against(self, args: "Seq2SeqTrainingArguments") -> None:
         """Refuse flags that do not go with the training arguments."""
 
+    def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
+        """The flags that would do nothing in this run, each with the reason."""
+        return {} if self.use_lora else dict.fromkeys(("lora_r", "lora_target_modules"), "without --use_lora")
+
     def has_validation(self, args: "Seq2SeqTrainingArguments") -> bool:
         return bool(args.do_eval and (args.do_train or self.validation_file or self.dataset_name or not self.has_data))
 
@@ -106,6 +112,11 @@ class RecipeOptions(Request, FileFormat):
         names = (each.name for each in fields(self) if each.name.endswith(_OF_THE_DATA))
         own = (name for name in names if name not in ("group_column", "correct_column"))
         return {name: getattr(self, name) for name in own if getattr(self, name)}
+
+    @property
+    def is_full_recipe(self) -> bool:
+        """Whether a new model gets the training that suits real data, and not that of a quick demo."""
+        return self.from_scratch and self.has_data and self.conventions.scales_with_the_data
 
     @property
     def model_name(self) -> str:
@@ -151,6 +162,10 @@ class ScratchOptions(TokenOptions):
             raise InputError("--from_scratch trains a whole new model, so it cannot go with --use_lora.")
         if self.hidden_size % 16 or not 0 <= self.dropout < 1:
             raise InputError("--hidden_size must be a multiple of 16, and --dropout must lie in [0, 1).")
+
+    def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
+        sizes = () if self.from_scratch else ("vocab_size", "hidden_size", "num_layers", "dropout")
+        return super().idle_flags(args) | dict.fromkeys(sizes, "without --from_scratch")
 
     def check_against(self, args: "Seq2SeqTrainingArguments") -> None:
         super().check_against(args)
@@ -254,7 +269,9 @@ class ImageOptions(ClassifierOptions):
     architecture: str | None = option(
         None, "The small new model: resnet, unless one of the ViT's sizes is given.", choices=["resnet", "vit"]
     )
-    image_size: int | None = option(None, "A small model's input size; by default from the data, up to 64.")
+    image_size: int | None = option(
+        None, "The images' side in pixels; by default the model's, or for a new one the data's, up to 64."
+    )
     patch_size: int | None = option(None, "The small ViT's patch size; by default an eighth of the image.")
     hidden_size: int = option(
         96, "The small ViT's width, a multiple of 4. With --architecture resnet, that of its last block, else 128."
@@ -263,7 +280,10 @@ class ImageOptions(ClassifierOptions):
     crop: bool | None = option(
         None, "Crop training images at random, out of an eighth of padding. By default a long run gets half of that."
     )
-    flip: bool | None = option(None, "Flip training images at random, which turns a b into a d; off by default.")
+    flip: bool | None = option(
+        None,
+        "Flip training images at random, which turns a b into a d. A new ViT does so if it seems safe.",
+    )
     freeze_batch_norm: bool = option(True, "Keep a pretrained model's BatchNorm statistics as they are.")
     corruptions: bool = option(False, "Also measure under the 19 common corruptions.")
     corruptions_dir: str | None = option(None, "Take them from this unpacked CIFAR-10-C or CIFAR-100-C.")
@@ -280,6 +300,16 @@ class ImageOptions(ClassifierOptions):
             raise InputError("--use_lora adapts a pretrained model. Name one with --model_name_or_path.")
         if self.corruptions_dir or self.corruptions:
             self._check_corruptions()
+
+    def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
+        idle = super().idle_flags(args)
+        if self.model_name_or_path and self.has_data:
+            idle |= dict.fromkeys(("patch_size", "hidden_size", "num_layers"), "on a pretrained model")
+        if not args.do_train:
+            idle |= dict.fromkeys(("image_size", "crop", "flip"), "without training")
+        if not (self.corruptions or self.corruptions_dir):
+            idle["max_corruption_samples"] = "without --corruptions"
+        return idle
 
     def _check_corruptions(self) -> None:
         from hf_calib.vision import corruptions

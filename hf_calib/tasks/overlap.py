@@ -12,6 +12,7 @@ from hf_calib.calibration.evidence import Repeats
 from hf_calib.errors import InputError
 from hf_calib.io.columns import joined
 from hf_calib.io.folder import FINGERPRINTS_NAME, PREFIX
+from hf_calib.io.images import open_image
 from hf_calib.io.opening import read_parquet
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.metrics.duplicates import (
@@ -41,9 +42,7 @@ def fingerprint_of(cell: Cell, role: str) -> Fingerprint:
     """Of a text, or of a stored image or recording. One that cannot be opened is named later, if it is used."""
     try:
         if role == "image":
-            from hf_calib.tasks.image_data import open_image
-
-            return image_fingerprint(open_image(cell, "", least_side=4 * GRID))
+            return image_fingerprint(open_image(cell, "", depth=None, least_side=4 * GRID))
         if role == "audio":
             from hf_calib.tasks.recordings import recording_fingerprint
 

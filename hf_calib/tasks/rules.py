@@ -26,7 +26,8 @@ EMPTY, TOO_LONG = "the output is empty", "the output ran into the length limit"
 _LOOP = regex.compile(r"(\p{L}[^\n]{0,2}?)\1{7}|(\p{L}[^\n]{3,200}?)\2{3}")
 _NUMBER = regex.compile(r"\d+(?:[.,'’\u00a0\u202f ]\d{3})*")
 _AFTERNOON = regex.compile(r"\d ?p\.?m\b", regex.IGNORECASE)
-_FEWEST_TO_COPY, _COPIED_SHARE = 3, 0.9
+_INNER_STOP = regex.compile(r"[.!?]\s+\p{Lu}|[。！？]\s*\p{L}")
+_FEWEST_TO_COPY, _COPIED_SHARE, _SHORT = 3, 0.9, 0.8
 _LOOPS, _COPIES = "the output repeats itself", "the output copies its source"
 # By how a reason starts. Programs rely on these words, so they never change.
 _CODES = {
@@ -98,6 +99,12 @@ def is_untranslated(source: str, output: str) -> str:
 def loses_markup(source: str, output: str) -> str:
     lost = lost_markup(source, output)
     return f"{LOST} {lost[:40]!r}" if lost else ""
+
+
+def loses_sentence(source: str, output: str) -> str:
+    """Where a full stop was taken for an abbreviation's, as in `a work of art. Two…`, a model may drop what follows."""
+    has_fewer = len(_INNER_STOP.findall(output)) < len(_INNER_STOP.findall(source))
+    return f"{LOST} a sentence" if has_fewer and len(output.encode()) < _SHORT * len(source.encode()) else ""
 
 
 def loses_number(source: str, output: str) -> str:

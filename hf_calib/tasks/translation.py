@@ -66,7 +66,14 @@ class Translation(Seq2Seq):
     reference_flags = ("target_column",)
     reference_column = "target"
     hub_task = "translation"
-    output_rules = (rules.loops, rules.is_untranslated, rules.loses_markup, rules.loses_number, rules.loses_letters)
+    output_rules = (
+        rules.loops,
+        rules.is_untranslated,
+        rules.loses_markup,
+        rules.loses_sentence,
+        rules.loses_number,
+        rules.loses_letters,
+    )
 
     directions: list[Json] | None = None
 

@@ -13,6 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hf_calib.calibration.repairs import fit_temperature
+from hf_calib.data.images import pixel_values
 from hf_calib.errors import InputError
 from hf_calib.io import files
 from hf_calib.io.columns import (
@@ -26,14 +27,14 @@ from hf_calib.io.columns import (
 )
 from hf_calib.io.delimited import is_index_column, plain_name
 from hf_calib.io.flags import FileFormat
-from hf_calib.io.inputs import IMAGE_SUFFIXES, stored_cell
+from hf_calib.io.images import image_suffixes, open_image
+from hf_calib.io.inputs import stored_cell
 from hf_calib.io.labels import class_key
 from hf_calib.io.tables import is_table
 from hf_calib.metrics.duplicates import Fingerprint, exact_fingerprint, near_duplicates, near_duplicates_after
 from hf_calib.metrics.logistic import FOLDS, dense_features, held_out_scores, text_features
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.suspects import WEAK_AGREEMENT, Pictures, Suspect, suspects_in, suspects_in_words
-from hf_calib.tasks.image_data import pixel_values
 from hf_calib.tasks.label_sets import lists_labels
 from hf_calib.tasks.overlap import fingerprint_of
 from hf_calib.types import Cell, Json
@@ -149,7 +150,6 @@ def _is_filled(cell: Cell) -> bool:
 
 
 def _opener(cells: Sequence[Cell], folder: Path) -> Pictures:
-    from hf_calib.tasks.image_data import open_image
 
     return lambda rows: [open_image(stored_cell(cells[row], folder), f"of row {row + 1}") for row in rows]
 
@@ -318,7 +318,7 @@ def _read_file(path: Path, flags: Namespace) -> datasets.Dataset:
     if path.is_dir():
         from hf_calib.io.inputs import media_files
 
-        names = [name for name in media_files(path, IMAGE_SUFFIXES) if len(name.parts) > 1]
+        names = [name for name in media_files(path, image_suffixes()) if len(name.parts) > 1]
         if not names:
             raise InputError(f"There is nothing to audit in {path}: no table named train, and no folders of images.")
         cells = [{"bytes": (path / name).read_bytes()} for name in names]

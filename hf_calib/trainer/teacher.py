@@ -43,7 +43,7 @@ class Teacher:
         self._arguments = forward_arguments(self.model)
         self._processor, self._student_processor = processor or self._own_processor(), student_processor
         self._formats = self._pixel_formats() if "pixel_values" in self._arguments else None
-        self._class_order: list[int] | None = None
+        self._class_order: Tensor | None = None
         self.capture: HeadCapture | None = None
 
     def _own_processor(self) -> Any:
@@ -95,9 +95,9 @@ class Teacher:
                 "Choose models that share one."
             )
         if not predicts_tokens:
-            self._class_order = class_order(
-                [student.config.id2label[label] for label in range(num_classes)], self.model.config.id2label, "teacher"
-            )
+            names = [student.config.id2label[label] for label in range(num_classes)]
+            order = class_order(names, self.model.config.id2label, "teacher")
+            self._class_order = torch.tensor(order, device=self._device)
 
     def follow(self, behaviour: Behaviour, student: Behaviour) -> bool:
         """Take in what the probe found of a teacher that predicts tokens. Returns whether its head can be tiled."""

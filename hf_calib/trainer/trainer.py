@@ -121,6 +121,7 @@ from hf_calib.trainer.setup import Setup, TrainerRunner
 from hf_calib.trainer.stepper import Stepper
 from hf_calib.trainer.teacher import Teacher
 from hf_calib.types import Batch, Collator, Example, Examples, Json, ModelOutput, Processor, Result
+from hf_calib.vision.augmentation import finished
 
 logger = logging.getLogger(__name__)
 
@@ -406,7 +407,8 @@ class CalibMixin(_StockTrainer):  # type: ignore[misc, valid-type]
         self._signature_columns: list[str] = sorted(columns)
 
     def _prepare_inputs(self, inputs: Batch) -> Any:
-        return prepare_model_inputs(without_wrappers(self.model), super()._prepare_inputs(inputs), self._pads_left)
+        on_device = finished(super()._prepare_inputs(inputs))
+        return prepare_model_inputs(without_wrappers(self.model), on_device, self._pads_left)
 
     def _on_device(self, batch: Batch) -> Json:
         return dict(self._prepare_inputs(batch))

@@ -1,14 +1,19 @@
 """Random changes to training images. They are drawn on the host, and made on whatever device the images are on."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hf_calib.vision.pixels import PixelFormat
+
 _MOST_ZOOM, _MOST_STRETCH, _MOST_TURN = 1.3, 1.15, math.radians(15)
 _MOST_COLOUR_CHANGE, _ERASED_SIDES = 0.4, (0.2, 0.6)
+_PREFIX = "to_finish_"
 
 
 @dataclass(frozen=True)
@@ -79,3 +84,21 @@ def augmented(
         rows, columns = ((own > box[:, axis, :1]) & (own < box[:, axis, 1:]) for axis, own in enumerate(places))
         pixels = pixels.masked_fill(rows[:, None, :, None] & columns[:, None, None], 0.5)
     return pixels
+
+
+def unfinished(images: Tensor, form: PixelFormat, augmentation: Augmentation) -> dict[str, Tensor]:
+    """What `finished` needs beside a batch of bytes. Each part has a row for each image."""
+    count, _, height, width = images.shape
+    scale = {"mean": torch.tensor(form.mean).repeat(count, 1), "std": torch.tensor(form.std).repeat(count, 1)}
+    return {_PREFIX + name: values for name, values in (scale | augmentation.draw(count, height, width)).items()}
+
+
+def finished(batch: Any) -> Any:
+    """With its bytes augmented and normalised, wherever they lie. Any other batch stays as it is."""
+    if not isinstance(batch, Mapping) or _PREFIX + "mean" not in batch:
+        return batch
+    parts = {name.removeprefix(_PREFIX): values for name, values in batch.items() if name.startswith(_PREFIX)}
+    mean, std = (parts.pop(name).float()[..., None, None] for name in ("mean", "std"))
+    pixels = augmented(batch["pixel_values"].float().div_(255), **{name: each.float() for name, each in parts.items()})
+    others = {name: values for name, values in batch.items() if not name.startswith(_PREFIX)}
+    return others | {"pixel_values": pixels.sub_(mean).div_(std)}

@@ -36,7 +36,8 @@ class PixelFormat:
         return cls(tuple((black / (black - white)).tolist()), tuple((1 / (white - black)).tolist()), size)
 
     def _per_channel(self, values: tuple[float, ...], like: Tensor) -> Tensor:
-        return torch.tensor(values, dtype=like.dtype, device=like.device)[:, None, None]
+        """Filled in on the device, since a CUDA graph can copy nothing from the host."""
+        return torch.stack([like.new_full((1, 1), value) for value in values])
 
     def in_model_units(self, change: Tensor) -> Tensor:
         return change / self._per_channel(self.std, change)
@@ -66,8 +67,8 @@ def mixed(values: Tensor, partners: Tensor, shares: Tensor) -> Tensor:
     return torch.lerp(values[partners.to(values.device)], values, shares)
 
 
-def perturbed(values: Tensor, form: PixelFormat, noise: float, blur: float, seed: int) -> Tensor:
-    """Gaussian blur with a deviation of `blur` pixels, then Gaussian noise of `noise` times the full pixel range."""
+def perturbed(values: Tensor, form: PixelFormat, noise: Tensor, blur: float) -> Tensor:
+    """Gaussian blur with a deviation of `blur` pixels, then `noise`, in shares of the full pixel range."""
     if blur:
         radius = min(math.ceil(3 * blur), min(values.shape[-2:]) - 1)
         kernel = (
@@ -76,7 +77,4 @@ def perturbed(values: Tensor, form: PixelFormat, noise: float, blur: float, seed
         channels, values = values.shape[1], F.pad(values, [radius] * 4, mode="reflect")
         for shape in ((-1, 1), (1, -1)):
             values = F.conv2d(values, kernel.reshape(shape).expand(channels, 1, -1, -1), groups=channels)
-    generator = torch.Generator(values.device).manual_seed(seed)
-    return values + form.in_model_units(
-        noise * torch.randn(values.shape, generator=generator, device=values.device, dtype=values.dtype)
-    )
+    return values + form.in_model_units(noise)

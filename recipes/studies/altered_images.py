@@ -59,6 +59,9 @@ class AugMixCollator:
             rows = [row | {"pixel_values": image} for row, image in zip(rows, mixed, strict=True)]
         return self._collator(rows)
 
+    def without_augmentation(self) -> Any:
+        return self._collator.without_augmentation()
+
 
 @entry_point()
 def main(argv: Sequence[str] | None) -> None:

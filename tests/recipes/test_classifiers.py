@@ -15,8 +15,10 @@ from sklearn import metrics as sk
 from transformers import pipeline
 
 from hf_calib import cli
+from hf_calib.data.images import ImageCollator, ProcessedImages
+from hf_calib.io.images import open_image
 from hf_calib.tasks import image_data as images
-from hf_calib.tasks.image_data import open_image, read_image_splits
+from hf_calib.tasks.image_data import read_image_splits
 from hf_calib.tasks.options import ImageOptions
 from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
@@ -200,9 +202,9 @@ def test_training_images_get_the_processors_pixels(photos, family):
         getattr(transformers, f"{family}ImageProcessorPil")(),
         images.read_images(photos / "test", []),
     )
-    collate = images.ImageCollator(PixelFormat.of(processor), crop=False, flip=False)
+    collate = ImageCollator(PixelFormat.of(processor), sends_bytes=False)
     training, test = (
-        collate([images.ProcessedImages(rows.select([0]), np.zeros(1), processor, mode)[0]]) for mode in (True, False)
+        collate([ProcessedImages(rows.select([0]), np.zeros(1), processor, mode)[0]]) for mode in (True, False)
     )
     torch.testing.assert_close(training, test, atol=1e-4, rtol=1e-4)
 

@@ -19,7 +19,7 @@ from hf_calib.calibration.record import Record
 from hf_calib.data.text import tokenise_text
 from hf_calib.io.files import read_lines
 from hf_calib.io.folder import RunFolder
-from hf_calib.tasks.image_data import open_image
+from hf_calib.io.images import open_image
 from tests import tiny
 from tests.hub_server import TOKEN
 from tests.launching import exit_code_of_fork

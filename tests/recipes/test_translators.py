@@ -33,7 +33,8 @@ def stock_translation(folder, text):
 
 @pytest.mark.parametrize("family", slow_but_for(FAMILIES, "marian", "t5gemma"))
 def test_a_family_learns_resumes_and_exports(tmp_path, family):
-    flags = f"--model_name_or_path {saved(family, tmp_path)} --max_steps 300 --save_steps 290 --per_device_train_batch_size 16 --label_smoothing_factor 0"
+    flags = f"--model_name_or_path {saved(family, tmp_path)} --max_steps 300 --save_steps 290"
+    flags += " --per_device_train_batch_size 16 --label_smoothing_factor 0"
     results = train(tmp_path, f"{flags} --repair none")
     written = pd.read_parquet(tmp_path / "run" / "test_predictions.parquet")
     # It has learned the words, Ä among them, and where to stop.

@@ -163,6 +163,7 @@ def test_a_text_classifiers_adapter_is_shipped_exactly(classify, tickets, tmp_pa
         assert [answer["confidence"] for answer in answers] == pytest.approx(stored.confidence.tolist(), abs=1e-4)
 
 
+@pytest.mark.timm
 @pytest.mark.skipif(find_spec("timm") is None, reason="needs the timm extra")
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit"])
 @pytest.mark.parametrize("flags", ["", "--use_lora", "--freeze_backbone"])

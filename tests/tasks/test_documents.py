@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from hf_calib.tasks.documents import Document, lost_markup, maskings, respelled
+from hf_calib.tasks.rules import loses_sentence
 
 PARTS = ["A dog runs.", "Dr. Li sits!", " ", "\n", "\r\n\r\n", "<b>", "</b>", "{name}", "%s ", "- ", "12", "狗在跑。"]
 TEXTS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=12).map("".join)
@@ -47,3 +48,10 @@ def test_the_layout_stays():
 )
 def test_lost_markup(source, output, lost):
     assert lost_markup(source, output) == lost
+
+
+def test_a_sentence_that_was_not_split_off_may_not_be_dropped():
+    source = "People admire a work of art. A busy mall has paper lanterns."
+    assert loses_sentence(source, "Die Menschen bewundern ein Kunstwerk.")
+    assert not loses_sentence(source, "Leute bewundern Kunst. Ein Markt hat Laternen.")
+    assert not loses_sentence("We met Mr. Li.", "Wir trafen Herrn Li.")

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 from scipy.ndimage import gaussian_filter
 
 from hf_calib import analytic_temperature, cumulative_spectral_gradient
-from hf_calib.tasks.image_data import ImageCollator
+from hf_calib.data.images import ImageCollator
+from hf_calib.vision.augmentation import Augmentation
 from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
 from tests.oracles import dense_loss
@@ -289,7 +290,7 @@ def test_csg_is_of_the_images_and_not_of_their_crops_and_flips(tmp_path):
     patterns = torch.rand(K, 3, 8, 8, generator=generator)
     pixels = (25 * patterns[labels] + 230 * torch.rand(80, 3, 8, 8, generator=generator)).byte()
     rows = [{"pixel_values": image, "labels": int(label)} for image, label in zip(pixels, labels, strict=True)]
-    collator = ImageCollator(PixelFormat.of(tiny.image_processor()))
+    collator = ImageCollator(PixelFormat.of(tiny.image_processor()), Augmentation(1 / 8, flip=True))
     trainer = tiny.trainer(
         tmp_path, tiny.classifier("vit"), rows, data_collator=collator, head_temperature="auto", max_steps=1
     )

@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 from hf_calib import CalibCollator, CalibrationMeter
 from hf_calib.data import text
 from hf_calib.errors import InputError
+from hf_calib.io.images import open_image
 from hf_calib.losses.smoothing import label_loss, smoothed_targets
 from hf_calib.metrics.texts import word_accuracy
 from hf_calib.modeling import folding
 from hf_calib.tasks.chats import Chat, ChatTokenizer, tokenise_chats
-from hf_calib.tasks.image_data import open_image
 from tests import oracles, tiny
 
 FAULTS = Path(__file__).parents[1] / "fixtures" / "faults"

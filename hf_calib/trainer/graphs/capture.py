@@ -25,6 +25,7 @@ from hf_calib.data.models import without_wrappers
 from hf_calib.modeling.capture import is_dispatched
 from hf_calib.modeling.trials import overridden
 from hf_calib.trainer.arguments import CalibArguments
+from hf_calib.trainer.objectives.classes import ClassObjective
 from hf_calib.trainer.objectives.tokens import TokenObjective
 from hf_calib.trainer.setup import Setup
 from hf_calib.vision.head import SharedBatchNorm
@@ -159,6 +160,7 @@ def obstacle_in_setup(setup: Setup, objective: TokenObjective | None) -> str:
         args.torch_compile or model is not setup.model or setup.accelerator.state.dynamo_plugin.backend != "NO"
     )
     trained = [weight for weight in model.parameters() if weight.requires_grad]
+    teacher = None if objective is None else objective.teacher
     obstacles = {
         "the model keeps its own loss": objective is None,
         "compute_loss_func replaces the loss": setup.has_loss_function,
@@ -168,13 +170,12 @@ def obstacle_in_setup(setup: Setup, objective: TokenObjective | None) -> str:
         "fp16 and fp8 scale their values as they go": setup.accelerator.mixed_precision not in ("no", "bf16"),
         "the trained weights are not plain float32": not trained or any(map(_is_unusual, trained)),
         "the optimiser steps in the backward pass": args.optim.value.endswith(("lomo", "layerwise")),
-        "mixup draws its partners on the CPU": args.mixup_alpha,
-        "MaCS seeds its noise on the CPU": args.macs and args.consistency_weight,
-        "there is a teacher": objective is not None and objective.teacher is not None,
+        "a model of tokens has a teacher": teacher is not None and not isinstance(objective, ClassObjective),
+        "the teacher lies on several devices": teacher is not None and any(map(is_dispatched, teacher.model.modules())),
         "BatchNorm shares its statistics among the ranks": shares_statistics and args.world_size > 1,
     }
     found = next((obstacle for obstacle, is_there in obstacles.items() if is_there), "")
-    return found or hook_in(model)
+    return found or hook_in(model) or ("" if teacher is None else hook_in(teacher.model))
 
 
 def _is_unusual(weight: Tensor) -> bool:

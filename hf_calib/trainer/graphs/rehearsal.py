@@ -23,7 +23,7 @@ from hf_calib.types import Batch
 
 logger = logging.getLogger(__name__)
 
-_STEP = Step(smoothing=0.1)
+_STEP = Step(smoothing=0.1, seed=(0,))
 # The graphs keep the memory of a pass for good. Eager passes and the optimiser need as much again, each.
 _SHARE_OF_MEMORY = 1 / 3
 # A GPU that still has this much to do when the host has launched a pass is not waiting for the host. Its queue
@@ -43,7 +43,7 @@ def rehearse(replay: Replay, batch: Batch, device: torch.device, is_half_precisi
         # It ties the weights to the default stream, which cannot be captured.
         raise NotReplayable("the output of an earlier pass, or an earlier DDP wrapper, still holds the model's weights")
     try:
-        _check_costs(replay, replay.padded(batch), device, must_pay)
+        _check_costs(replay, replay.complete(batch, _STEP), device, must_pay)
         if replay.padding is not None and _sees_padding(replay, *replay.padding.trial_pair(batch)):
             logger.info("The model's gradients depend on its padding, so only batches of one shape share a graph.")
             replay.padding = None
@@ -103,7 +103,7 @@ def _sees_padding(replay: Replay, plain: Batch, padded: Batch) -> bool:
 
 def _check_first_replay(replay: Replay, batch: Batch, tolerance: float) -> None:
     """Both passes start from one seed, so they draw the same dropout masks."""
-    inputs = _loaded(replay, replay.padded(batch))
+    inputs = _loaded(replay, replay.complete(batch, _STEP))
     eager = _results(replay, partial(replay.run_eagerly, inputs))
     replay.adopt_gradients()
     replay.gradients.attach()

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hf_calib.data.models import in_its_precision
 from hf_calib.errors import TrainingError
 from hf_calib.modeling import ranks
 from hf_calib.modeling.trials import shadowed
@@ -21,6 +22,7 @@ from hf_calib.trainer.graphs.capture import GraphPool, Snapshot, as_if_capturing
 from hf_calib.trainer.graphs.padding import Padding
 from hf_calib.trainer.objectives.tokens import Step, TokenObjective
 from hf_calib.types import Batch, MutableBatch
+from hf_calib.vision.augmentation import finished
 
 logger = logging.getLogger(__name__)
 
@@ -211,7 +213,7 @@ class Replay:
         self.gradients.attach()
         if step.targets == 0:  # A filler, whose only use is to keep DDP's hooks in step.
             return dict.fromkeys(self._term_names, self._sums.new_zeros(()))
-        batch = self.padded(batch)
+        batch = self.complete(batch, step)
         shape = tuple((name, values.shape, values.dtype) for name, values in batch.items())
         slot = self._slots.get(shape)
         if slot is None:
@@ -234,8 +236,10 @@ class Replay:
         self._limit_the_lead()
         return self.terms()
 
-    def padded(self, batch: Batch) -> Batch:
-        return batch if self.padding is None else self.padding(batch)
+    def complete(self, batch: Batch, step: Step) -> Batch:
+        """All that a pass reads: the padded batch, and the step's random numbers."""
+        batch = batch if self.padding is None else self.padding(batch)
+        return {**batch, **self._objective.draws(batch, step)}
 
     def new_inputs(self, batch: Batch) -> dict[str, Tensor]:
         device = self._args.device
@@ -258,6 +262,7 @@ class Replay:
         return dict(zip(self._term_names, self._sums[: len(self._term_names)].clone(), strict=True))
 
     def _forward_and_backward(self, inputs: Batch) -> None:
+        inputs = in_its_precision(self.model, finished(dict(inputs)))
         smoothing, mean_weight, scale = self._settings
         step = Step(smoothing, mean_weight=mean_weight, targets=self._objective.targets(inputs).numel())
         with as_if_capturing():

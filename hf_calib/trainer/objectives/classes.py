@@ -35,7 +35,7 @@ from hf_calib.modeling.trials import overridden
 from hf_calib.trainer.arguments import CalibArguments
 from hf_calib.trainer.objectives.tokens import Memo, Step, Terms, TokenObjective, first_pass, stacked
 from hf_calib.trainer.teacher import Teacher
-from hf_calib.types import Batch, ModelOutput, MutableBatch
+from hf_calib.types import Batch, ModelOutput
 from hf_calib.vision.head import SharedBatchNorm
 from hf_calib.vision.pixels import PixelFormat, mixed, mixup_draw, perturbed
 
@@ -62,7 +62,7 @@ class ClassObjective(TokenObjective):
             check_soft_labels(batch["labels"], self.behaviour.num_classes)
         return super().count_targets(batch)
 
-    def _distributions(self, batch: Batch, real: Tensor) -> Tensor:
+    def _distributions(self, batch: Batch, real: Tensor | slice) -> Tensor:
         """`[real targets, classes]`."""
         if batch.get("labels") is not None and batch["labels"].is_floating_point():
             return batch["labels"][real].float().clamp_min(0)
@@ -91,31 +91,37 @@ class ClassObjective(TokenObjective):
         self._class_weights_on_device = self._class_weights_on_device.to(logits.dtype).to(logits.device)
         return self._class_weights_on_device / step.mean_weight
 
-    def _mixed(
-        self, batch: Batch, labels: Tensor, real: Tensor, generator: np.random.Generator
-    ) -> tuple[MutableBatch, Tensor]:
-        if not len(labels):
-            return dict(batch), labels
-        partners, shares = mixup_draw(len(labels), self.args.mixup_alpha, generator)
-        images = batch["pixel_values"].clone()
-        images[real] = mixed(images[real], partners, shares)
-        return {**batch, "pixel_values": images}, mixed(labels, partners, shares)
+    def draws(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        args, generator, drawn = self.args, np.random.default_rng(step.seed), {}
+        if args.mixup_alpha and step.seed:
+            targets = self.targets(batch).flatten()
+            is_whole = step.targets == len(targets)  # The labels then need not be read from a device.
+            real = torch.arange(len(targets)) if is_whole else (targets != IGNORE_INDEX).nonzero().flatten().cpu()
+            partners, shares = mixup_draw(len(real), args.mixup_alpha, generator)
+            drawn["mixup_partners"] = torch.arange(len(targets)).index_copy(0, real, real[partners])
+            drawn["mixup_shares"] = torch.ones(len(targets)).index_copy(0, real, shares)
+        if args.macs and args.consistency_weight and step.seed:
+            seeded = torch.Generator(args.device).manual_seed(int(generator.integers(1 << 62)))
+            drawn["macs_noise"] = torch.randn(batch["pixel_values"].shape, generator=seeded, device=args.device)
+        return drawn
 
-    def _perturbed(self, batch: Batch, generator: np.random.Generator) -> Batch:
-        args, seed = self.args, int(generator.integers(1 << 62))
-        noisy = perturbed(batch["pixel_values"], self.pixel_format, args.macs_noise_std, args.macs_blur_sigma, seed)
+    def _perturbed(self, batch: Batch, noise: Tensor) -> Batch:
+        args, images = self.args, batch["pixel_values"]
+        noisy = perturbed(images, self.pixel_format, args.macs_noise_std * noise.to(images), args.macs_blur_sigma)
         return {**batch, "pixel_values": noisy}
 
     def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
-        args, targets, generator = self.args, self.targets(batch), np.random.default_rng(step.seed)
+        args, targets = self.args, self.targets(batch)
         real = real_places(targets, self.count_targets(batch) if step.targets is None else step.targets)
+        # A replayed batch brings its draws. Without a seed this is no training step, and the input stays clean.
+        seen = {**batch, **self.draws(batch, step)}
+        partners, shares, noise = (seen.pop(name, None) for name in ("mixup_partners", "mixup_shares", "macs_noise"))
         labels = self._distributions(batch, real)
-        # Without a seed this is no training step, and the input stays clean.
-        seen, labels = (
-            self._mixed(batch, labels, real, generator) if args.mixup_alpha and step.seed else (dict(batch), labels)
-        )
-        perturbs = bool(args.macs and args.consistency_weight and step.seed)
-        copies: list[Batch] = [seen] * self.passes + ([self._perturbed(seen, generator)] if perturbs else [])
+        if partners is not None and shares is not None:
+            seen["pixel_values"] = mixed(batch["pixel_values"], partners, shares)
+            labels = mixed(self._distributions(batch, slice(None)), partners, shares)[real]
+        perturbs = noise is not None
+        copies: list[Batch] = [seen] * self.passes + ([] if noise is None else [self._perturbed(seen, noise)])
         all_rows, passes = stacked(copies), self.passes
         with _batch_norm_fit_for(self.model, rows=len(targets) * len(copies), is_filler=not len(labels)):
             outputs = model(**self._inputs(all_rows))

@@ -137,6 +137,10 @@ class TokenObjective:
         count, faults = (targets != IGNORE_INDEX).sum(), outside_vocabulary(targets, self.behaviour.num_classes).sum()
         return torch.stack([count, count, faults]).to(widest_float(targets.device))
 
+    def draws(self, batch: Batch, step: Step) -> dict[str, Tensor]:
+        """The step's random numbers, but for dropout's. A graph takes them as inputs, or it would bake them in."""
+        return {}
+
     def terms(self, model: nn.Module, batch: Batch, step: Step, keep_logits: bool = False) -> tuple[Terms, ModelOutput]:
         """The terms and the model's outputs. `model` is `self.model`, perhaps wrapped for DDP or compiled."""
         passes, teacher, kind = self.passes, self.teacher if self.distill_weight else None, None

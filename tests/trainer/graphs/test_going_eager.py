@@ -74,8 +74,6 @@ OBSTACLES = {
     "a capture failed": ("llama", {"prepare": with_dropout_after_a_wait}),
     "model.norm has a hook": ("llama", {"prepare": with_hook}),
     "OwnLoss has its own compute_loss": ("llama", {"kind": OwnLoss}),
-    "mixup": ("vit", {"mixup_alpha": 1.0}),
-    "MaCS": ("vit", {"macs": True}),
     "teacher": ("llama", {"teacher": tiny.model("gemma2")}),
 }
 

@@ -8,8 +8,11 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import DataCollatorForSeq2Seq, Trainer, TrainerCallback
 
+from hf_calib.data.images import ImageCollator
 from hf_calib.losses import accelerated
 from hf_calib.tasks.models import freeze_backbone
+from hf_calib.vision.augmentation import Augmentation
+from hf_calib.vision.pixels import PixelFormat
 from tests import tiny
 from tests.oracles import dense_loss
 from tests.trainer.graphs.runs import IMAGE_FAMILIES, assert_same, outcome, trainer_for
@@ -19,6 +22,12 @@ pytestmark = pytest.mark.gpu
 RAMP = {"smoothing_prior": "unigram", "smoothing_schedule": "linear", "label_smoothing_factor": 0.3}
 ADAM = {"optim": "adamw_torch_fused", "learning_rate": 0.003, "adam_epsilon": 1e-4, "warmup_steps": 3}
 SOFT = [row | {"labels": torch.tensor([0.1, 0.2, 0.3, 0.4]).roll(row["labels"])} for row in tiny.images()]
+BYTES = [row | {"pixel_values": (255 * row["pixel_values"].sigmoid()).byte()} for row in tiny.images()]
+AUGMENTING = ImageCollator(PixelFormat((0.5,), (0.25,)), Augmentation(1 / 8, True, True, True, 0.5))
+TEACHER = {
+    "teacher": tiny.classifier("vit", "dcba", 16),
+    "teacher_processing_class": tiny.image_processor(16, (0.1, 0.2, 0.3)),
+}
 TEXT_FAMILIES = ("t5", "bart", "mbart", "marian", "m2m_100", "gpt2", "llama", "gemma2", "bert", "esm")
 HEADS = ("SequenceClassification", "TokenClassification", "SeveralLabels")
 
@@ -46,6 +55,9 @@ CASES = {
     "a frozen backbone": ("resnet", {"prepare": freeze_backbone}),
     "class weights": ("bert/SequenceClassification", RAMP | {"class_weights": [1, 5, 2], "confidence_penalty": 0.1}),
     "soft labels": ("vit", {"rows": SOFT, "focal_gamma": 1.0, "macs": True, "consistency_weight": 0.0}),
+    "mixup and MaCS": ("vit", {"mixup_alpha": 1.0, "macs": True}),
+    "a teacher under mixup": ("vit", TEACHER | {"mixup_alpha": 1.0}),
+    "bytes that are augmented": ("vit", {"rows": BYTES, "data_collator": AUGMENTING, "mixup_alpha": 0.4}),
     "a prior for each class": ("vit", {"prior": 1 - torch.eye(4)}),
     "the head temperature": ("vit", {"head_temperature": "sqrt", "save_strategy": "epoch"}),
     "the head temperature on text": ("bert/SequenceClassification", {"head_temperature": 2.0, "max_steps": 12}),
