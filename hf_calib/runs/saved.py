@@ -179,7 +179,6 @@ def _adapted(folder: Path, record: Record, dtype: torch.dtype | str | None) -> P
         )
     if names := record.task.get("classes"):
         head = class_settings(names) | {"ignore_mismatched_sizes": True} | record.task.get("config", {})
-        head["architectures"] = None  # Or a distilled DeiT would get its second head back.
     loader = getattr(peft, _ADAPTER_CLASSES.get(settings.get("task_type", ""), "AutoPeftModel"))
     with ExitStack() as stack:
         if head:  # Transformers would report the base model's head as missing, though the adapter brings one.
@@ -187,8 +186,8 @@ def _adapted(folder: Path, record: Record, dtype: torch.dtype | str | None) -> P
             transformers.logging.set_verbosity_error()
         head |= {"dtype": dtype or torch.float32, "use_kernels": False}
         if side := read_json(folder / "preprocessor_config.json").get("asked_size"):  # An adapter holds no positions.
-            name = settings["base_model_name_or_path"]
-            base = transformers.AutoModelForImageClassification.from_pretrained(name, **head)
+            kind = getattr(transformers, settings["auto_mapping"]["base_model_class"])
+            base = kind.from_pretrained(settings["base_model_name_or_path"], **head)
             model = peft.PeftModel.from_pretrained(at_size(base, side), str(folder))
         else:
             model = loader.from_pretrained(str(folder), **head)
