@@ -1,6 +1,7 @@
 """Faults that the user can mend. A recipe prints their message without a traceback."""
 
 import io
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,6 +33,16 @@ class StorageError(OSError):
 
 class TrainingError(RuntimeError):
     """Training cannot go on, as when the loss is NaN. The message names the step and what is still whole."""
+
+
+def show(text: str) -> None:
+    """Print on any console, though it lack ε. A reader that leaves early, as `head` does, changes no exit status."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    try:
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    except BrokenPipeError:
+        # Python flushes once more on leaving.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @contextmanager

@@ -21,7 +21,7 @@ LEAST_SCALE = 1e-3
 _LOWEST_LOGIT = -1e4  # Stands in for -inf, which no mean or product survives.
 # A converted threshold is lowered by this many log-odds, so that rounding cannot flip a row that lay right on it.
 _THRESHOLD_SLACK = 2e-5
-_LIMITS = (0.01, 100.0)
+_LIMITS, _USUAL_GAPS = (0.01, 100.0), (0.02, 50.0)
 _MOST_PASSES, _MOST_GROWTH = 30, 3.0
 # Newton's method squares its error at each step, so one of this relative size leaves about a millionth.
 _LAST_STEP = 1e-3
@@ -203,8 +203,17 @@ def solve_temperature(derivatives: Callable[[float], tuple[float, float]], quiet
     return 1.0
 
 
+def usual_scale(logits: np.ndarray) -> float:
+    """What brings logits of an unusual size, such as a margin of thousands, near 1. For any others it is 1."""
+    runner_up, best = np.partition(logits, -2, axis=1)[:, -2:].T
+    gaps = (best - runner_up)[(runner_up > -1e30) & (best > runner_up)]
+    gap = float(np.median(gaps)) if len(gaps) else 1.0
+    return 1.0 if _USUAL_GAPS[0] < gap < _USUAL_GAPS[1] else gap
+
+
 def fit_temperature(logits: np.ndarray, labels: np.ndarray, quiet: bool = False, smoothing: float = 0.0) -> float:
-    centred = np.maximum(logits - logits.max(1, keepdims=True), -1e30)
+    scale = max(1.0, usual_scale(logits))
+    centred = np.maximum((logits - logits.max(1, keepdims=True)) / scale, -1e30)
     at_labels = (1 - smoothing) * centred[np.arange(len(labels)), labels].sum()
     at_labels += smoothing * centred.mean(1, where=centred > -1e30).sum() if smoothing else 0
 
@@ -213,7 +222,8 @@ def fit_temperature(logits: np.ndarray, labels: np.ndarray, quiet: bool = False,
         means = weighted.sum(1)
         return float(means.sum() - at_labels), float(np.einsum("ij,ij->", weighted, centred) - means @ means)
 
-    return solve_temperature(derivatives, quiet)
+    temperature = solve_temperature(derivatives, quiet)
+    return temperature if temperature == 1 else scale * temperature
 
 
 def match_confidence(

@@ -9,8 +9,7 @@ from pathlib import Path
 import datasets
 
 from hf_calib.calibration.record import Record
-from hf_calib.cli.output import show
-from hf_calib.errors import InputError
+from hf_calib.errors import InputError, show
 from hf_calib.io.atomic import write_text
 from hf_calib.io.columns import PAIR_NAMES, candidates
 from hf_calib.io.writing import check_output, check_page

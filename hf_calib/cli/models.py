@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from hf_calib.calibration.record import Record
 from hf_calib.calibration.request import Request
-from hf_calib.cli.output import FAILED_STATUS, show
-from hf_calib.errors import InputError
+from hf_calib.cli.output import FAILED_STATUS
+from hf_calib.errors import InputError, show
 from hf_calib.inference.checking import BROKEN, DRIFTED
 from hf_calib.inference.labelling import truths_in, write_sample
 from hf_calib.inference.predictor import Predictor
@@ -88,7 +88,8 @@ def predict(flags: Namespace) -> None:
             [cells | {column: answer.get(name) for column, name in added.items()} for cells, answer in rows]
             for rows in answered
         )
-        write_rows(flags.output, schema, batches)
+        formats = inputs.table.number_formats
+        write_rows(flags.output, schema, batches, formats() if formats else ())
     written = f"Wrote {inputs.size:,} rows to {flags.output}, from the column {inputs.column!r}."
     show(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))
 

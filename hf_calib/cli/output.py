@@ -1,7 +1,6 @@
-"""What a command leaves behind: its text on standard output, and the status that a CI job's gates give it."""
+"""The gates of a CI job, and the status that they give a command."""
 
 import operator
-import os
 import re
 import sys
 from collections.abc import Sequence
@@ -23,15 +22,6 @@ _OUTCOMES = (
     "sets.mean_size",
     "sets.worst_class_coverage",
 )
-
-
-def show(text: str) -> None:
-    """A reader that leaves early, as `head` does, must not cost the command its status."""
-    try:
-        print(text, flush=True)
-    except BrokenPipeError:
-        # Python flushes once more on leaving.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ import numpy as np
 from hf_calib.calibration.record import Calibration, Record
 from hf_calib.calibration.request import Request, ThresholdRequest
 from hf_calib.calibration.results import Results
-from hf_calib.cli.output import Gate, close_gates, show
-from hf_calib.errors import InputError
+from hf_calib.cli.output import Gate, close_gates
+from hf_calib.errors import InputError, show
 from hf_calib.io.atomic import write_text
 from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.writing import check_output, check_page

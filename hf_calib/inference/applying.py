@@ -1,24 +1,27 @@
 """Apply what a run stored in `calibration.json` to a model that was loaded again."""
 
+import inspect
 import logging
 import re
 from collections.abc import MutableMapping
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 from safetensors import safe_open
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from hf_calib.calibration.record import RECORD_FILES, Record
 from hf_calib.calibration.repairs import Repair, Temperature
-from hf_calib.data.models import base_model
+from hf_calib.data.models import architecture_of, base_model, takes_several_labels
 from hf_calib.errors import InputError
+from hf_calib.losses.smoothing import IGNORE_INDEX
 from hf_calib.modeling.folding import folded_repair
 from hf_calib.runs.run import Run, local_folder
-from hf_calib.types import ModelOutput
+from hf_calib.types import Batch, ModelOutput
 
 logger = logging.getLogger(__name__)
 
@@ -32,14 +35,20 @@ class _Applied:
 
     def __init__(self, model: nn.Module, repair: Repair) -> None:
         self.repair = repair
-        self._handles = [model.register_forward_hook(self._repaired), model.register_state_dict_pre_hook(self._warn)]
+        self._handles = [
+            model.register_forward_hook(self._repaired, with_kwargs=True),
+            model.register_state_dict_pre_hook(self._warn),
+        ]
 
-    def _repaired(self, module: nn.Module, inputs: object, outputs: ModelOutput) -> ModelOutput:
+    def _repaired(self, model: nn.Module, args: tuple[object, ...], inputs: Batch, outputs: ModelOutput) -> ModelOutput:
         if not isinstance(outputs, MutableMapping | dict):
             raise InputError("A calibrated model must return its outputs by name. Leave return_dict on.")
-        # The model's own loss was computed from the logits as they were.
-        kept = {name: value for name, value in outputs.items() if name != "loss"}
-        return type(outputs)(**kept | {"logits": self.repair.apply_to_tensor(outputs["logits"])})
+        changed = {"logits": self.repair.apply_to_tensor(outputs["logits"])}
+        if outputs.get("loss") is not None:
+            given = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | dict(inputs)
+            before, after = (_label_loss(model, each["logits"], given) for each in (outputs, changed))
+            changed["loss"] = after + (outputs["loss"] - before)  # Any other term of it stays.
+        return type(outputs)(**dict(outputs) | changed)
 
     def _warn(self, *given: object) -> None:
         logger.warning(
@@ -52,13 +61,24 @@ class _Applied:
             handle.remove()
 
 
+def _label_loss(model: nn.Module, logits: Tensor, inputs: Batch) -> Tensor:
+    """As stock models compute it."""
+    labels, logits = inputs["labels"].to(logits.device), logits.float()
+    if takes_several_labels(model):
+        return F.binary_cross_entropy_with_logits(logits, labels.float())
+    if architecture_of(model, has_mask_token=True) == "causal":
+        logits, labels = logits[:, :-1], labels[:, 1:]
+    total = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
+    return total / (inputs.get("num_items_in_batch") or (labels != IGNORE_INDEX).sum())
+
+
 def apply_calibration(
     model: nn.Module, name_or_path: str | Path | None = None, *, method: str = "auto"
 ) -> PreTrainedModel:
     """Make a loaded model return calibrated logits, in place, for `forward`, `generate` and pipelines alike.
 
-    Weights that hold their repair already are left alone, and a second call replaces the first. The model then
-    returns no loss, so do not train it. For two classes, `model.decision_threshold` is the stored threshold,
+    Weights that hold their repair already are left alone, and a second call replaces the first. Its loss is then
+    that of the calibrated logits; do not train it. For two classes, `model.decision_threshold` is the stored threshold,
     converted so that it makes the same decisions on the probabilities that the model now gives.
 
     Args:

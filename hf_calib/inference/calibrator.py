@@ -1,30 +1,39 @@
 """Calibrate any model's outputs, in scikit-learn's manner. Neither torch nor Transformers is imported."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.metrics import accuracy_score
 from sklearn.utils.validation import check_is_fitted
 
-from hf_calib.calibration.record import Record
+from hf_calib.calibration.record import Calibration, Record
+from hf_calib.calibration.repairs import Temperature, usual_scale
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.results import Results
 from hf_calib.errors import InputError
+from hf_calib.io.arrays import column_names, in_column_order, labelled_predictions, predictions_of
 from hf_calib.io.atomic import json_text, write_text
-from hf_calib.io.prediction_files import labelled_predictions, predictions_of
 from hf_calib.metrics.answers import ANSWERS
+from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.classes import ClassOutputs, repaired_probs
 from hf_calib.runs.fitting import fit
 from hf_calib.tasks.task import Task
+from hf_calib.types import Json
 
 logger = logging.getLogger(__name__)
 
+_COPIES, _MOST_COPIES = 2, 20  # Of a row, on average.
 
-class Calibrator(BaseEstimator):
+
+class Calibrator(ClassifierMixin, BaseEstimator):
     """Fit it on labelled rows that the model was not trained on. Every method takes `probs`, or `logits=` by keyword.
+
+    It is a scikit-learn classifier whose features are a model's outputs. A DataFrame's columns go by their names.
 
     Args:
         repair: "auto" tries each repair, and none, on rows that it was not fitted on. Or a repair's name.
@@ -44,39 +53,73 @@ class Calibrator(BaseEstimator):
         coverage: float | None = None,
         confidence_level: float = 0.95,
     ) -> None:
-        self.repair, self.max_error, self.coverage, self.confidence_level = (
-            repair,
-            max_error,
-            coverage,
-            confidence_level,
-        )
+        self.repair = repair
+        self.max_error = max_error
+        self.coverage = coverage
+        self.confidence_level = confidence_level
 
     def fit(
         self,
         probs: ArrayLike | None = None,
         labels: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
         *,
         logits: ArrayLike | None = None,
         classes: ArrayLike | None = None,
     ) -> Self:
-        """`classes` names the columns, where the labels are neither their numbers nor in sorted order."""
-        validation, self.classes_ = labelled_predictions(probs, logits, labels, classes)
-        results = Results(Path(), predictions={"validation": validation})
-        self.calibration_ = fit(Task(), results, Request(**self.get_params()))
-        if (promise := self.calibration_.abstention) is not None and promise.threshold is None:
+        """`classes` names the columns, where the labels leave any doubt. A row of weight 2 counts as two rows."""
+        rows, classes = labelled_predictions(probs, logits, labels, classes)
+        request = Request(**self.get_params())
+        weights = _checked_weights(sample_weight, len(rows.labels))
+        scale = 1.0 if self.repair == "none" or logits is None else usual_scale(rows.log_probs())
+        rows = _divided(rows, scale)
+        calibration = _fitted(rows.select(np.flatnonzero(weights)), request)
+        if np.ptp(weights[weights > 0]):
+            if request.wants_guarantee:
+                raise InputError("A promise counts each row once, so max_error and coverage take no sample_weight.")
+            # The repair was chosen on distinct rows, since copies would be on both sides of its folds.
+            calibration = _fitted(
+                rows.select(_by_weight(weights)), replace(request, repair=calibration.remaining_repair.method)
+            )
+        self._keep(calibration, classes, column_names(probs if logits is None else logits), scale)
+        if (promise := calibration.abstention) is not None and promise.threshold is None:
             logger.warning(
                 f"No error of {promise.max_error:g} can be promised, so nothing is accepted. {promise.remedy()}"
             )
         return self
 
+    def _keep(self, calibration: Calibration, classes: np.ndarray, columns: list[Any] | None, scale: float) -> None:
+        self.calibration_, self.classes_, self.columns_, self.scale_ = calibration, classes, columns, scale
+
+    @property
+    def feature_names_in_(self) -> np.ndarray:
+        if not self.columns_:
+            raise AttributeError("It was fitted on outputs without names.")
+        return np.array([*map(str, self.columns_)], object)
+
+    @property
+    def n_features_in_(self) -> int:
+        return len(self.columns_ or self.classes_)
+
     def _outputs(self, probs: ArrayLike | None, logits: ArrayLike | None) -> ClassOutputs:
         check_is_fitted(self)
-        rows = predictions_of(probs, logits)
+        rows = predictions_of(in_column_order(probs, self.columns_), in_column_order(logits, self.columns_))
         if rows.num_classes != len(self.classes_):
             raise InputError(
                 f"These outputs have {rows.num_classes} classes, and those that were fitted on {len(self.classes_)}."
             )
-        return ClassOutputs(rows)
+        return ClassOutputs(_divided(rows, self.scale_))
+
+    def score(
+        self,
+        probs: ArrayLike | None = None,
+        labels: ArrayLike | None = None,
+        sample_weight: ArrayLike | None = None,
+        *,
+        logits: ArrayLike | None = None,
+    ) -> float:
+        """The accuracy after the repair."""
+        return float(accuracy_score(labels, self.predict(probs, logits=logits), sample_weight=sample_weight))
 
     def predict_proba(self, probs: ArrayLike | None = None, *, logits: ArrayLike | None = None) -> np.ndarray:
         """`[rows, classes]`, repaired."""
@@ -106,7 +149,8 @@ class Calibrator(BaseEstimator):
         check_is_fitted(self)
         if Path(path).exists() and not (Path(path).is_file() and b'"calibrator"' in Path(path).read_bytes()):
             raise InputError(f"{path} exists, and is no saved Calibrator. Choose another name.")
-        task = {"calibrator": self.get_params(), "classes": self.classes_.tolist()}
+        task: Json = {"calibrator": self.get_params(), "classes": self.classes_.tolist()}
+        task |= {"columns": self.columns_, "scale": self.scale_}
         write_text(Path(path), json_text(Record(calibration=self.calibration_, task=task).as_json()))
 
     @classmethod
@@ -115,5 +159,28 @@ class Calibrator(BaseEstimator):
         if "calibrator" not in record.task:
             raise InputError(f"{path} is no saved Calibrator. For a run or an export, use hf_calib.load.")
         calibrator = cls(**record.task["calibrator"])
-        calibrator.calibration_, calibrator.classes_ = record.calibration, np.array(record.task["classes"])
+        task = record.task
+        calibrator._keep(record.calibration, np.array(task["classes"]), task.get("columns"), task.get("scale", 1.0))
         return calibrator
+
+
+def _fitted(rows: Predictions, request: Request) -> Calibration:
+    return fit(Task(), Results(Path(), predictions={"validation": rows}), request)
+
+
+def _divided(rows: Predictions, scale: float) -> Predictions:
+    return rows if scale == 1 else Temperature(scale).repaired(rows)
+
+
+def _checked_weights(given: ArrayLike | None, count: int) -> np.ndarray:
+    weights = np.ones(count) if given is None else np.asarray(given, np.float64)
+    if weights.shape != (count,) or not (np.isfinite(weights) & (weights >= 0)).all() or not weights.any():
+        raise InputError("sample_weight needs a number of 0 or more for each row, and not all of them zero.")
+    return weights
+
+
+def _by_weight(weights: np.ndarray) -> np.ndarray:
+    """Each row's number, as often as its weight says. Fractions are rounded so that their errors do not add up."""
+    if (weights % 1).any() or weights.sum() > _MOST_COPIES * len(weights):
+        weights = weights * _COPIES * np.count_nonzero(weights) / weights.sum()
+    return np.repeat(np.arange(len(weights)), np.diff(np.cumsum(weights).round(), prepend=0).astype(int))

@@ -38,7 +38,7 @@ def truths_in(task: Task, inputs: Inputs, column: str | None = None, are_verdict
     if (name := _truth_column(task, inputs, column)) is None:
         return Truths([None] * inputs.size)
     cells = (cells.get(name) for cells, _ in inputs.rows())
-    return Truths(["" if cell is None else cell for cell in cells], name, are_verdicts)
+    return Truths(["" if is_blank(cell) else cell for cell in cells], name, are_verdicts)
 
 
 def _truth_column(task: Task, inputs: Inputs, asked: str | None) -> str | None:

@@ -21,7 +21,11 @@ _PAGE_MARK = b"""content="default-src 'none'; img-src data:; style-src 'unsafe-i
 
 
 def flush(path: Path) -> None:
+    """A folder's files also become as readable as it is, by the umask: safetensors writes for its owner alone."""
     for file_path in [path] if path.is_file() else filter(Path.is_file, path.rglob("*")):
+        if path.is_dir():
+            with suppress(PermissionError):  # Some network disks have no modes.
+                file_path.chmod(path.stat().st_mode & 0o666)
         with file_path.open("rb+") as file:
             os.fsync(file.fileno())
 

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from hf_calib.errors import InputError
 from hf_calib.io.flags import UTF_8, FileFormat
+from hf_calib.io.limits import LONG_CELL, MOST_IN_A_CELL, check_cell
 from hf_calib.io.opening import suffix_of, text_lines
 from hf_calib.types import Cell
 
 _SEPARATORS = (",", "\t", ";", "|")
 LINES_ABOVE_HEADER = 20
-_LONGEST_HEADER, _LONGEST_FIELD = 2_000_000, (1 << 31) - 1
+_LONGEST_HEADER = 2_000_000
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 
 
@@ -35,17 +36,22 @@ def plain_name(column: str) -> str:
     return re.sub(r"[\s_-]+", "_", column.strip().casefold())
 
 
-def read_delimited(
-    path: Path, is_header: Callable[[list[str]], bool], form: FileFormat = UTF_8, keeps_every_row: bool = False
-) -> tuple[list[str], Iterator[Row]]:
-    """The header, and each row that is not empty, read as it is needed.
+class Delimited(NamedTuple):
+    """`rows(True)` gives empty and faulty rows too. `title` has the filled lines above the header."""
 
-    The separator and the header's line are those under which `is_header` recognises the plain names. Failing that,
-    the first line is returned as the header, for the caller to report. With `keeps_every_row`, an empty or a faulty
-    row comes too, the latter with its `fault`.
+    header: list[str]
+    rows: Callable[[bool], Iterator[Row]]
+    title: list[list[str]]
+
+
+def read_delimited(path: Path, is_header: Callable[[list[str]], bool], form: FileFormat = UTF_8) -> Delimited:
+    """The separator and the header's line are those under which `is_header` recognises the plain names.
+
+    Failing that, the first filled line is the header, for the caller to report.
     """
-    csv.field_size_limit(_LONGEST_FIELD)
-    first = None
+    csv.field_size_limit(MOST_IN_A_CELL)
+    above: list[dict[str, list[str]]] = []
+    first: Delimited | None = None
     for number, line in enumerate(islice(text_lines(path, form.encoding), LINES_ABOVE_HEADER), 1):
         splits = {
             mark: next(csv.reader([line[:_LONGEST_HEADER].replace("\r", " ")], delimiter=mark, skipinitialspace=True))
@@ -57,17 +63,19 @@ def read_delimited(
             )
             width = line.count("\t") + 1 if mark == "\t" else len(splits[mark])
             header = [*form.column_names, *(f"column_{place + 1}" for place in range(len(form.column_names), width))]
-            return header, _Body(path, form, number - 1, "", mark, len(header)).rows(keeps_every_row)
+            return Delimited(header, _Body(path, form, number - 1, "", mark, len(header)).rows, [])
         for mark in sorted(splits, key=lambda mark: -len(splits[mark])):
             header = splits[mark]
+            # With a single column no separator shows, so the file's name decides.
+            mark = "\t" if len(header) == 1 and suffix_of(path) == ".tsv" else mark
+            rows = _Body(path, form, number, line, mark, len(header)).rows
             if is_header([plain_name(cell) for cell in header]):
-                # With a single column no separator shows, so the file's name decides.
-                mark = "\t" if len(header) == 1 and suffix_of(path) == ".tsv" else mark
-                return header, _Body(path, form, number, line, mark, len(header)).rows(keeps_every_row)
-            first = first or (header if line.strip() else None)
-    if not any(line.strip() for line in text_lines(path, form.encoding)):
+                return Delimited(header, rows, [each[mark] for each in above if any(map(str.strip, each[mark]))])
+            first = first or (Delimited(header, rows, []) if line.strip(" \n" + "".join(_SEPARATORS)) else None)
+        above.append(splits)
+    if first is None and not any(line.strip() for line in text_lines(path, form.encoding)):
         raise InputError(f"{path} is empty.")
-    return first or [], iter(())
+    return first or Delimited([], lambda keeps_every_row: iter(()), [])
 
 
 @dataclass(frozen=True)
@@ -104,7 +112,11 @@ class _Body:
         """With `is_lenient`, the quotes of a line that is not quoted rightly are text."""
         number = self.lines_above + 1
         if self.mark == "\t" and '"' not in self.header_line and not self._is_quoted():
-            yield from enumerate((line.removesuffix("\n").split("\t") for line in self._lines()), number)
+            for place, line in enumerate(self._lines(), number):
+                cells = line.removesuffix("\n").split("\t")
+                if len(line) > MOST_IN_A_CELL:
+                    check_cell(cells, f"{self.path}, line {place}")
+                yield place, cells
             return
         spaced = f"{self.mark} " in self.header_line
         recent: deque[str] = deque(maxlen=1)
@@ -116,6 +128,8 @@ class _Body:
             except StopIteration:
                 return
             except csv.Error as error:
+                if "field limit" in str(error):
+                    raise InputError(f"{self.path}, line {number}: {LONG_CELL} Or a quote is not closed.") from None
                 # A quote that runs over several lines has swallowed rows, and nothing says where they end.
                 if not is_lenient or self.lines_above + reader.line_num > number:
                     raise self._malformed(number, str(error)) from None

@@ -13,9 +13,12 @@ from hf_calib.errors import InputError
 from hf_calib.io.columns import NO_HEADER, Layout, candidates, fitting_layouts, joined, require_columns
 from hf_calib.io.delimited import is_index_column, plain_name
 from hf_calib.io.flags import UTF_8, FileFormat
-from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of, text_lines
+from hf_calib.io.limits import LONG_CELL, MOST_IN_A_CELL
+from hf_calib.io.opening import read_text, require_file, suffix_of, text_lines
+from hf_calib.io.parquet import read_plain_parquet
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import ABSENT, JSON_SUFFIXES, TableFile, nested_text, open_table
+from hf_calib.io.workbooks import check_calculated
 from hf_calib.types import Cell
 
 logger = logging.getLogger(__name__)
@@ -44,12 +47,14 @@ def read_table(path: Path, layouts: Sequence[Layout], form: FileFormat = UTF_8, 
     """A column of text for each role. With `keeps_others`, the file's other columns come too, as `column.NAME`."""
     require_file(path)
     if suffix_of(path) == ".parquet":
-        return select_columns(Dataset(read_parquet(path)), layouts, path, keeps_others)
+        return select_columns(Dataset(read_plain_parquet(path)), layouts, path, keeps_others)
     table = open_table(path, lambda names: bool(fitting_layouts(names, layouts)), form)
     if suffix_of(path) in JSON_SUFFIXES:
         return _rows_by_their_own_keys(table, layouts, keeps_others)
     cells = dict(zip(table.header, table.columns()[0], strict=True))
     chosen = _with_others(require_columns(path, table.header, layouts, cells.get), table.header, keeps_others)
+    for name in (name for role, name in chosen.items() if table.number_formats and not role.startswith(OTHER_COLUMN)):
+        check_calculated(cells[name], f"{path}: {name}")
     return Dataset.from_dict({role: cells[name] for role, name in chosen.items()})
 
 
@@ -170,7 +175,9 @@ def read_aligned(stem: Path, extensions: Layout, form: FileFormat = UTF_8) -> Da
         raise InputError(f"{paths[wanted]} would be both sides. Give each language the code that its file ends in.")
     # Not `splitlines`, which also breaks at U+2028 and its like.
     columns = {wanted: read_text(path, form.encoding).split("\n") for wanted, path in paths.items()}
-    for lines in columns.values():
+    for wanted, lines in columns.items():
+        if len(longest := max(lines, key=len)) > MOST_IN_A_CELL:
+            raise InputError(f"{paths[wanted]}, line {lines.index(longest) + 1}: {LONG_CELL}")
         if not lines[-1]:
             lines.pop()
     shortest = min(map(len, columns.values()))
@@ -239,7 +246,7 @@ def read_whole_table(path: Path, likely_columns: Sequence[str], form: FileFormat
     """Every column. The header is the first line with one of the likely columns, or else with several cells."""
     require_file(path)
     if suffix_of(path) == ".parquet":
-        return Dataset(read_parquet(path))
+        return Dataset(read_plain_parquet(path))
     likely = set(map(plain_name, likely_columns))
     for is_header in (lambda names: bool(likely & {*names}), lambda names: sum(map(bool, names)) > 1, any):
         table = open_table(path, is_header, form)

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.columns import NO_HEADER, candidates, cell_named, joined, resolve_column
 from hf_calib.io.delimited import Row, is_index_column, plain_name
 from hf_calib.io.flags import FileFormat
+from hf_calib.io.limits import LONG_CELL, MOST_IN_A_CELL
 from hf_calib.io.opening import require_file, suffix_of, text_lines
 from hf_calib.io.tables import ABSENT, TableFile, flattened, is_table, open_table
 from hf_calib.types import Cell, Cells, Examples
@@ -76,14 +78,22 @@ def open_inputs(path: Path, names: Sequence[str], is_asked: bool, role: str, for
     require_file(path)
     if not is_table(path) and not form.column_names:
         _refuse_markup(path, form)
-        return one_column(path, role, lambda: (line.removesuffix("\n") for line in text_lines(path, form.encoding)))
-    table = _under_its_header(path, names, form)
+        return one_column(path, role, partial(_lines_as_cells, path, form))
+    table = open_table(path, lambda header: bool(candidates(header, names)), form, verbatim=True)
+    _check_header(table, is_asked)
     size, header = 0, dict.fromkeys(table.header)
     for cells, _ in Inputs(table, 0, "", path.parent).rows():  # This pass checks the encoding too.
         size, header = size + 1, header | dict.fromkeys(flattened(cells))
     if not size:
         raise InputError(f"{path} has no rows.")
     return Inputs(table, size, input_column(path, list(header), names, is_asked, role), path.parent)
+
+
+def _lines_as_cells(path: Path, form: FileFormat) -> Iterator[str]:
+    for number, line in enumerate(text_lines(path, form.encoding), 1):
+        if len(line) > MOST_IN_A_CELL + 1:
+            raise InputError(f"{path}, line {number}: {LONG_CELL}")
+        yield line.removesuffix("\n")
 
 
 def _refuse_markup(path: Path, form: FileFormat) -> None:
@@ -122,20 +132,21 @@ def input_column(path: Path, header: list[str], names: Sequence[str], is_asked: 
     return resolve_column(path, role, matches)
 
 
-def _under_its_header(path: Path, names: Sequence[str], form: FileFormat) -> TableFile:
-    def has_input(plain_names: list[str]) -> bool:
-        return bool(candidates(plain_names, names))
-
-    table = open_table(path, any, form, verbatim=True)
-    if not has_input(table.header) and has_input((lower := open_table(path, has_input, form, verbatim=True)).header):
-        # A first line as full as the one that has the name is the header, and that one is a row with the word in it.
-        first = table.header
-        if len(first) != len(lower.header) or sum(map(bool, first)) <= 1:
-            logger.warning(f"{path}: the lines above the header, from {first[0][:40]!r} on, are taken as a title.")
-            table = lower
+def _check_header(table: TableFile, is_asked: bool) -> None:
+    """One name is little evidence: the line that has it may be a row with that word, under a header of other names."""
+    width = sum(not is_index_column(plain_name(name)) for name in table.header)
+    full = [line for line in table.title if sum(map(bool, map(str.strip, line))) >= max(2, width)]
+    if full and not is_asked:
+        raise InputError(
+            f"{table.path}: both {', '.join(full[0])[:60]!r} and {', '.join(table.header)[:60]!r} could be the header. "
+            "Name the column to read with --text_column."
+        )
     if twice := [name for name, count in Counter(table.header).items() if count > 1]:
-        raise InputError(f"{path} has more than one column named {twice[0]!r}. Rename one, so that both can be kept.")
-    return table
+        raise InputError(
+            f"{table.path} has more than one column named {twice[0]!r}. Rename one, so that both can be kept."
+        )
+    if table.title:
+        logger.info(f"{table.path}: the lines above the header, from {table.title[0][0][:40]!r} on, are a title.")
 
 
 def inputs_in_memory(rows: Examples, names: Sequence[str], role: str) -> Inputs:

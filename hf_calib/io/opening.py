@@ -7,14 +7,14 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import yaml
 
 from hf_calib.errors import InputError
+from hf_calib.io.limits import MOST_IN_A_LINE, check_unpacked_size
 
 _OFFICE_SUFFIXES = (".xls", ".xlsb", ".ods", ".numbers", ".doc", ".docx", ".odt", ".pdf")
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -34,10 +34,20 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
+@lru_cache(16)
+def _check_gzip(path: Path, changed_at: int) -> None:
+    """Its header does not say how much it holds. A file is opened several times, and counted once."""
+    with gzip.open(path) as file:
+        while file.read(1 << 20):
+            check_unpacked_size(path, file.tell())
+
+
 @contextmanager
 def _opened(path: Path, mode: str, **settings: str) -> Iterator[Any]:
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
+        if opener is gzip.open:
+            _check_gzip(path, path.stat().st_mtime_ns)
         with opener(path, mode, **settings) as file:
             yield file
     except (OSError, EOFError, zlib.error) as error:
@@ -59,7 +69,12 @@ def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
     remedy = "Save it again as UTF-8, or name its encoding with --encoding, such as latin-1 or utf-16."
     try:
         with _opened(path, "rt", encoding=codec, errors="surrogateescape", newline="\n") as file:
-            for number, line in enumerate(file, 1):
+            for number, line in enumerate(iter(partial(file.readline, MOST_IN_A_LINE + 1), ""), 1):
+                if len(line) > MOST_IN_A_LINE:
+                    raise InputError(
+                        f"{path}, line {number} has more than {MOST_IN_A_LINE:,} characters, which is the limit. "
+                        "Break it into several lines."
+                    )
                 if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
                     what = "holds NUL bytes, so it is" if "\0" in line else "is"
                     raise InputError(f"{path} {what} not {name} text (line {number}). {remedy}")
@@ -74,19 +89,6 @@ def text_lines(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
     return "".join(text_lines(path, encoding))
-
-
-@contextmanager
-def reading_parquet(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{path} is not a readable Parquet file: {error}") from None
-
-
-def read_parquet(path: Path) -> pa.Table:
-    with reading_parquet(path):
-        return pq.read_table(path)
 
 
 class _TextLoader(yaml.BaseLoader):

@@ -1,4 +1,4 @@
-"""Read predictions from a run, an `.npz` file, a table or a program's arrays. Nothing is ever unpickled."""
+"""Read predictions from a run, an `.npz` file or a table. Nothing is ever unpickled."""
 
 import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-import pyarrow.parquet as pq
-from numpy.typing import ArrayLike
 
 from hf_calib.errors import InputError
 from hf_calib.io.columns import LABEL_NAMES, candidates, resolve_column
 from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.labels import class_key
-from hf_calib.io.opening import read_parquet, reading_parquet, require_file, suffix_of
+from hf_calib.io.limits import check_unpacked_size
+from hf_calib.io.opening import require_file, suffix_of
+from hf_calib.io.parquet import opened_parquet, read_parquet
 from hf_calib.io.prediction_tables import TWO_CLASSES, PredictionTable, is_header, number_in
 from hf_calib.io.run_predictions import METADATA_KEY, from_run_table
 from hf_calib.io.tables import ABSENT, JSON_SUFFIXES, nested_cell, open_table
@@ -102,8 +102,8 @@ def _read(path: Path, form: PredictionFormat) -> Predictions:
     if suffix in (".npz", ".npy"):
         return _read_npz(path) if suffix == ".npz" else _read_npy(path, form.labels)
     if suffix == ".parquet":
-        with reading_parquet(path):
-            is_of_a_run = METADATA_KEY in (pq.read_schema(path).metadata or {})
+        with opened_parquet(path) as file:
+            is_of_a_run = METADATA_KEY in (file.schema_arrow.metadata or {})
         if is_of_a_run:
             return from_run_table(read_parquet(path), path)
     table = open_table(path, lambda names: is_header(names, form) or holds_judged_texts(names, form), form)
@@ -122,9 +122,14 @@ def _read(path: Path, form: PredictionFormat) -> Predictions:
 @contextmanager
 def _reading_arrays(path: Path) -> Iterator[BinaryIO]:
     try:
+        if zipfile.is_zipfile(path):
+            with zipfile.ZipFile(path) as archive:
+                check_unpacked_size(path, sum(part.file_size for part in archive.infolist()))
         with path.open("rb") as file:
             yield file
-    except (ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
+    except InputError:
+        raise
+    except (MemoryError, ValueError, OSError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(
             f"{path} cannot be read: {error}. Save plain numbers with NumPy; pickles are never loaded."
         ) from None
@@ -263,64 +268,3 @@ def _log_probs(cell: Cell, where: str, tokens: Any) -> np.ndarray:
     if tokens is not None and len(tokens) != len(values):
         raise InputError(f"{where} has {len(tokens)} tokens and {len(values)} log_probs. Give one for each token.")
     return np.minimum(values, 0)
-
-
-def predictions_of(probs: ArrayLike | None, logits: ArrayLike | None, labels: np.ndarray | None = None) -> Predictions:
-    """Checked predictions from arrays. Absent `labels` are 0. A vector is for the second of two classes."""
-    if (probs is None) == (logits is None):
-        raise InputError("Give either probabilities, or logits by keyword: logits=.")
-    given: Any = probs if logits is None else logits
-    try:
-        values = np.asarray(given.detach().cpu().float() if hasattr(given, "detach") else given, np.float64)
-    except (TypeError, ValueError):
-        raise InputError("The model's outputs must be numbers, with a row for each example.") from None
-    values = values[:, 0] if values.shape[1:] == (1,) else values
-    labels = np.zeros(values.shape[:1], int) if labels is None else labels
-    if values.ndim not in (1, 2) or not len(values) or labels.shape != values.shape[:1]:
-        raise InputError(
-            f"The outputs have the shape {values.shape}, and the labels {labels.shape}. Give [rows, "
-            "classes] and [rows]."
-        )
-
-    def where(row: int) -> str:
-        return f"Row {row} (counting from 0)"
-
-    if logits is None:
-        try:
-            return Predictions.from_probs(checked_probs(values, where), labels)
-        except InputError as error:
-            raise InputError(f"{error} If these are logits, give them as logits=.") from None
-    if (
-        values.min() >= 0
-        and values.max() <= 1
-        and (len(values) > 20 if values.ndim == 1 else np.allclose(values.sum(1), 1, atol=0.02))
-    ):
-        raise InputError(
-            "These logits look like probabilities. Give those as the first argument; for logits, "
-            "give their log_softmax."
-        )
-    return Predictions.from_logits(checked_logits(values, where), labels)
-
-
-def numbered_labels(labels: Any, count: int, classes: ArrayLike | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Each label's column, and the classes. Names stand for the columns in sorted order, as in scikit-learn."""
-    labels = np.asarray(labels.cpu() if hasattr(labels, "cpu") else labels)
-    if classes is None:
-        are_columns = labels.dtype.kind in "iuf" and np.isin(labels, np.arange(count)).all()
-        classes = np.arange(count) if are_columns else np.unique(labels)
-    places = {name: place for place, name in enumerate(np.asarray(classes).tolist())}
-    if labels.ndim != 1 or len(places) != count or not {*labels.tolist()} <= places.keys():
-        raise InputError(
-            f"The outputs have {count} columns, and the labels do not say which is which. Give one label a row, as its "
-            "column's number from 0, or name the columns with classes=."
-        )
-    return np.array([places[label] for label in labels.tolist()], int), np.asarray(classes)
-
-
-def labelled_predictions(
-    probs: ArrayLike | None, logits: ArrayLike | None, labels: ArrayLike | None, classes: ArrayLike | None = None
-) -> tuple[Predictions, np.ndarray]:
-    if labels is None:
-        raise InputError("Give the true labels too.")
-    numbers, classes = numbered_labels(labels, predictions_of(probs, logits).num_classes, classes)
-    return replace(predictions_of(probs, logits, numbers), class_names=dict(enumerate(map(str, classes)))), classes

@@ -3,25 +3,25 @@
 import ast
 import json
 import re
-import warnings
-import zipfile
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, time
+from datetime import date, datetime, time, timedelta
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from hf_calib.errors import InputError
-from hf_calib.io.delimited import LINES_ABOVE_HEADER, Row, plain_name, read_delimited
+from hf_calib.io.delimited import Row, read_delimited
 from hf_calib.io.flags import UTF_8, FileFormat
-from hf_calib.io.opening import read_text, reading_parquet, require_file, suffix_of, text_lines
+from hf_calib.io.limits import MOST_IN_A_CELL, MOST_NESTING, NESTED_TOO_DEEPLY, check_cell
+from hf_calib.io.opening import read_text, require_file, suffix_of, text_lines
+from hf_calib.io.parquet import check_texts, opened_parquet
+from hf_calib.io.workbooks import NoValue, find_header
 from hf_calib.types import Cell, Cells
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -31,11 +31,16 @@ _REMEDY = "Write one JSON object on each line, or one array of objects."
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES, ".parquet", *WORKBOOK_SUFFIXES)
 ABSENT: Any = object()  # The cell of a JSON row that lacks the key.
-_JSON_TYPES = {
+_ARROW_TYPES = {
     frozenset({bool}): pa.bool_(),
     frozenset({int}): pa.int64(),
     frozenset({float}): pa.float64(),
     frozenset({int, float}): pa.float64(),
+    frozenset({date}): pa.date32(),
+    frozenset({datetime}): pa.timestamp("us"),
+    frozenset({date, datetime}): pa.timestamp("us"),
+    frozenset({time}): pa.time64("us"),
+    frozenset({timedelta}): pa.duration("us"),
 }
 _ROWS_AT_ONCE = 256
 
@@ -64,17 +69,28 @@ def every_json_row(path: Path, encoding: str, **parsing: Any) -> Iterator[JsonRo
     def row(number: int, parsed: Any) -> JsonRow:
         return JsonRow(number, parsed) if isinstance(parsed, dict) else JsonRow(number, None, "it is not a JSON object")
 
-    decode = json.JSONDecoder(strict=False, **parsing).decode
+    decoder = json.JSONDecoder(strict=False, **parsing)
+
+    def decode(text: str, where: str) -> Any:
+        try:
+            parsed = decoder.decode(text)
+        except RecursionError:
+            raise InputError(f"{where}: {NESTED_TOO_DEEPLY}") from None
+        if len(text) > MOST_IN_A_CELL or text.count("[") + text.count("{") > MOST_NESTING:
+            for number, item in enumerate(parsed if isinstance(parsed, list) else [parsed], 1):
+                check_cell(item, f"{where}, item {number}" if isinstance(parsed, list) else where)
+        return parsed
+
     if json_unit(path, encoding) == "item":
         try:
-            items = decode(read_text(path, encoding))
+            items = decode(read_text(path, encoding), str(path))
         except json.JSONDecodeError as error:
             raise InputError(f"{path}, line {error.lineno}: {error.msg}. {_REMEDY}") from None
         yield from (row(number, item) for number, item in enumerate(items, 1))
         return
     for number, line in enumerate(text_lines(path, encoding), 1):
         try:
-            yield row(number, decode(line)) if line.strip() else JsonRow(number, None)
+            yield row(number, decode(line, f"{path}, line {number}")) if line.strip() else JsonRow(number, None)
         except json.JSONDecodeError as error:
             yield JsonRow(number, None, error.msg)
 
@@ -116,7 +132,9 @@ def nested_cell(cell: Cell) -> Any:
     if not text.startswith(("[", "{")):
         return None
     with suppress(ValueError, RecursionError):
-        return json.loads(text, strict=False)
+        parsed = json.loads(text, strict=False)
+        is_label_studios = isinstance(parsed, dict) and parsed.keys() == {"choices"}
+        return parsed["choices"] if is_label_studios and isinstance(parsed["choices"], list) else parsed
     if re.fullmatch(rf"\[\s*(?:(?:{_ITEM})(?:\s+|(?=\])))+\]", text):
         # NumPy leaves the commas out, and Python would join the items.
         text = f"[{', '.join(re.findall(_ITEM, text))}]"
@@ -125,86 +143,21 @@ def nested_cell(cell: Cell) -> Any:
     return None
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Cell]:
-    from openpyxl import load_workbook
-
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", UserWarning)  # Of styles and extensions that it would not write back.
-            book = load_workbook(path, read_only=True, data_only=True)
-        with closing(book):
-            yield book
-    except (zipfile.BadZipFile, KeyError, OSError, SyntaxError) as error:
-        raise InputError(
-            f"{path} is not a readable workbook ({error}). Save it again as .xlsx, without a password."
-        ) from None
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, datetime) and value.time() == time():
-        return value.date().isoformat()
-    if isinstance(value, float):
-        return f"{value:.15g}"
-    return "" if value is None else str(value)
-
-
-def _cells(sheet: Any) -> Iterator[tuple[int, list[str]]]:
-    sheet.reset_dimensions()  # Some programs state a wrong size, which would cut the sheet short.
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        cells = [_as_text(value) for value in values]
-        while cells and not cells[-1]:
-            cells.pop()
-        yield number, cells
-
-
-def find_header(path: Path, is_header: Callable[[list[str]], bool], form: FileFormat) -> tuple[str, int, list[str]]:
-    """The sheet, the number of the header's row, and the header. Failing that, the first row that is not empty."""
-    with _opened(path) as book:
-        sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        if form.sheet:
-            sheets = [sheet for sheet in book.worksheets if plain_name(sheet.title) == plain_name(form.sheet)]
-            if not sheets:
-                raise InputError(f"{path} has no sheet {form.sheet!r}. Found: {', '.join(book.sheetnames)}.")
-        tops = [
-            (sheet.title, number, cells)
-            for sheet in sheets
-            for number, cells in islice(_cells(sheet), LINES_ABOVE_HEADER)
-            if cells
-        ]
-    if not tops:
-        raise InputError(f"{path} is empty.")
-    fitting = [top for top in tops if form.column_names or is_header([plain_name(cell) for cell in top[2]])]
-    if len(titles := list(dict.fromkeys(title for title, _, _ in fitting))) > 1:
-        raise InputError(
-            f"{path} has such a table on the sheets {', '.join(map(repr, titles))}. Name one with --sheet."
-        )
-    title, number, cells = (fitting or tops)[0]
-    if form.column_names:
-        unnamed = (f"column_{place + 1}" for place in range(len(form.column_names), len(cells)))
-        return title, number - 1, [*form.column_names, *unnamed]
-    return title, number, cells
-
-
-def rows_below(path: Path, title: str, header_row: int, width: int, keeps_every_row: bool) -> Iterator[Row]:
-    with _opened(path) as book:
-        for number, cells in islice(_cells(book[title]), header_row, None):
-            if len(cells) > width:
-                raise InputError(
-                    f"{path}, row {number}: {cells[-1][:40]!r} stands in a column without a header. Give it one."
-                )
-            if keeps_every_row or any(map(str.strip, cells)):
-                yield Row(number, cells + [""] * (width - len(cells)))
-
-
 @dataclass(frozen=True)
 class TableFile:
-    """`rows()` starts from the top each time. A row's number counts the `unit`, such as lines, from 1."""
+    """`rows()` starts from the top each time. A row's number counts the `unit`, such as lines, from 1.
+
+    Attributes:
+        title: The filled lines above the header.
+        number_formats: Of a workbook: those of each row's cells.
+    """
 
     path: Path
     schema: pa.Schema
     rows: Callable[[], Iterator[Row]]
     unit: str = "line"
+    title: Sequence[list[str]] = ()
+    number_formats: Callable[[], Iterator[list[str]]] | None = None
 
     @property
     def header(self) -> list[str]:
@@ -233,7 +186,7 @@ def open_table(
 ) -> TableFile:
     """`is_header` recognises the header's line by its plain names, in a file that may have a title above it.
 
-    With `verbatim` the rows are to be written back: blank and faulty ones come too, and JSON keeps its types.
+    With `verbatim` the rows are to be written back: blank and faulty ones come too, and cells keep their types.
     """
     require_file(path)
     if suffix_of(path) == ".parquet":
@@ -241,14 +194,29 @@ def open_table(
     if suffix_of(path) in JSON_SUFFIXES:
         return _json(path, form, verbatim)
     if suffix_of(path) in WORKBOOK_SUFFIXES:
-        sheet, number, header = find_header(path, is_header, form)
-        return TableFile(path, _of_text(header), partial(rows_below, path, sheet, number, len(header), verbatim), "row")
+        return _workbook(path, is_header, form, verbatim)
     if suffix_of(path) not in (".csv", ".tsv", ".txt") and not form.column_names:
         raise InputError(
             f"{path} is not of a known kind, and pickles are never loaded. Use one of {', '.join(TABLE_SUFFIXES)}."
         )
-    header = read_delimited(path, is_header, form)[0]
-    return TableFile(path, _of_text(header), lambda: read_delimited(path, is_header, form, verbatim)[1])
+    header, rows, title = read_delimited(path, is_header, form)
+    return TableFile(path, _of_text(header), partial(rows, verbatim), title=title)
+
+
+def _workbook(path: Path, is_header: Callable[[list[str]], bool], form: FileFormat, verbatim: bool) -> TableFile:
+    sheet, number, header, title = find_header(path, is_header, form)
+    rows, names = partial(sheet.rows_below, number, len(header), verbatim), _of_text(header).names
+    types: list[set[type]] = [set() for _ in header]
+    for row in rows() if verbatim else ():
+        for seen, cell in zip(types, row.cells, strict=True):
+            seen.update([] if cell is None or isinstance(cell, NoValue) else [type(cell)])
+    schema = pa.schema([(name, _arrow_type(seen)) for name, seen in zip(names, types, strict=True)])
+    return TableFile(path, schema, rows, "row", title, partial(sheet.number_formats, number))
+
+
+def _arrow_type(seen: set[type]) -> pa.DataType:
+    """A column of mixed or nested values counts as text."""
+    return _ARROW_TYPES.get(frozenset(seen), pa.string())
 
 
 def _of_text(header: list[str]) -> pa.Schema:
@@ -260,17 +228,20 @@ def _of_text(header: list[str]) -> pa.Schema:
 
 def _parquet(path: Path) -> TableFile:
     def rows() -> Iterator[Row]:
-        with reading_parquet(path), pq.ParquetFile(path) as file:
-            batches = (batch.columns for batch in file.iter_batches(_ROWS_AT_ONCE))
-            cells = (zip(*(column.to_pylist() for column in columns), strict=True) for columns in batches)
-            yield from (Row(number, list(row)) for number, row in enumerate(chain.from_iterable(cells), 1))
+        with opened_parquet(path) as file:
+            above = 0
+            for batch in file.iter_batches(_ROWS_AT_ONCE):
+                check_texts(batch, path, above)
+                cells = zip(*(column.to_pylist() for column in batch.columns), strict=True)
+                yield from (Row(number, list(row)) for number, row in enumerate(cells, above + 1))
+                above += len(batch)
 
-    with reading_parquet(path):
-        return TableFile(path, pq.read_schema(path).remove_metadata(), rows, "row")
+    with opened_parquet(path) as file:
+        return TableFile(path, file.schema_arrow.remove_metadata(), rows, "row")
 
 
 def _json(path: Path, form: FileFormat, verbatim: bool) -> TableFile:
-    """One pass finds the columns. One of mixed or nested values counts as text."""
+    """One pass finds the columns."""
     records = partial(every_json_row if verbatim else json_records, path, form.encoding)
     types: dict[str, set[type]] = {}
     for _, record, _ in records():
@@ -283,5 +254,5 @@ def _json(path: Path, form: FileFormat, verbatim: bool) -> TableFile:
             cells = [(record or {}).get(name, ABSENT) for name in types]
             yield Row(number, cells, fault and f"it is not valid JSON: {fault}")
 
-    schema = pa.schema([(name, _JSON_TYPES.get(frozenset(seen), pa.string())) for name, seen in types.items()])
+    schema = pa.schema([(name, _arrow_type(seen)) for name, seen in types.items()])
     return TableFile(path, schema, rows, json_unit(path, form.encoding))

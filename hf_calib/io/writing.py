@@ -4,8 +4,12 @@ import base64
 import csv
 import json
 import logging
+import math
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from itertools import chain, repeat, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -15,6 +19,7 @@ import pyarrow.parquet as pq
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import is_our_page, written_whole
 from hf_calib.io.folder import LIST_NAME, RECORD_NAME, RunFolder
+from hf_calib.io.workbooks import NoValue
 from hf_calib.types import Cell, Cells
 
 logger = logging.getLogger(__name__)
@@ -62,34 +67,49 @@ def check_output(
         raise InputError(f"{path} exists. Choose another {flag}, or add --overwrite to replace it.")
 
 
-def write_rows(path: Path, schema: pa.Schema, batches: Batches) -> None:
+def write_rows(path: Path, schema: pa.Schema, batches: Batches, number_formats: Iterable[list[str]] = ()) -> None:
+    """`number_formats` are for a workbook: those of each row's first cells."""
     suffix = path.suffix.lower()
     with written_whole(path) as partial:
         if suffix == ".parquet":
             _write_parquet(partial, schema, batches)
         elif suffix == ".xlsx":
-            _write_workbook(partial, schema, batches)
+            _write_workbook(partial, schema, batches, number_formats)
         else:
             # JSON may hold half of a surrogate pair, which no encoding takes.
             with partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
                 if suffix in (".csv", ".tsv"):
                     _write_delimited(file, "," if suffix == ".csv" else "\t", schema, batches)
                 else:
-                    file.writelines(_as_json(row) + "\n" for batch in batches for row in batch)
+                    file.writelines(_as_json(_as_shown(row)) + "\n" for batch in batches for row in batch)
 
 
 def _with_header(schema: pa.Schema, batches: Batches) -> Iterator[list[Cell]]:
     yield schema.names
     for batch in batches:
-        yield from ([row.get(name) for name in schema.names] for row in batch)
+        yield from ([row.get(name) for name in schema.names] for row in map(_as_shown, batch))
+
+
+def _as_shown(row: Cells) -> Cells:
+    return {name: cell.shown if isinstance(cell, NoValue) else cell for name, cell in row.items()}
 
 
 def _write_parquet(path: Path, schema: pa.Schema, batches: Batches) -> None:
-    texts = [column.name for column in schema if column.type == pa.string()]
     with pq.ParquetWriter(path, schema) as parquet:
         for batch in batches:
-            rows = [row | {name: _as_text(row[name]) for name in texts if row.get(name) is not None} for row in batch]
-            parquet.write_table(pa.Table.from_pylist(rows, schema))
+            columns = [_column([row.get(each.name) for row in batch], each.type) for each in schema]
+            parquet.write_table(pa.table(columns, schema=schema))
+
+
+def _column(cells: list[Cell], kind: pa.DataType) -> pa.Array:
+    def fitting(cell: Cell) -> Cell:
+        if kind == pa.string():
+            return _as_text(cell.shown if isinstance(cell, NoValue) else cell)
+        if pa.types.is_timestamp(kind) and type(cell) is date:  # A workbook gives midnight as a date.
+            return datetime.combine(cell, time())
+        return None if isinstance(cell, NoValue) else cell
+
+    return pa.array([None if cell is None else fitting(cell) for cell in cells], kind)
 
 
 def _write_delimited(file: TextIO, separator: str, schema: pa.Schema, batches: Batches) -> None:
@@ -106,17 +126,18 @@ def _write_delimited(file: TextIO, separator: str, schema: pa.Schema, batches: B
         )
 
 
-def _write_workbook(path: Path, schema: pa.Schema, batches: Batches) -> None:
+def _write_workbook(path: Path, schema: pa.Schema, batches: Batches, number_formats: Iterable[list[str]]) -> None:
     from openpyxl import Workbook
     from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE, WriteOnlyCell
 
     book = Workbook(write_only=True)
     sheet = book.create_sheet()
 
-    def cell_of(value: object, row: int) -> Any:
-        # A workbook's numbers have 15 digits.
-        if isinstance(value, bool | float | None) or (isinstance(value, int) and abs(value) < 10**15):
-            return value
+    def cell_of(value: Cell, row: int, number_format: str | None) -> Any:
+        if not _needs_text(value):
+            cell = WriteOnlyCell(sheet, value)
+            cell.number_format = cell.number_format if number_format in (None, "General") else number_format
+            return cell
         text = _as_text(value)
         if row > _WORKBOOK_ROWS or len(text) > _WORKBOOK_LETTERS or ILLEGAL_CHARACTERS_RE.search(text):
             raise InputError(
@@ -128,10 +149,20 @@ def _write_workbook(path: Path, schema: pa.Schema, batches: Batches) -> None:
         return cell
 
     try:
-        for number, row in enumerate(_with_header(schema, batches)):
-            sheet.append([cell_of(value, number) for value in row])
+        formats = chain([[]], number_formats, repeat([]))
+        for number, (row, own) in enumerate(zip(_with_header(schema, batches), formats, strict=False)):
+            sheet.append([cell_of(value, number, form) for value, form in zip_longest(row, own[: len(row)])])
     finally:
         book.save(path)  # It also removes the sheet's temporary file.
+
+
+def _needs_text(value: Cell) -> bool:
+    """A workbook's numbers have 15 digits and are finite, and its times have no zone and begin in 1900."""
+    if isinstance(value, int | Decimal):
+        return len(Decimal(value).as_tuple().digits) > 15
+    if isinstance(value, date | time):
+        return getattr(value, "tzinfo", None) is not None or getattr(value, "year", 1901) <= 1900
+    return not (value is None or isinstance(value, timedelta) or (isinstance(value, float) and math.isfinite(value)))
 
 
 def _as_json(value: object) -> str:

@@ -7,12 +7,14 @@ evaluate.load(hf_calib.metrics.calibration_module.__file__, "ece")
 from typing import Any
 
 import datasets
-import evaluate
 import numpy as np
 
-from hf_calib.errors import InputError
+from hf_calib.errors import InputError, needs_extra
 from hf_calib.metrics.measures import Measures
 from hf_calib.metrics.predictions import Predictions, checked_labels, checked_probs
+
+with needs_extra("evaluate", "This metric"):
+    import evaluate
 
 NAMES = (
     "nll",

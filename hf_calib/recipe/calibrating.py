@@ -108,6 +108,8 @@ def task_to_calibrate(
         kind = RECIPE_TASKS[asked] if isinstance(asked, str) else asked
     elif record is None:
         kind = _by_the_data(own, _header_of(validation, given), given)
+    if kind is Unknown and "For" in (architecture := ModelInfo.of_folder(folder).classes[0]):
+        raise InputError(f"{model} is a {architecture}, which is not supported. These are: {', '.join(RECIPE_TASKS)}.")
     if kind in (Task, Unknown, Labels, Tokens):
         raise InputError(
             f"The config of {model} does not say what it does. Name a task with --task, or train it first."

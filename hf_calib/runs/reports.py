@@ -2,7 +2,7 @@
 
 import copy
 import html
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,11 @@ from numpy.typing import ArrayLike
 
 from hf_calib.calibration.request import ThresholdRequest
 from hf_calib.calibration.results import PREFIXES, Results
+from hf_calib.io.arrays import column_names, in_column_order, labelled_predictions
 from hf_calib.io.atomic import write_text
 from hf_calib.io.flags import PredictionFormat
 from hf_calib.io.prediction_files import (
     is_judged_texts,
-    labelled_predictions,
     read_predictions,
     read_predictions_or_texts,
     run_file,
@@ -93,22 +93,26 @@ def report(
     Args:
         classes: The names of the columns.
         validation: Other rows to fit a repair and any promise on: a file, or a pair of such outputs and their labels.
-        request: The command's flags for what is fitted, such as `repair`, `max_error` or `coverage`.
+        request: The command's flags for what is fitted and how a file is read, such as `max_error` or `label_column`.
 
     Example:
         hf_calib.report("runs/tickets").save("tickets.html")
     """
+    of_the_file = {each.name: request.pop(each.name) for each in fields(PredictionFormat) if each.name in request}
+    asked = ThresholdRequest(**request)
     if isinstance(run_or_probs, str | Path):
-        path, form = Path(run_or_probs), PredictionFormat()
-        results = read_results(path, form, validation and Path(validation))
+        path, form = Path(run_or_probs), PredictionFormat(**of_the_file)
+        form.verdict_column, form.labels = asked.correct_column, None if labels is None else str(labels)
+        results = read_results(path, form, validation and Path(validation), allows_texts=True)
         title = path.absolute().name
     else:
         test, classes = labelled_predictions(run_or_probs, logits, labels, classes)
         results, title = Results(Path("predictions"), predictions={"test": test}), "these predictions"
         if validation is not None:
-            outputs = (validation[0], None) if logits is None else (None, validation[0])
+            own = in_column_order(validation[0], column_names(run_or_probs if logits is None else logits))
+            outputs = (own, None) if logits is None else (None, own)
             results = results.with_validation(labelled_predictions(outputs[0], outputs[1], validation[1], classes)[0])
-    task, asked = task_of_results(results), ThresholdRequest(**request)
+    task = task_of_results(results)
     task.outputs(results.shown).check_fit(asked)
     results = replace(results, calibration=fit(task, results, asked))
     return Report(reporter_of(task, results), f"Calibration of {title}")

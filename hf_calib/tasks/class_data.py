@@ -34,7 +34,8 @@ from hf_calib.io.labels import (
     spelling,
     with_new_classes,
 )
-from hf_calib.io.opening import read_parquet, text_lines
+from hf_calib.io.opening import text_lines
+from hf_calib.io.parquet import read_plain_parquet
 from hf_calib.io.prediction_files import read_predictions, run_file
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import is_table
@@ -143,7 +144,7 @@ def declared_classes(options: ClassifierOptions, label_columns: list[str]) -> li
     if options.dataset_name:
         rows = next(iter(hub_splits(options).values()))
     elif (path := next(iter(given_files(options).values()), Path())).suffix.lower() == ".parquet":
-        rows = Dataset(read_parquet(path))
+        rows = Dataset(read_plain_parquet(path))
     else:
         return None
     columns = candidates(rows.column_names, label_columns)

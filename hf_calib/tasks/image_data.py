@@ -18,7 +18,8 @@ from hf_calib.io.files import as_json_text, as_text, numbered, plain_columns, re
 from hf_calib.io.flags import UTF_8, FileFormat
 from hf_calib.io.images import image_suffixes
 from hf_calib.io.inputs import Stored, media_files, media_folder, stored_cell
-from hf_calib.io.opening import read_parquet, require_file, suffix_of
+from hf_calib.io.opening import require_file, suffix_of
+from hf_calib.io.parquet import read_plain_parquet
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import is_table
 from hf_calib.modeling import ranks
@@ -65,7 +66,7 @@ def read_images(
             numbered(read_table(path, layouts, form, keeps_others=True)), path, may_be_blank="label"
         )
         return _named_images(rows, path), None
-    return select_images(datasets.Dataset(read_parquet(path)), layouts, path.name)
+    return select_images(datasets.Dataset(read_plain_parquet(path)), layouts, path.name)
 
 
 def _named_images(rows: datasets.Dataset, table: Path) -> datasets.Dataset:

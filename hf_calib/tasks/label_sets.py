@@ -73,7 +73,8 @@ def sign_of_several(splits: Splits) -> str | None:
 
 def lists_labels(cells: Sequence[str]) -> str | None:
     lists = [cell for cell in cells if isinstance(nested_cell(cell), list)]
-    if lists and len(lists) == sum(map(bool, cells)):
+    # Label Studio writes a single choice as it is, and several as an object.
+    if lists and (len(lists) == sum(map(bool, cells)) or lists[0].startswith("{")):
         return max(lists, key=len)
     return combination_among([cell for cell in cells if cell])
 

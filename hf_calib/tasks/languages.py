@@ -10,6 +10,7 @@ from pathlib import Path
 import langcodes
 from langcodes import Language
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from hf_calib.errors import InputError
 from hf_calib.io.atomic import read_json
@@ -32,10 +33,7 @@ def language_of(code: str) -> Language | None:
     with suppress(ValueError):
         if (language := Language.get(langcodes.standardize_tag(code, macro=True))).is_valid():
             return language
-    with suppress(LookupError):
-        if (language := langcodes.find(code, "en")).language_name().casefold() == code.casefold():
-            return language
-    return None
+    return Language.get(TO_LANGUAGE_CODE[code.casefold()]) if code.casefold() in TO_LANGUAGE_CODE else None
 
 
 @lru_cache(1000)
@@ -51,7 +49,8 @@ def valid_codes(*codes: str) -> list[str]:
 
 
 def _english_name(code: str) -> str:
-    return Language.get(iso_code(code)).language_name() if language_of(code) else code
+    """Whisper's list has a hundred languages. The names of all would be a package of 30 MB."""
+    return LANGUAGES[iso_code(code)].title() if iso_code(code) in LANGUAGES else code
 
 
 def spellings(code: str) -> list[str]:

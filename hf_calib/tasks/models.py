@@ -1,6 +1,7 @@
 """A pretrained classifier with its own head or a new one, and which of a model's weights are trained."""
 
 import logging
+import re
 from typing import Any
 
 from torch import nn
@@ -41,7 +42,8 @@ def load_classifier(kind: str, name: str, names: list[str], options: RecipeOptio
     """The model keeps its head if that is for these classes, and otherwise gets a new one."""
     with loading(name):
         config = AutoConfig.from_pretrained(name)
-    own = [config.id2label[label] for label in range(config.num_labels)]
+    pairs = getattr(options, "label_map", None) or []
+    own = _renamed([config.id2label[label] for label in range(config.num_labels)], pairs)
     several = takes_several_labels(config)
     if several != isinstance(names, LabelNames) and not trains:
         raise InputError(
@@ -55,7 +57,7 @@ def load_classifier(kind: str, name: str, names: list[str], options: RecipeOptio
         and not has_two_heads
         and _keeps_head(name, own, names, options, trains)
     ):
-        return load_model(kind, name, trains=trains, dtype=options.dtype)
+        return load_model(kind, name, trains=trains, dtype=options.dtype, **(class_settings(own) if pairs else {}))
 
     settings = label_settings(names)
     if has_two_heads:
@@ -76,6 +78,16 @@ def load_classifier(kind: str, name: str, names: list[str], options: RecipeOptio
     vars(model)[_NEW_HEAD] = True
     logger.info(f"{name} gets a new head for {len(names)} classes.")
     return model
+
+
+def _renamed(names: list[str], pairs: list[str]) -> list[str]:
+    """Each pair is such as `LOC=location`. A tag keeps its prefix, so that also renames `B-LOC`."""
+    parts = [re.split(r"(?<=^[BIESLU]-)", name) for name in names]
+    new_names = dict(pair.partition("=")[::2] for pair in pairs)
+    known = [*dict.fromkeys(own[-1] for own in parts)]
+    if faulty := [old for old, new in new_names.items() if old not in known or not new]:
+        raise InputError(f"--label_map {faulty[0]}: write OLD=NEW, where OLD is one of {', '.join(known[:20])}.")
+    return ["".join(prefix) + new_names.get(own, own) for *prefix, own in parts]
 
 
 def _resize_head(model: PreTrainedModel, settings: Json) -> None:
@@ -104,6 +116,7 @@ def _keeps_head(name: str, own: list[str], names: list[str], options: RecipeOpti
         lacking = [each for each in names if each not in places]
         raise InputError(
             f"{name} has no head for {lacking[:8]}, so it must be trained first: give its recipe these rows too. "
+            f"If it only names them otherwise, as in {own[:4]}, give --label_map OLD=NEW. "
             "Rows that belong to none of its classes can be given as --out_of_scope_file."
         )
     return keeps

@@ -62,6 +62,9 @@ class RecipeOptions(Request, FileFormat):
     dtype: str = option("float32", "The type to load the weights in.", choices=["float32", "bfloat16", "auto"])
     dataset_name: str | None = option(None, "A dataset on the Hub, in place of files.")
     dataset_config_name: str | None = option(None, "The dataset's configuration, such as de-en.")
+    train_split: str | None = option(None, "The dataset's split to train on; by default train.")
+    validation_split: str | None = option(None, "The one to validate on; by default validation, dev or eval.")
+    test_split: str | None = option(None, "The one to test on; by default test.")
     train_file: str | None = option(None, "The training data.")
     validation_file: str | None = option(None, "The validation data; by default a part of any training data.")
     test_file: str | None = option(None, "The test data.")
@@ -101,7 +104,9 @@ class RecipeOptions(Request, FileFormat):
 
     def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
         """The flags that would do nothing in this run, each with the reason."""
-        return {} if self.use_lora else dict.fromkeys(("lora_r", "lora_target_modules"), "without --use_lora")
+        idle = {} if self.use_lora else dict.fromkeys(("lora_r", "lora_target_modules"), "without --use_lora")
+        splits = () if self.dataset_name else ("train_split", "validation_split", "test_split")
+        return idle | dict.fromkeys(splits, "without --dataset_name")
 
     def has_validation(self, args: "Seq2SeqTrainingArguments") -> bool:
         return bool(args.do_eval and (args.do_train or self.validation_file or self.dataset_name or not self.has_data))
@@ -210,6 +215,7 @@ class ClassifierOptions(RecipeOptions, ThresholdRequest):
     positive_label: str | None = option(
         None, "Of two classes, the one that a threshold refers to; by default the last."
     )
+    label_map: list[str] | None = option(None, "Rename the model's classes to the data's, as in LOC=location.")
     single_label: bool = option(False, "Take a label such as `billing, login` for one class, though it looks like two.")
     multi_label: bool = option(False, "A row may have any number of labels, though the data does not show it.")
     label_separator: str | None = option(None, "What stands between a cell's labels; by default , or ; or |.")
@@ -403,6 +409,7 @@ class TagOptions(RecipeOptions):
     tags_column: str | None = option(
         None, "And that of their tags. In a CoNLL file, its number; in CoNLL-U, upos or xpos."
     )
+    label_map: list[str] | None = option(None, "Rename the model's classes to the data's, as in LOC=location.")
     tag_names: list[str] | None = option(None, "Where tags are numbers: what each stands for, from 0 up.")
     max_seq_length: int | None = option(None, f"Read longer sentences in windows; {USUAL_LENGTH} tokens by default.")
     baseline: bool = option(True, "Compare with logistic regression on the same data.")

@@ -13,7 +13,7 @@ from hf_calib.errors import InputError
 from hf_calib.io.columns import joined
 from hf_calib.io.folder import FINGERPRINTS_NAME, PREFIX
 from hf_calib.io.images import open_image
-from hf_calib.io.opening import read_parquet
+from hf_calib.io.parquet import read_parquet
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.metrics.duplicates import (
     GRID,

@@ -22,7 +22,8 @@ from hf_calib.io import files
 from hf_calib.io.columns import AUDIO_NAMES, Layout, names_for, require_columns
 from hf_calib.io.flags import FileFormat
 from hf_calib.io.inputs import AUDIO_SUFFIXES, Inputs, Stored, media_files, stored_cell
-from hf_calib.io.opening import read_parquet, read_text, require_file, suffix_of, text_lines
+from hf_calib.io.opening import read_text, require_file, suffix_of, text_lines
+from hf_calib.io.parquet import read_plain_parquet
 from hf_calib.io.run_predictions import OTHER_COLUMN
 from hf_calib.io.tables import is_table
 from hf_calib.metrics.duplicates import SOUND_RATE, Fingerprint, sound_fingerprint
@@ -93,7 +94,7 @@ def read_recordings(path: Path, layout: Layout, form: FileFormat) -> datasets.Da
     path = tables[0] if path.is_dir() else path
     require_file(path)
     if suffix_of(path) == ".parquet":
-        return select_recordings(datasets.Dataset(read_parquet(path)), layout, path.name, path.parent)
+        return select_recordings(datasets.Dataset(read_plain_parquet(path)), layout, path.name, path.parent)
     if (path.parent / "wavs").is_dir() and not form.column_names and _is_ljspeech(path, form):
         return select_recordings(_read_ljspeech(path, form), {role: [role] for role in layout}, path.name, path.parent)
     rows = files.without_blank_rows(files.read_table(path, [layout], form, keeps_others=True), path)

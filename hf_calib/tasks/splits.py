@@ -40,7 +40,7 @@ logger = logging.getLogger(__name__)
 Splits = dict[str, Dataset]
 FindAlike = Callable[[Dataset, Conventions], np.ndarray]  # For each row, the first with such an input.
 SAMPLE_NAME = "the bundled English-German sample (model-written)"
-SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev"), "test": ("test",)}
+SPLIT_NAMES = {"train": ("train",), "validation": ("validation", "valid", "val", "dev", "eval"), "test": ("test",)}
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.1, 1000
 _MOST_HELD_OUT_SHARE, _MOST_FOR_AN_ASKED_PROMISE = 0.3, 0.5
 _SAMPLE_SPLIT_SHARE = 0.25
@@ -99,10 +99,23 @@ def given_files(options: RecipeOptions) -> dict[str, Path]:
 
 def hub_splits(options: RecipeOptions) -> Splits:
     found = load_hub_dataset(str(options.dataset_name), options.dataset_config_name)
-    chosen = {ours: next((name for name in names if name in found), None) for ours, names in SPLIT_NAMES.items()}
-    if not any(chosen.values()):
-        raise InputError(f"{options.dataset_name} has no train, validation or test split. Found: {', '.join(found)}.")
-    return {ours: found[name] for ours, name in chosen.items() if name}
+    chosen = {}
+    for ours, usual in SPLIT_NAMES.items():
+        if (asked := getattr(options, f"{ours}_split")) and asked not in found:
+            raise InputError(f"{options.dataset_name} has no split {asked!r}. Found: {', '.join(found)}.")
+        alike = [name for name in found if name.startswith(tuple(f"{each}_" for each in usual))]
+        if name := asked or next((name for name in usual if name in found), None):
+            chosen[ours] = name
+        elif len(alike) > 1 and ours == "train":
+            raise InputError(f"{options.dataset_name} has the splits {', '.join(alike)}. Name one with --train_split.")
+        elif len(alike) == 1:
+            chosen[ours] = alike[0]
+    flags = "--train_split, --validation_split and --test_split"
+    if not chosen:
+        raise InputError(f"{options.dataset_name} has the splits {', '.join(found)}. Say which is which with {flags}.")
+    if len(chosen) < len(SPLIT_NAMES) and (unused := [name for name in found if name not in chosen.values()]):
+        logger.warning(f"{options.dataset_name}: {', '.join(unused)} go unused. To use one, name it with {flags}.")
+    return {ours: found[name] for ours, name in chosen.items()}
 
 
 def check_not_empty(splits: Splits, options: RecipeOptions) -> None:

@@ -8,8 +8,11 @@ A validation split, a test split and a file to predict all take that way. Import
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import date, time
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
@@ -313,11 +316,13 @@ def text_flags(task: Task) -> Json:
 
 
 def is_blank(cell: Cell) -> bool:
-    return cell is None or (isinstance(cell, str) and not cell.strip())
+    return (
+        cell is None or (isinstance(cell, str) and not cell.strip()) or (isinstance(cell, float) and math.isnan(cell))
+    )
 
 
 def text_in(cell: Cell) -> str:
-    if not isinstance(cell, str | int | float):
+    if not isinstance(cell, str | int | float | date | time | Decimal):
         raise InputError("it is not text")
     return str(cell).encode("utf-8", "replace").decode()  # JSON may hold half of a surrogate pair.
 

@@ -18,7 +18,7 @@ from hf_calib.calibration.repairs import Repair, Temperature
 from hf_calib.calibration.request import Request
 from hf_calib.calibration.results import PREFIXES, Results
 from hf_calib.calibration.thresholds import OutOfReach
-from hf_calib.errors import InputError
+from hf_calib.errors import InputError, show
 from hf_calib.io.run_predictions import write_run_predictions
 from hf_calib.metrics.duplicates import Fingerprint
 from hf_calib.metrics.meter import concatenated
@@ -300,7 +300,7 @@ def write_report(
     rows = draft.splits[draft.reported_split].rows if draft.reported_split else None
     extras = Extras(draft.sections, pictures=getattr(rows, "opened", None))
     finished = run.finish(draft.task, replace(results, calibration=_fitted(draft, results)), extras)
-    print(run.summary(finished))
+    show(run.summary(finished))
     return finished.results.record or record, dict(finished.results.figures), finished.diagram
 
 

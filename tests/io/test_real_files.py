@@ -88,7 +88,7 @@ def test_xliff_keeps_inline_tags_and_what_people_translated(tmp_path):
     assert (second[0].get("id"), second[0].text, second.get("state")) == ("b", "Sichern", "needs-review-translation")
     assert Xliff(path).filled([("other", True)] * 2, "de") == path.read_bytes()
     pairs = read_translations(translate.Options(train_file=str(path)), "en", "de")["train"]
-    assert pairs["target"][:] == [text for text, _ in translations]
+    assert pairs["target"][:] == [translations[0][0]]  # The second still needs review.
 
     path.write_text(
         '<xliff xmlns="urn:oasis:names:tc:xliff:document:2.0" version="2.0" srcLang="en" trgLang="de"><file id="f">'
