@@ -264,6 +264,9 @@ class Abstention:
             )
         return " ".join(sentences)
 
+    def failure(self) -> str:
+        return f"An error of at most {100 * self.max_error:g}% is out of reach, so nothing is accepted. {self.remedy()}"
+
     def remedy(self) -> str:
         if self.withdrawn:
             return self.withdrawn

@@ -62,6 +62,7 @@ def _add_report(report: Parser) -> None:
     report.add_argument("--desmooth", type=float, metavar="EPSILON", help="also show this uniform smoothing undone")
     report.add_switch("--store", "store a threshold or a repair in the run's record in any case")
     report.add_switch("--no_store", "do not store --repair or a guarantee in the run's record")
+    report.add_switch("--verbose", "print every finding and figure, as the page has them")
     _add_suspects(report)
     _add_measuring(report)
     report.add_fields("repairs and decisions", ThresholdRequest)

@@ -93,13 +93,13 @@ def _write_report(reporter: Reporter, flags: Namespace, checked: list[Json]) -> 
     remark = ""
     if flags.suspects:
         write_suspects(flags.suspects, suspects := reporter.analysis.suspects or [])
-        remark = f"\n\nWrote the {len(suspects):,} rows that are worth a second look to {flags.suspects}."
+        remark = f"\nWrote the {len(suspects):,} rows that are worth a second look to {flags.suspects}."
     if flags.html:
         write_text(flags.html, reporter.page(f"Calibration of {flags.predictions.absolute().name}"))
     if flags.json:
         show(json.dumps(reporter.as_json() | ({"gates": checked} if checked else {}), indent=2, allow_nan=False))
     else:
-        show(reporter.text() + remark)
+        show((reporter.text() if flags.verbose else reporter.brief()) + remark)
 
 
 def _repeated(flags: Namespace, *settings: Any) -> list[str]:

@@ -83,9 +83,7 @@ class Calibrator(ClassifierMixin, BaseEstimator):
             )
         self._keep(calibration, classes, column_names(probs if logits is None else logits), scale)
         if (promise := calibration.abstention) is not None and promise.threshold is None:
-            logger.warning(
-                f"No error of {promise.max_error:g} can be promised, so nothing is accepted. {promise.remedy()}"
-            )
+            logger.warning(promise.failure())
         return self
 
     def _keep(self, calibration: Calibration, classes: np.ndarray, columns: list[Any] | None, scale: float) -> None:

@@ -169,8 +169,8 @@ class Catalog:
     def __init__(self, path: Path) -> None:
         with needs_extra("xliff", f"Reading {path}"):
             from translate.storage.pypo import pofile
-        try:
-            self._file = pofile(read_bytes(path))
+        try:  # The toolkit goes by the first line's end, and would drop the messages that have another.
+            self._file = pofile(read_bytes(path).replace(b"\r\n", b"\n"))
         except ValueError as error:
             raise InputError(f"{path} is not a valid PO file: {error}. Export it again.") from None
         languages = ("", self._file.parseheader().get("Language", ""))

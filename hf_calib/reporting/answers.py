@@ -13,7 +13,7 @@ from hf_calib.metrics.predictions import REASON, Predictions
 from hf_calib.metrics.texts import words_in
 from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import Analysis, readable_bins
-from hf_calib.reporting.findings import RETRAIN, Learning, loses_to_baseline
+from hf_calib.reporting.findings import RETRAIN, Learning, loses_to_baseline, texts_got_worse
 from hf_calib.reporting.outcomes import AbstentionOutcome
 from hf_calib.reporting.page import Finding, Section, ShownText
 from hf_calib.reporting.tables import Table
@@ -31,10 +31,12 @@ def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
     outcome, promised = analysis.abstention, []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
-            f"{outcome.accepted.mean():.0%} of the answers need no review, "
+            f"{outcome.accepted.mean():.0%} of the {analysis.outputs.noun} need no review, "
             f"with at most {100 * outcome.promise.max_error:g}% of those wrong.",
             *filter(None, [outcome.promise.scope]),
         ]
+    if (grader := analysis.calibration.grader) is not None:
+        promised.append(f"An answer counts as right if {grader}.")
     limits = _limits(analysis, analysis.judged.get("answers"))
     is_limited = limits or (outcome is not None and outcome.promise.assumes_new_rows)
     return Finding(LIMITED if is_limited else READY, " ".join([*promised, *limits]), step.command)
@@ -75,17 +77,14 @@ def _faults_of_answers(judged: JudgedAnswers | None, outcome: AbstentionOutcome 
     if judged is not None and judged.metrics["accuracy"].value == 0:
         faults.append(f"None of its {len(judged.p_correct):,} answers is right.")
     if outcome is not None and outcome.promise.threshold is None:
-        faults.append(
-            f"No error of {100 * outcome.promise.max_error:g}% can be promised, so nothing is accepted. "
-            f"{outcome.promise.remedy()}"
-        )
+        faults.append(outcome.promise.failure())
     elif outcome is not None and (outcome.error.low or 0) > outcome.promise.max_error:
         faults.append(
             f"The promise fails here: {outcome.error.value:.1%} of the accepted answers are wrong. "
             "These rows are unlike the validation rows."
         )
     if judged is not None and judged.least_error > _LARGE_ERROR:
-        faults.append(f"Its chances of being right are off by {judged.metrics['ece'].value:.2f} on average.")
+        faults.append(f"Its answers' chances of being right are off by {judged.metrics['ece'].value:.2f} on average.")
     return faults
 
 
@@ -98,14 +97,21 @@ def _limits(analysis: Analysis, judged: JudgedAnswers | None) -> list[str]:
         analysis.weak_spots: bool(analysis.weak_spots),
         "Nothing was fitted, since there is no validation data.": not judged.is_fitted,
         "No error rate is promised yet.": analysis.abstention is None and not is_out_of_reach,
-        "Not even an error of 10% can be promised, so review every answer.": not analysis.abstention
+        "Even an error of at most 10% is out of reach, so review every answer.": not analysis.abstention
         and is_out_of_reach,
         "These figures are of the rows that it was calibrated on. Measure it on a test file.": analysis.results.split
         != "test",
         f"{len(judged.p_correct):,} answers are too few to be sure.": len(judged.p_correct) < _FEWEST_ANSWERS,
-        "Its chances of being right are somewhat off.": judged.least_error > SMALL_ERROR,
+        texts_got_worse(analysis): bool(texts_got_worse(analysis)),
+        "Its p_correct does not clearly tell right answers from wrong ones.": bool(analysis.calibration.grader)
+        and not _is_telling(judged),
+        "Its answers' chances of being right are somewhat off.": judged.least_error > SMALL_ERROR,
     }
     return [limit for limit, holds in conditions.items() if holds]
+
+
+def _is_telling(judged: JudgedAnswers) -> bool:
+    return difference(judged.metrics["brier"], judged.metrics["constant_brier"], -1).verdict == "A"
 
 
 def trust_in(judged: JudgedAnswers | None, noun: str, rule: str = "") -> str:
@@ -125,10 +131,9 @@ def trust_in(judged: JudgedAnswers | None, noun: str, rule: str = "") -> str:
             if (error.high or 1) < 2 * _LARGE_ERROR
             else "No fault shows, but there are too few to be sure."
         )
-    is_telling = difference(metrics["brier"], metrics["constant_brier"], -1).verdict == "A"
     use = (
         f"It tells right from wrong with a ROC AUC of {in_words(metrics['roc_auc'], '.2f')}."
-        if is_telling
+        if _is_telling(judged)
         else "It does not clearly beat giving each the same chance."
     )
     return (
@@ -186,6 +191,12 @@ def levels_table(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutco
         for error, outcome in sorted(outcomes.items())
     ]
     return [["allowed error", "needs no person", "wrong here"], *rows]
+
+
+def levels_in_words(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutcome | None) -> str:
+    """One line, of the levels that are within reach."""
+    shares = [f"{share} at {error}" for error, share, _ in levels_table(levels, asked)[1:] if share != "out of reach"]
+    return f"Need no review, by the error allowed: {', '.join(shares)}." if shares else ""
 
 
 LEVELS_NOTE = "Only a level that is asked for, with --max_error, is a promise."

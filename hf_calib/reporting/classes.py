@@ -166,7 +166,7 @@ class LabelReporter(Reporter):
         )
 
     def learning(self) -> Learning:
-        metrics = self.analysis.raw.metrics
+        metrics = self.analysis.repaired.metrics
         precision, chance = metrics["average_precision"], metrics["chance_precision"]
         # Even guessing gets a little more than a label's share of the rows, where few have it.
         has_learned = (difference(precision, chance, 1).low or 0) > SMALL_ERROR

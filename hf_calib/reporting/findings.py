@@ -29,6 +29,7 @@ _FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
 RETRAIN = "Retrain it with the classes that it lacks. Put these rows and its training rows in all_rows.csv, and run:"
 _CLASSIFIER_RECIPES = {"text_classes": "classify-text", "image_classes": "classify-images"}
+TEXT_SCORES = {"bleu": ".1f", "rouge_l": ".1f", "wer": ".1%"}  # And how each is written.
 
 Phrase = Callable[[str, str], str]  # From what the model said and what then happened, to a sentence.
 
@@ -44,7 +45,7 @@ class Learning(NamedTuple):
 
 
 def learning_by_accuracy(analysis: Analysis, unit: str) -> Learning:
-    metrics = analysis.raw.metrics
+    metrics = analysis.repaired.metrics
     accuracy, commonest = metrics["accuracy"], metrics["majority_baseline"]
     # With a rare class, a model can rank well and still never beat the commonest label.
     ranks_well = (metrics.get("roc_auc", Estimate()).low or 0) > 0.5
@@ -73,10 +74,6 @@ def learning_in_words(learning: Learning, analysis: Analysis) -> str:
     results, shipped = analysis.results, analysis.repaired.metrics
     verdict, facts = learning.verdict, learning.facts
     own, baseline = shipped[learning.measure], analysis.raw.metrics.get(f"baseline_{learning.measure}", Estimate())
-    unrepaired = analysis.raw.metrics[learning.measure]
-    if in_words(Estimate(own.value), learning.form) != in_words(Estimate(unrepaired.value), learning.form):
-        name = learning.measure.replace("_f1", " F1").replace("_", " ")
-        facts += f" The repair changes some answers, and takes its {name} to {in_words(own, learning.form)}."
     if baseline.value is not None:
         facts += f" {beside_baseline(analysis.predictions.about['baseline'], own, baseline, learning.form)}"
     if results.record is not None and not results.was_trained:
@@ -84,9 +81,21 @@ def learning_in_words(learning: Learning, analysis: Analysis) -> str:
         verdict = f"Nothing was trained in this run. It {beats} guessing."
     elif learning.has_learned and _is_no_better_than_before(analysis):
         verdict = "No: it does no better than before training."
+    elif learning.has_learned and texts_got_worse(analysis):
+        verdict = "Partly: it predicts the references' tokens better, and writes worse texts."
     elif learning.has_learned and loses_to_baseline(learning, analysis):
         verdict = "Less than a cheap baseline did."
     return f"{verdict} {facts}"
+
+
+def texts_got_worse(analysis: Analysis) -> str:
+    """A sentence on the score of the generated texts, if training harmed it."""
+    before, now = analysis.results.before_training, analysis.raw.metrics
+    for name, form in TEXT_SCORES.items():
+        if name in before and name in now and better(name) * ((now[name].value or 0) - before[name]) < 0:
+            old, new = f"{before[name]:{form}}", f"{now[name].value:{form}}"
+            return "" if old == new else f"Training took its {metric_title(name)} from {old} to {new}."
+    return ""
 
 
 def loses_to_baseline(learning: Learning, analysis: Analysis) -> bool:
@@ -110,10 +119,11 @@ def _is_no_better_than_before(analysis: Analysis) -> bool:
 
 
 def decision_findings(analysis: Analysis, has_learned: bool) -> list[Finding]:
+    promised = (
+        analysis.abstention if analysis.abstention and analysis.abstention.promise.threshold is not None else None
+    )
     return [
-        Finding(
-            "Which answers need no review?", abstention_in_words(analysis.abstention) if analysis.abstention else ""
-        ),
+        Finding("Which answers need no review?", abstention_in_words(promised) if promised else ""),
         Finding("Which classes could it be?", _sets(analysis.sets) if analysis.sets else ""),
         Finding("Which labels are worth a second look?", _suspects(analysis) if has_learned else ""),
         Finding(f"Where is it worst, by {analysis.sliced_by}?", _slices(analysis)),
@@ -129,19 +139,25 @@ def _surely_off_by(bins: Reliability) -> np.ndarray:
     return np.where(bins.counts >= _FEWEST_UNITS, least, 0)
 
 
-def _one_bin_in_words(bins: Reliability, phrase: Phrase) -> str:
-    """One bin of confidence in a sentence: that which is most surely off, or else a well filled one near 90%."""
+def _example_in_words(measured: Metrics, phrase: Phrase, gap: float) -> str:
+    """The bin that is most surely off, or else a full one near 90%. If that hides a clear `gap`, the mean."""
+    bins = measured.reliability
     off = _surely_off_by(bins)
     if off.any():
         chosen = (off if off.max() >= _LARGE_GAP else off * np.sqrt(bins.counts)).argmax()
     else:
         is_filled = bins.counts >= min(FEWEST_IN_SLICE, bins.counts.max())
         chosen = np.where(is_filled, np.abs(bins.confidence - 0.9), np.inf).argmin()
-    return phrase(percent(bins.confidence[chosen]), percent(bins.accuracy[chosen]))
+    said, happened = percent(bins.confidence[chosen]), percent(bins.accuracy[chosen])
+    is_opposite = gap * (bins.confidence[chosen] - bins.accuracy[chosen]) < 0 and not measured.measures.judges_positives
+    if gap and (said == happened or is_opposite):
+        confidence = measured.metrics["confidence"].value or 0
+        return f"On average it is {confidence:.1%} sure, and {confidence - gap:.1%} right."
+    return phrase(said, happened)
 
 
 def trust_in_words(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str:
-    measured = analysis.raw
+    measured = analysis.repaired
     gap, ece = measured.metrics["overconfidence"], measured.metrics["ece"]
     error = measured.metrics.get("ece_positive", ece)
     if analysis.predictions.num_examples < _FEWEST_UNITS or error.low is None or error.high is None:
@@ -173,10 +189,11 @@ def trust_in_words(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str
         if is_small and verdict.startswith("No:")
         else ""
     )
-    return f"{verdict} {_one_bin_in_words(measured.reliability, phrase)} {average}; {chance}.{hidden}"
+    example = _example_in_words(measured, phrase, (gap.value or 0) if is_clear else 0)
+    return f"{verdict} {example} {average}; {chance}.{hidden}"
 
 
-def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
+def repair_in_words(analysis: Analysis) -> str:
     """Which repair was fitted, and its effect. `raw` is of the saved weights, so it includes a folded repair."""
     repair, views = analysis.calibration.repair, analysis.views
     extra = f" Desmoothing {_changes(analysis.raw, views['desmoothed'])}." if "desmoothed" in views else ""
@@ -200,16 +217,13 @@ def repair_in_words(analysis: Analysis, phrase: Phrase) -> str:
         return f"The weights hold {repair}, from validation data, and all figures here include it.{effect}"
     if "repaired" not in views:
         return f"The validation data gave {repair}. Its effect is measured only on test data."
-    after, opening = _one_bin_in_words(analysis.repaired.reliability, phrase), ""
+    opening = ""
     if "exported" in views:
         opening = (
             f"An export has an ECE of {views['exported'].metrics['ece'].value:.3f}: weights cannot hold the best "
             f"repair, and get {analysis.exported_repair}. What follows holds only for predict on the run itself. "
         )
-    return (
-        f"{opening}The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}. With it: "
-        f"{after[0].lower()}{after[1:]}{extra}"
-    )
+    return f"{opening}The validation data gave {repair}. It {_changes(analysis.raw, analysis.repaired)}.{extra}"
 
 
 def _changes(before: Metrics, after: Metrics) -> str:
@@ -241,7 +255,7 @@ def abstention_in_words(outcome: AbstentionOutcome) -> str:
     if promise.out_of_scope_share:
         goal += f", even where {promise.out_of_scope_share:.0%} of the rows belong to no class"
     if promise.threshold is None:
-        return f"None: no threshold can promise that {goal}. {promise.remedy()}"
+        return f"None. {promise.failure()}"
     scope = f" {promise.scope}" if promise.scope else ""
     measured = f", and {in_words(outcome.error, '.1%')} of those are {wrong}" if outcome.accepted.any() else ""
     return (

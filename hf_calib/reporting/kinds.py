@@ -22,7 +22,7 @@ from hf_calib.reporting import plots
 from hf_calib.reporting.analysis import answers_json, readable_bins
 from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, texts_section
 from hf_calib.reporting.classes import MOST_LABELS_SHOWN, ClassReporter, LabelReporter
-from hf_calib.reporting.findings import Learning, abstention_in_words, in_paragraphs, ranking_in_words
+from hf_calib.reporting.findings import TEXT_SCORES, Learning, abstention_in_words, in_paragraphs, ranking_in_words
 from hf_calib.reporting.page import Finding, Section, mistakes_section, render, sentence_section
 from hf_calib.reporting.report import Reporter
 from hf_calib.reporting.suspects import LISTED, Pictures
@@ -38,7 +38,7 @@ class TagReporter(Reporter):
             self.analysis.per_label = {name: entities.scores(measures.bootstrap, name) for name in types}
 
     def learning(self) -> Learning:
-        if "entity_f1" not in (metrics := self.analysis.raw.metrics):
+        if "entity_f1" not in (metrics := self.analysis.repaired.metrics):
             return super().learning()
         has_learned = (metrics["entity_f1"].low or 0) > 0
         facts = (
@@ -90,9 +90,10 @@ def _mistakes_table(predictions: Predictions, entities: Entities) -> Table:
 
 class TokenReporter(Reporter):
     def learning(self) -> Learning:
-        learning, metrics, before = super().learning(), self.analysis.raw.metrics, self.analysis.results.before_training
+        learning, before = super().learning(), self.analysis.results.before_training
+        metrics = self.analysis.raw.metrics | self.analysis.repaired.metrics
         facts = [learning.facts]
-        for name, form in (("bleu", ".1f"), ("rouge_l", ".1f"), ("wer", ".1%"), ("perplexity", ",.2f")):
+        for name, form in (TEXT_SCORES | {"perplexity": ",.2f"}).items():
             if name in metrics and metrics[name].value is not None:
                 start = f"went from {before[name]:{form}} before training to" if name in before else "is"
                 facts.append(f"{metric_title(name)} {start} {metrics[name].value:{form}}.")
@@ -196,6 +197,10 @@ class TableReporter(Reporter):
         self, title: str, added: Sequence[str] = (), pictures: Pictures | None = None, quotes_rows: bool = True
     ) -> str:
         return render(title, self.findings(), self.sections())
+
+    def brief(self, saved: str = "") -> str:
+        levels = [text_table(self._levels().table or []), LEVELS_NOTE] if self.analysis.levels else []
+        return "\n\n".join([in_paragraphs(self.findings()), *levels])
 
     def text(self) -> str:
         shown = [text_table(section.table) for section in self.sections() if section.table and section.table[1:]]

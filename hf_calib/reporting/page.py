@@ -120,7 +120,8 @@ def _risk_section(analysis: Analysis) -> Section:
     return Section("Risk and coverage", _RISK + area, plots.risk_coverage_curves({"": curve}, marks))
 
 
-def closing_sections(analysis: Analysis) -> list[Section]:
+def closing_sections(analysis: Analysis, explained: Sequence[str]) -> list[Section]:
+    """`explained` are the measures whose meaning the page has given already."""
     is_grouped, num_bins = analysis.predictions.is_grouped, analysis.raw.measures.num_bins
     method = "a bootstrap over whole rows" if is_grouped else "Wilson's method for rates, and otherwise a bootstrap"
     return [
@@ -141,7 +142,7 @@ def closing_sections(analysis: Analysis) -> list[Section]:
             "intervals allow for that.",
             table=tables.metrics_table(analysis),
         ),
-        Section("What the measures mean", table=tables.glossary(analysis), is_prose_table=True),
+        Section("What the measures mean", table=tables.glossary(analysis, explained), is_prose_table=True),
     ]
 
 
@@ -206,9 +207,9 @@ def render(
     notes: Sequence[str] = (),
     added: Sequence[str] = (),
     status: Finding | None = None,
-    levels: Section | None = None,
+    leading: Sequence[Section] = (),
 ) -> str:
-    """A whole page. `status` and the table of error `levels` head it, and `added` has a recipe's sections as HTML."""
+    """A whole page. `status` and the `leading` sections head it, and `added` has a recipe's sections as HTML."""
     listed = [Finding("", finding) if isinstance(finding, str) else finding for finding in findings]
     return _template("report.html").render(
         title=title,
@@ -217,5 +218,5 @@ def render(
         notes=notes,
         added=added,
         status=status,
-        levels=sections_html([levels] if levels else []),
+        leading=sections_html(leading),
     )

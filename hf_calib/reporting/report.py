@@ -1,6 +1,7 @@
 """Put a report together, for the page and for the terminal, from the parts that every kind of outputs has."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,12 +11,24 @@ from hf_calib.metrics.answers import JudgedAnswers
 from hf_calib.metrics.names import metric_title
 from hf_calib.reporting import findings, page, tables
 from hf_calib.reporting.analysis import Analysis
-from hf_calib.reporting.answers import LEVELS_NOTE, answer_findings, answers_section, faults_of, levels_table, status
+from hf_calib.reporting.answers import (
+    LEVELS_NOTE,
+    answer_findings,
+    answers_section,
+    faults_of,
+    levels_in_words,
+    levels_table,
+    status,
+)
 from hf_calib.reporting.findings import Learning, in_paragraphs, learning_by_accuracy
 from hf_calib.reporting.page import Finding, Section, mistakes_section
 from hf_calib.reporting.suspects import Pictures
 from hf_calib.reporting.tables import Table, mistakes_table
-from hf_calib.types import Json, Settings
+from hf_calib.types import Json
+
+_MOST_LINES, _MOST_NOTES = 30, 3
+_LEFT_TO_THE_PAGE = ("confidence", "entity_confidence", "prr", "rouge1", "rouge2", "cer", "ece_classwise")
+_MORE = "For every figure, add --verbose, or --html for a page."
 
 
 class Reporter:
@@ -84,20 +97,24 @@ class Reporter:
         analysis, own = self.analysis, self.sections()
         side_by_side = tables.side_by_side(analysis, self.outputs.headline)
         of_targets = f"{self.outputs.unit.capitalize()}: " if analysis.predictions.is_grouped else ""
+        reliability, *decisions = page.calibration_sections(analysis, of_targets)
+        answers = answers_section(self._own_answers(), self.outputs.noun)
+        first = answers if answers.pictures else reliability
         sections = [
-            answers_section(self._own_answers(), self.outputs.noun),
             *(section for section in own if section.texts),
             Section("Side by side", analysis.results.training, table=side_by_side, explains_rows=True),
-            *page.calibration_sections(analysis, of_targets),
+            *([] if first is reliability else [reliability]),
+            *decisions,
             *(section for section in own if not section.texts),
             page.suspects_section(analysis.suspects or [], pictures),
-            *page.closing_sections(analysis),
+            *page.closing_sections(analysis, self.outputs.headline),
         ]
         shown = [section for section in sections if quotes_rows or not section.quotes_rows]
-        return page.render(title, self._all_findings(), shown, analysis.notes, added, self.status(), self._levels())
+        leading = [first, self._levels()]
+        return page.render(title, self._all_findings(), shown, analysis.notes, added, self.status(), leading)
 
     def text(self) -> str:
-        """What `hf-calib report` prints."""
+        """What `hf-calib report --verbose` prints."""
         analysis = self.analysis
         slices = tables.slice_tables(analysis).values() if analysis.slices else ()
         shown = [*slices, tables.metrics_table(analysis), *self.terminal_tables()]
@@ -107,18 +124,38 @@ class Reporter:
             tables.bullets(analysis.notes),
             self._side_by_side(),
             *map(tables.text_table, shown),
+            in_paragraphs([self._next_step(self.learning())]),
         )
 
-    def summary(self, figures: Settings, saved: str) -> str:
-        """What a run ends with. `figures` is what it stored, and `saved` says where."""
-        lines = [self._side_by_side()]
-        if self.analysis.slices:
-            lines += ["", *map(tables.text_table, tables.slice_tables(self.analysis).values())]
-        for name in self.outputs.headline:
-            if signature := figures.get(f"{PREFIXES[self.analysis.results.split]}_{name}_signature"):
-                lines.append(f"{metric_title(name)} signature: {signature}")
-        notes, answers = tables.bullets(self.analysis.notes), in_paragraphs(self._all_findings())
-        return "\n" + _joined(*self._opening(), "\n".join(lines), saved, notes, answers)
+    def brief(self, saved: str = "") -> str:
+        """What a command ends with: the status, the figures that decide it, and the next command.
+
+        Args:
+            saved: Says where a run and its page are.
+        """
+        analysis, step = self.analysis, self._next_step(self.learning())
+        opening = in_paragraphs([replace(self.status(), command="")])
+        closing = "\n".join([saved or _MORE, in_paragraphs([step])] if step.command else [saved or _MORE])
+        room, shown = _MOST_LINES - len(f"\n{opening}\n\n{closing}".splitlines()), []
+        asked = [each for each in self._all_findings() if each.question in self._asked_questions()]
+        # The weightiest first, so that a screen that is full loses the least.
+        wanted = [
+            self._side_by_side(is_brief=True),
+            *(in_paragraphs([each]) for each in asked),
+            tables.text_table(tables.brief_slices(analysis)) if analysis.slices else "",
+            tables.bullets(analysis.notes[::-1][:_MOST_NOTES][::-1]),
+            levels_in_words(analysis.levels, analysis.abstention),
+        ]
+        for paragraph in filter(None, wanted):
+            if (lines := len(paragraph.splitlines()) + 1) <= room:
+                room, shown = room - lines, [*shown, paragraph]
+        return _joined(opening, *shown, closing)
+
+    def _asked_questions(self) -> set[str]:
+        """Those that answer a flag."""
+        calibration = self.analysis.calibration
+        has_threshold = calibration.threshold is not None or calibration.unmet
+        return {"Which classes could it be?", *["When does it say yes?"] * bool(has_threshold)}
 
     def _own_answers(self) -> dict[str, JudgedAnswers]:
         """Empty unless they are other than its targets, as sentences are, or `p_correct` is not their confidence."""
@@ -139,10 +176,9 @@ class Reporter:
             *answer_findings(self._own_answers(), self.outputs.noun, analysis.calibration.grader, False),
             Finding("Did it learn?", findings.learning_in_words(learning, analysis)),
             Finding(f"Can {subject} be trusted?", findings.trust_in_words(analysis, learning.has_learned, phrase)),
-            Finding("What did the repair change?", findings.repair_in_words(analysis, phrase)),
+            Finding("What did the repair change?", findings.repair_in_words(analysis)),
             *self.findings(),
             *findings.decision_findings(analysis, learning.has_learned),
-            self._next_step(learning),
         ]
         return [finding for finding in listed if finding.answer]
 
@@ -157,12 +193,27 @@ class Reporter:
             paragraphs.append(f"{tables.text_table(table)}\n{LEVELS_NOTE}")
         return paragraphs
 
-    def _side_by_side(self) -> str:
-        table = tables.side_by_side(self.analysis, self.outputs.headline)
+    def _side_by_side(self, is_brief: bool = False) -> str:
+        analysis = self.analysis
+        names = [name for name in self.outputs.headline if not is_brief or name not in _LEFT_TO_THE_PAGE]
+        table = tables.side_by_side(analysis, names)
         lines = tables.text_table([row[:-1] for row in table]).splitlines()
+        if is_brief:
+            return "\n".join([*lines, self._meaning_of_the_figures()])
         width = max(map(len, lines))
         explained = [f"{line.ljust(width)}  {row[-1]}" for line, row in zip(lines[2:], table[1:], strict=True)]
-        return "\n".join([*lines[:2], *explained, self.analysis.results.training]).rstrip()
+        signatures = [
+            f"{metric_title(name)} signature: {signature}"
+            for name in names
+            if (signature := analysis.results.figures.get(f"{PREFIXES[analysis.results.split]}_{name}_signature"))
+        ]
+        return "\n".join([*lines[:2], *explained, *signatures, analysis.results.training]).rstrip()
+
+    def _meaning_of_the_figures(self) -> str:
+        analysis = self.analysis
+        of_what = f"{len(analysis.predictions.labels):,} {self.outputs.unit}"
+        noise = analysis.repaired.ece_of_a_perfect_model
+        return f"ECE is the mean gap between confidence and accuracy, over {of_what}. Chance alone gives {noise:.3f}."
 
 
 def _joined(*paragraphs: str) -> str:

@@ -15,7 +15,7 @@ from hf_calib.metrics.predictions import Predictions
 from hf_calib.reporting.analysis import Analysis, Metrics
 
 Table = list[list[str]]
-_LISTED, _CONTEXT_TOKENS = 15, 12
+_LISTED, _CONTEXT_TOKENS, _BRIEF_SLICES = 15, 12, 6
 
 
 def bullets(lines: Sequence[str]) -> str:
@@ -95,10 +95,10 @@ def metrics_table(analysis: Analysis) -> Table:
     return rows
 
 
-def glossary(analysis: Analysis) -> Table:
+def glossary(analysis: Analysis, explained: Sequence[str]) -> Table:
     return [
         ["measure", "what it means"],
-        *([metric_title(name), METRICS[name].explanation] for name in analysis.raw.metrics),
+        *([metric_title(name), METRICS[name].explanation] for name in analysis.raw.metrics if name not in explained),
     ]
 
 
@@ -133,6 +133,21 @@ def slice_tables(analysis: Analysis) -> dict[str, Table]:
 
     title = f"By {analysis.sliced_by}"
     return {title: table(own)} | ({f"{title}, with the repair and guarantees": table(outcomes)} if outcomes else {})
+
+
+def brief_slices(analysis: Analysis) -> Table:
+    """The worst few, under the repair and without intervals."""
+    parts = {value: part.metrics | part.outcomes for value, part in list(analysis.slices.items())[:_BRIEF_SLICES]}
+    first = next(iter(parts.values()))
+    titles = {name: metric_title(name) for name in ("accuracy", "bleu", "chrf", "rouge_l", "wer") if name in first}
+    titles |= {"repaired_ece" if "repaired_ece" in first else "ece": "ECE"}
+    titles |= {name: name.replace("_", " ") for name in ("accepted_share", "accepted_error") if name in first}
+    rows = [
+        [value[:40], f"{analysis.slices[value].examples:,}", *(figure(own[name].value, name) for name in titles)]
+        for value, own in parts.items()
+    ]
+    more = f", the worst {len(parts)} of {len(analysis.slices)}" if len(analysis.slices) > len(parts) else ""
+    return [[f"{analysis.sliced_by}{more}", "examples", *titles.values()], *rows]
 
 
 def set_sizes_table(sizes: np.ndarray) -> Table:

@@ -274,9 +274,7 @@ def export(
     if reporter is not None and (faults := _faults(reporter)):
         lines.insert(0, " ".join([f"{NOT_READY}.", *faults]))
     if promise is not None and promise.threshold is None:
-        lines.insert(
-            0, f"No error of {promise.max_error:g} can be promised, so this export accepts nothing. {promise.remedy()}"
-        )
+        lines.insert(0, promise.failure())
     elif promise is not None:
         lines.append(f"Accept an answer at a {promise.on} of {promise.threshold:.6g} or more.")
     if repository is not None:
@@ -312,4 +310,8 @@ def _figures(reporter: Reporter | None) -> list[str]:
         return ["The card has no figures, since no predictions of these weights are at hand."]
     analysis, shipped = reporter.analysis, reporter.analysis.repaired.metrics
     error = shipped["ece_positive" if analysis.predictions.is_grouped and "ece_positive" in shipped else "ece"]
-    return [f"On the {analysis.results.split} data it has an ECE of {error.value:.3f}.", *analysis.predictions.notes]
+    of_what = (
+        f"its probabilities for single {analysis.outputs.unit}" if analysis.predictions.is_grouped else "its answers"
+    )
+    figure = f"On the {analysis.results.split} data, {of_what} have an ECE of {error.value:.3f}."
+    return [figure, *analysis.predictions.notes]

@@ -74,7 +74,7 @@ class Report:
         return f'<iframe sandbox srcdoc="{html.escape(self._page)}" style="{style}"></iframe>'
 
     def __str__(self) -> str:
-        return self._reporter.text()
+        return self._reporter.brief()
 
     __repr__ = __str__
 

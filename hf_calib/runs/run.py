@@ -201,12 +201,12 @@ class Run:
 
     def summary(self, finished: Finished) -> str:
         """What a recipe ends with."""
-        results, files = finished.results, self.files.files("result", "description")
-        names = [name for name in files if name in (REPORT_NAME, RESULTS_NAME) or name.startswith(f"{results.split}_")]
-        saved = f"Saved in {self.path}: the model and its card, {', '.join(names)}"
+        if finished.reporter is None:
+            return f"Saved in {self.path}: the model and its card."
+        saved = f"Saved in {self.path}: the model, its card, its predictions, and every figure in {REPORT_NAME}."
         if all_checkpoints(self.path):
-            saved += "\nIts checkpoint folders are large, and needed only to resume the training."
-        return saved if finished.reporter is None else finished.reporter.summary(results.figures, saved)
+            saved += " Only resuming needs its checkpoints."
+        return "\n" + finished.reporter.brief(saved)
 
 
 def reporter_of(task: Task, results: Results, flags: Sequence[str] = (), **options: Any) -> Reporter:

@@ -59,3 +59,8 @@ def test_packed_memories_catalogues_and_talks_are_read(tmp_path):
     for side, text in (("src", "Thanks."), ("trg", "Danke.")):
         (tmp_path / f"talk.{side}").write_text(f"<url>http://example.com/talk</url>\n{text}\n")
     assert pairs_in(tmp_path / "talk")["target"][:] == ["Danke."]
+
+
+def test_mixed_line_ends_lose_no_message(tmp_path):
+    (tmp_path / "de.po").write_bytes((FAULTS / "de.po").read_bytes().replace(b"\n", b"\r\n", 5))
+    assert pairs_in(tmp_path / "de.po")[:] == pairs_in(FAULTS / "de.po")[:]
