@@ -61,7 +61,8 @@ def compare(data: Path, folder: Path, arms: dict[str, str]) -> None:
             json.loads(command("report", run, "--json")),
         )
         figures = {key: results.get(key) for key in ("eval_bleu", "eval_nll", "test_bleu", "test_nll", "train_runtime")}
-        repaired = {"repaired_ece": report["calibrated"]["ece"]["value"], "noise": report["ece_of_a_perfect_model"]}
+        shipped = report["repair"]
+        repaired = {"repaired_ece": shipped["metrics"]["ece"]["value"], "noise": shipped["ece_of_a_perfect_model"]}
         print(name, json.dumps(figures | repaired), flush=True)
 
 

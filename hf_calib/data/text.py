@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
@@ -24,10 +25,16 @@ _LINES_AT_ONCE = 1000
 _MOST_UNKNOWN = 0.1
 
 
+@lru_cache(4)
+def _marks(tokenizer: PreTrainedTokenizerBase, language: str | None) -> tuple[list[str], list[str]]:
+    """Finding them takes as long as tokenising a row. A translator's first mark may be that of its `language`."""
+    starts = tokenizer.convert_ids_to_tokens(special_tokens_around(tokenizer)[0])
+    return starts, [token for token in (tokenizer.eos_token, tokenizer.sep_token) if token]
+
+
 def bare(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> list[str]:
     """Without the tokens that open and close a text, where it has them already: they are about to be added."""
-    starts = tokenizer.convert_ids_to_tokens(special_tokens_around(tokenizer)[0])
-    ends = [token for token in (tokenizer.eos_token, tokenizer.sep_token) if token]
+    starts, ends = _marks(tokenizer, getattr(tokenizer, "src_lang", None))
 
     def stripped(text: str) -> str:
         text = next((text.lstrip().removeprefix(mark) for mark in starts if text.lstrip().startswith(mark)), text)

@@ -21,7 +21,7 @@ from hf_calib.io.atomic import json_text, write_text
 from hf_calib.metrics.answers import ANSWERS
 from hf_calib.metrics.predictions import Predictions
 from hf_calib.outputs.classes import ClassOutputs, repaired_probs
-from hf_calib.runs.fitting import fit
+from hf_calib.runs.fitting import fit, fit_repair
 from hf_calib.tasks.task import Task
 from hf_calib.types import Json
 
@@ -163,6 +163,9 @@ class Calibrator(ClassifierMixin, BaseEstimator):
 
 
 def _fitted(rows: Predictions, request: Request) -> Calibration:
+    if not request.wants_guarantee:  # A run would also get `p_correct` and the usual levels, which take longer.
+        ClassOutputs(rows).check_fit(request)
+        return fit_repair(ClassOutputs(rows), request.repair, Calibration())
     return fit(Task(), Results(Path(), predictions={"validation": rows}), request)
 
 

@@ -29,6 +29,7 @@ _FEWEST_UNITS = 10  # A bootstrap of fewer examples is far too sure of itself.
 
 RETRAIN = "Retrain it with the classes that it lacks. Put these rows and its training rows in all_rows.csv, and run:"
 _CLASSIFIER_RECIPES = {"text_classes": "classify-text", "image_classes": "classify-images"}
+MISLEADS = "No: its probabilities cannot be trusted as they are."
 TEXT_SCORES = {"bleu": ".1f", "rouge_l": ".1f", "wer": ".1%"}  # And how each is written.
 
 Phrase = Callable[[str, str], str]  # From what the model said and what then happened, to a sentence.
@@ -166,7 +167,7 @@ def trust_in_words(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str
     side = f"{'over' if (gap.value or 0) > 0 else 'under'}confident"
     is_small = error.high < SMALL_ERROR
     if _surely_off_by(measured.reliability).max() >= _LARGE_GAP or (error.low > SMALL_ERROR):
-        verdict = "No: its probabilities cannot be trusted as they are." + (f" It is {side}." if is_clear else "")
+        verdict = MISLEADS + (f" It is {side}." if is_clear else "")
     elif not has_learned:
         verdict = "That says little while it has not learned: guessing can be well calibrated too."
     elif is_small:

@@ -136,8 +136,9 @@ class Reporter:
         analysis, step = self.analysis, self._next_step(self.learning())
         opening = in_paragraphs([replace(self.status(), command="")])
         closing = "\n".join([saved or _MORE, in_paragraphs([step])] if step.command else [saved or _MORE])
-        room, shown = _MOST_LINES - len(f"\n{opening}\n\n{closing}".splitlines()), []
-        asked = [each for each in self._all_findings() if each.question in self._asked_questions()]
+        room = _MOST_LINES - len(f"\n{opening}\n\n{closing}".splitlines())
+        shown: list[str] = []
+        asked = [each for each in self._all_findings() if self._is_shown_in_brief(each)]
         # The weightiest first, so that a screen that is full loses the least.
         wanted = [
             self._side_by_side(is_brief=True),
@@ -151,11 +152,12 @@ class Reporter:
                 room, shown = room - lines, [*shown, paragraph]
         return _joined(opening, *shown, closing)
 
-    def _asked_questions(self) -> set[str]:
-        """Those that answer a flag."""
+    def _is_shown_in_brief(self, finding: Finding) -> bool:
+        """It answers a flag, or says that the probabilities mislead."""
         calibration = self.analysis.calibration
-        has_threshold = calibration.threshold is not None or calibration.unmet
-        return {"Which classes could it be?", *["When does it say yes?"] * bool(has_threshold)}
+        if finding.question == "When does it say yes?":
+            return calibration.threshold is not None or bool(calibration.unmet)
+        return finding.question == "Which classes could it be?" or finding.answer.startswith(findings.MISLEADS)
 
     def _own_answers(self) -> dict[str, JudgedAnswers]:
         """Empty unless they are other than its targets, as sentences are, or `p_correct` is not their confidence."""

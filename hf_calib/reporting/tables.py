@@ -139,7 +139,9 @@ def brief_slices(analysis: Analysis) -> Table:
     """The worst few, under the repair and without intervals."""
     parts = {value: part.metrics | part.outcomes for value, part in list(analysis.slices.items())[:_BRIEF_SLICES]}
     first = next(iter(parts.values()))
-    titles = {name: metric_title(name) for name in ("accuracy", "bleu", "chrf", "rouge_l", "wer") if name in first}
+    titles: dict[str, str] = {
+        name: metric_title(name) for name in ("accuracy", "bleu", "chrf", "rouge_l", "wer") if name in first
+    }
     titles |= {"repaired_ece" if "repaired_ece" in first else "ece": "ECE"}
     titles |= {name: name.replace("_", " ") for name in ("accepted_share", "accepted_error") if name in first}
     rows = [

@@ -203,7 +203,7 @@ class Run:
         """What a recipe ends with."""
         if finished.reporter is None:
             return f"Saved in {self.path}: the model and its card."
-        saved = f"Saved in {self.path}: the model, its card, its predictions, and every figure in {REPORT_NAME}."
+        saved = f"Saved in {self.path}: the model, its card, and every figure in {REPORT_NAME}."
         if all_checkpoints(self.path):
             saved += " Only resuming needs its checkpoints."
         return "\n" + finished.reporter.brief(saved)

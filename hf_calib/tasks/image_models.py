@@ -63,6 +63,8 @@ def load_image_classifier(
     _check_kind(name)
     processor = load_image_processor(name)
     model = load_classifier("image", name, names, options, trains)
+    if not trains and options.image_size and (size := PixelFormat.of(processor).size) != (options.image_size,) * 2:
+        raise InputError(f"{name} takes images of {size} px, and only training changes that. Leave --image_size out.")
     if trains and options.conventions.sees_whole_images:
         processor = whole_image_processor(processor, options.image_size)
         if options.image_size:
@@ -154,8 +156,8 @@ def _usual_side(rows: Dataset) -> int:
     return int(np.median([max(open_image(row["image"], row["input"]).size) for row in sample]))
 
 
-def _resizing(side: int) -> Processor:
-    return ViTImageProcessorPil(size={"height": side, "width": side})
+def _resizing(side: int, std: float = 0.5) -> Processor:
+    return ViTImageProcessorPil(size={"height": side, "width": side}, image_std=[std] * 3)
 
 
 def small_vit(
@@ -176,13 +178,16 @@ def small_vit(
     model = AutoModelForImageClassification.from_config(config)
     if options.is_full_recipe and not is_partitioned(model):
         start_mimetic(model.base_model)
-    return model, _resizing(side)
+    # At the usual deviation of photos, what a patch shows weighs as much as where it lies.
+    return model, _resizing(side, std=0.25 if options.is_full_recipe else 0.5)
 
 
 def vit_settings(rows: int) -> Json:
     """For a new ViT. Fewer images are read more often, and get a smaller model."""
     sizes = {"hidden_size": 192, "num_layers": 6, "per_device_train_batch_size": 128} if rows >= 3000 else {}
-    return sizes | {"num_train_epochs": round(np.clip(200 * (10_000 / rows) ** 0.5, 20, 200)), "weight_decay": 0.15}
+    epochs = round(np.clip(200 * (10_000 / rows) ** 0.5, 20, 200))
+    # Under AdamW, BatchNorm before the head is what helps, and a higher temperature only slows it.
+    return sizes | {"num_train_epochs": epochs, "weight_decay": 0.15, "head_temperature": 1.0}
 
 
 def process_images(

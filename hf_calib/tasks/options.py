@@ -169,7 +169,8 @@ class ScratchOptions(TokenOptions):
             raise InputError("--hidden_size must be a multiple of 16, and --dropout must lie in [0, 1).")
 
     def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
-        sizes = () if self.from_scratch else ("vocab_size", "hidden_size", "num_layers", "dropout")
+        # A study measures a new model again under the flags that built it.
+        sizes = () if self.from_scratch or not args.do_train else ("vocab_size", "hidden_size", "num_layers", "dropout")
         return super().idle_flags(args) | dict.fromkeys(sizes, "without --from_scratch")
 
     def check_against(self, args: "Seq2SeqTrainingArguments") -> None:
@@ -309,10 +310,8 @@ class ImageOptions(ClassifierOptions):
 
     def idle_flags(self, args: "Seq2SeqTrainingArguments") -> dict[str, str]:
         idle = super().idle_flags(args)
-        if self.model_name_or_path and self.has_data:
+        if self.model_name_or_path and self.has_data and args.do_train:
             idle |= dict.fromkeys(("patch_size", "hidden_size", "num_layers"), "on a pretrained model")
-        if not args.do_train:
-            idle |= dict.fromkeys(("image_size", "crop", "flip"), "without training")
         if not (self.corruptions or self.corruptions_dir):
             idle["max_corruption_samples"] = "without --corruptions"
         return idle

@@ -13,7 +13,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from hf_calib.calibration.repairs import fit_temperature
-from hf_calib.data.images import pixel_values
 from hf_calib.errors import InputError
 from hf_calib.io import files
 from hf_calib.io.columns import (
@@ -177,7 +176,7 @@ def _backbone(name: str) -> Any:
         processor = AutoImageProcessor.from_pretrained(name)
 
     def describe(images: list[Cell]) -> np.ndarray:
-        inputs = {"pixel_values": pixel_values(processor, images).to(device)}
+        inputs = {"pixel_values": processor(images, return_tensors="pt")["pixel_values"].to(device)}
         features = Features(model, inputs)
         if features.layer is None:
             raise InputError(f"{name} has no single linear head to take features from. Choose another model.")

@@ -73,7 +73,7 @@ def test_slices_come_worst_first_and_small_ones_are_marked(run, say, tmp_path):
     ]
     south = frame[frame.site == "south"]
     assert slices["south"]["metrics"]["nll"]["value"] == pytest.approx(sk.log_loss(south.label, south[[*"abc"]]))
-    assert "Too small to judge" in say("report", tmp_path / "a.csv", "--by", "site")
+    assert "Too small to judge" in say("report", tmp_path / "a.csv", "--by", "site", "--verbose")
 
 
 def test_a_run_keeps_its_other_columns(classify, tickets, run):
@@ -154,7 +154,7 @@ def test_a_rare_class_does_not_hide_behind_a_small_ece(say):
 def test_three_odd_rows_do_not_speak_for_a_calibrated_model(say, tmp_path):
     rows = pd.DataFrame({"label": ["a"] * 9000 + ["b"] * 1000 + ["a"] * 3, "prediction": "a"})
     rows.assign(confidence=[0.9] * 10_000 + [0.1] * 3).to_csv(tmp_path / "a.csv", index=False)
-    said = say("report", tmp_path / "a.csv")
+    said = say("report", tmp_path / "a.csv", "--verbose")
     assert "When it says 90%, it is right 90% of the time" in said and "cannot be trusted" not in said
 
 
@@ -175,7 +175,7 @@ def test_one_threshold_throughout_and_a_warning_on_recall(say, run):
     folder = FIXTURES / "release_1" / "classifier"
     assert "takes 29 positive validation rows" in status_of("report", folder, "--min_recall", 0.9)
     asked = ("--min_recall", 0.9, "--guaranteed", "false")
-    said, report = say("report", folder, *asked), run("report", folder, *asked)
+    said, report = say("report", folder, *asked, "--verbose"), run("report", folder, *asked)
     assert f"at its threshold of {report['threshold']:.4g}" in said
     assert "--guaranteed" in said
 
@@ -217,6 +217,28 @@ def test_the_summary_gives_the_accuracy_of_a_repair_that_changes_answers(run, sa
         np.savez(tmp_path / name, logits=logits, labels=labels)
     flags = ["report", str(tmp_path / "test.npz"), "--validation", str(tmp_path / "valid.npz"), "--repair", repair]
     shipped = run(*flags)["repair"]["metrics"]["accuracy"]["value"]
-    said = re.findall(r"takes its accuracy to ([\d.]+%)", say(*flags))
-    assert said == ([f"{shipped:.1%}"] if changes else [])
+    assert f"It is right on {shipped:.1%}" in say(*flags, "--verbose")
     assert not changes or shipped > sk.accuracy_score(labels, logits.argmax(1)) + 0.05
+
+
+@pytest.mark.parametrize("flags", ["", "--max_error 0.01", "--max_error 0.3 --coverage 0.9 --by team"])
+def test_a_command_ends_on_one_screen_with_the_shipped_models_figures(classify, capsys, flags):
+    folder = classify("--repair matrix")
+    summary = capsys.readouterr().out
+    main(["report", str(folder), *flags.split()])
+    for said in (summary, capsys.readouterr().out):
+        assert len(said.splitlines()) <= 30 and said.split()[0] in ("Ready", "Not")
+        assert said.count("out of reach") <= 1
+    results = json.loads((folder / "all_results.json").read_text())
+    assert results["test_calibrated_ece"] == results["test_repaired_ece"] != results["test_ece"]
+    assert f"(ECE) is {results['test_repaired_ece']:.3f}" in (folder / "report.html").read_text("utf-8")
+
+
+def test_a_small_clear_gap_is_not_illustrated_by_equal_figures(say, tmp_path):
+    right = np.arange(200_000) % 1000 < 966
+    table = pd.DataFrame({"true_label": np.where(right, "a", "b"), "pred_label": "a", "confidence": 0.9704})
+    table.loc[::2, ["true_label", "pred_label"]] = table[::2][["true_label", "pred_label"]].replace({"a": "c"})
+    table.to_csv(tmp_path / "a.csv", index=False)
+    assert "slightly overconfident. On average it is 97.0% sure, and 96.6% right." in say(
+        "report", tmp_path / "a.csv", "--verbose"
+    )

@@ -86,7 +86,7 @@ def test_an_export_that_cannot_keep_the_promise_accepts_nothing_until_it_is_set_
     copy, foreign, tickets, tmp_path, say
 ):
     say("report", copy, "--repair", "top_label", "--out_of_scope_file", foreign)
-    assert "accepts nothing" in hf_calib.export(copy, tmp_path / "model").lines[0]
+    assert "nothing is accepted" in hf_calib.export(copy, tmp_path / "model").lines[0]
     said = say("predict", tmp_path / "model", tickets / "test.csv", "--output", tmp_path / "out.csv")
     assert said.startswith("- No row is accepted") and not pd.read_csv(tmp_path / "out.csv").accepted.any()
 
@@ -134,7 +134,7 @@ def test_a_model_is_not_blamed_for_rows_that_were_cut(tickets, tmp_path, say):
 
 def test_a_model_that_can_promise_nothing_is_not_to_be_shipped(copy, say):
     said = say("report", copy, "--max_error", 0.01, "--group_column", "team", "--no_store")
-    assert "What next? Do not ship it" in said and "hf-calib export" not in said
+    assert "Do not ship it" in said and "hf-calib export" not in said
 
 
 def test_fresh_rows_may_bring_more_new_classes_than_the_model_has(copy, tickets, table, tmp_path, say):
@@ -142,12 +142,12 @@ def test_fresh_rows_may_bring_more_new_classes_than_the_model_has(copy, tickets,
     is_new = table.index % 4 == 0
     fresh = table.assign(label=table.label.where(~is_new, [f"new kind {row}" for row in table.index]))
     fresh.to_csv(tmp_path / "fresh.csv", index=False)
-    said = say("calibrate", copy, "--validation_file", tmp_path / "fresh.csv", "--output_dir", tmp_path / "again")
+    say("calibrate", copy, "--validation_file", tmp_path / "fresh.csv", "--output_dir", tmp_path / "again")
     answers = pd.DataFrame(hf_calib.load(tmp_path / "again").predict(table.text))
     right = answers.prediction == fresh.label
     assert calibration_in(tmp_path / "again").curve.errors[-1] == pytest.approx((~right).sum(), abs=6)
     assert answers.p_correct.mean() == pytest.approx(right.mean(), abs=0.02)
-    assert f"at a mean p_correct of {answers.p_correct.mean():.1%}" in said
+    assert f"at a mean p_correct of {answers.p_correct.mean():.1%}" in say("report", tmp_path / "again", "--verbose")
     fresh.assign(label=fresh.label + "s").to_csv(tmp_path / "other.csv", index=False)
     other = ["calibrate", copy, "--validation_file", tmp_path / "other.csv", "--output_dir", tmp_path / "other"]
     assert "must be trained first" in refusal(*other)

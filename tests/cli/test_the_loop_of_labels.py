@@ -277,7 +277,11 @@ def test_two_classes_keep_their_own_decisions_unless_a_threshold_is_asked_for(ti
     assert Record.load("run").calibration.threshold is None
 
     best = json.loads(said("report", "run", "--json"))["best_f1_threshold"]
-    said(*next(shlex.split(line)[1:] for line in said("report", "run").splitlines() if "--threshold" in line))
+    said(
+        *next(
+            shlex.split(line)[1:] for line in said("report", "run", "--verbose").splitlines() if "--threshold" in line
+        )
+    )
     assert Record.load("run").calibration.threshold == best
 
 

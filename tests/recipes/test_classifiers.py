@@ -25,9 +25,9 @@ from tests import tiny
 from tests.launching import on_two_ranks
 
 COLOURS = {"blue": (30, 30, 200), "green": (30, 200, 30), "red": (200, 30, 30)}
+SIZES = "--hidden_size 16 --num_layers 1"
 SMALL = (
-    "--hidden_size 16 --num_layers 1 --max_steps 30 --learning_rate 0.01 --per_device_train_batch_size 8 "
-    "--eval_strategy no --save_strategy no"
+    f"{SIZES} --max_steps 30 --learning_rate 0.01 --per_device_train_batch_size 8 --eval_strategy no --save_strategy no"
 )
 
 
@@ -88,7 +88,8 @@ def test_a_pretrained_backbone_stays_frozen_under_a_new_head(photos):
     run(
         photos,
         "classify-images",
-        f"{data(photos)} --model_name_or_path {photos / 'base'} --freeze_backbone --head_temperature 2 {prior}",
+        f"{data(photos).replace(SIZES, '')} --model_name_or_path {photos / 'base'} --freeze_backbone "
+        f"--head_temperature 2 {prior}",
     )
     saved = type(base).from_pretrained(photos / "out")
     assert list(saved.config.id2label.values()) == list(COLOURS)

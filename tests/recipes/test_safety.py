@@ -266,5 +266,5 @@ def test_a_corpus_on_one_line_is_tokenised_in_pieces_to_the_same_tokens(tmp_path
 
 def test_a_console_without_greek_letters():
     command = [sys.executable, "-m", "hf_calib.cli", "report", FIXTURES / "release_1" / "translation"]
-    done = subprocess.run(command, capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    done = subprocess.run([*command, "--verbose"], capture_output=True, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
     assert (done.returncode, b"Did it learn?" in done.stdout) == (0, True)

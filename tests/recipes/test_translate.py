@@ -57,6 +57,7 @@ def test_from_scratch_it_learns_and_reports_the_saved_model(corpus, capsys):
     predictions = pd.read_parquet(out / "test_predictions.parquet")
     assert predictions.source.tolist() == sources
     assert predictions.token_nll.explode().mean() == pytest.approx(results["test_nll"], rel=1e-5)
+    cli.main(["report", str(out), "--verbose"])
     assert "tok:13a" in capsys.readouterr().out
 
 

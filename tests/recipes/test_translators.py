@@ -104,3 +104,11 @@ def test_a_new_translator_is_regularised_by_how_often_it_reads_its_data(tmp_path
     train(tmp_path, f"--from_scratch --hidden_size 16 --num_layers 1 --save_strategy no {flags}", PAIRS[:24])
     assert json.loads((tmp_path / "run" / "config.json").read_text())["dropout"] == dropout
     assert json.loads((tmp_path / "run" / "calibration.json").read_text())["objective"].get("rdrop_weight", 0) == weight
+
+
+def test_a_run_whose_bleu_fell_says_so(tmp_path, say):
+    train(tmp_path, f"--model_name_or_path {saved('nllb', tmp_path)} --max_steps 120 --save_strategy no")
+    figures = json.loads((path := tmp_path / "run" / "all_results.json").read_text())
+    path.write_text(json.dumps(figures | {"before_bleu": 100.5}))
+    assert "Training took its BLEU from 100.5 to" in say("report", tmp_path / "run")
+    assert "Did it learn? Partly" in say("report", tmp_path / "run", "--verbose")

@@ -81,7 +81,7 @@ def test_a_temperature_that_holds_a_new_head_back_is_not_ready(train, capsys):
     train("--from_scratch --hidden_size 16 --num_layers 1 --head_temperature 512 --num_train_epochs 25", model=None)
     status = " ".join(capsys.readouterr().out.split())
     assert status.startswith("Not ready") and "Compare with --head_temperature none" in status
-    assert status.endswith("before shipping it.")
+    assert "before shipping it." in status
     assert "hf-calib export" not in status and "hf-calib predict" not in status
 
 

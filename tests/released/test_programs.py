@@ -51,9 +51,9 @@ def assert_holds(now, released, where=""):
 
 def stored_results(run):
     results = json.loads((STORED / run / "all_results.json").read_text())
-    return {
-        key: value for key, value in results.items() if not key.endswith(("runtime", "second", "time", "signature"))
-    }
+    # The test_calibrated figures were those of a temperature, and are now those of the chosen repair.
+    changed = ("runtime", "second", "time", "signature")
+    return {key: value for key, value in results.items() if not key.endswith(changed) and "_calibrated_" not in key}
 
 
 def test_the_translation_recipe_gives_the_released_weights_and_figures(tmp_path, saved_model):

@@ -158,7 +158,7 @@ def test_right_answers_count_as_learning_though_the_tokens_differ(corpus, saved_
     (corpus / f"always_{are_right}.py").write_text(f"def verdict(output, reference):\n    return {are_right}\n")
     flags = f"--validation_file val --test_file train --source_prefix= --generation_max_length 3 --num_beams 1 {QUICK}"
     said = say("calibrate", saved_model("t5"), *flags.split(), "--grader", f"always_{are_right}:verdict")
-    assert ("It beats guessing" in said) == are_right
+    assert ("It beats guessing" in say("report", "runs/calibrate", "--verbose")) == are_right
     assert ("Train it on such data" in said) != are_right
 
 

@@ -26,7 +26,7 @@ def test_a_value_that_is_baked_in_gives_other_weights(tmp_path, cuda, monkeypatc
     call, terms = Replay.__call__, TokenObjective.terms
 
     def noting_call(replay, batch, step, scale):
-        captured.update(step=step, mask=replay.padded(batch)["attention_mask"])
+        captured.update(step=step, mask=replay.padding(batch)["attention_mask"])
         return call(replay, batch, step, scale)
 
     def faulty_terms(objective, model, batch, step):
