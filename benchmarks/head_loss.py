@@ -1,7 +1,7 @@
 """Time and memory of the output layer and the loss, forward and backward.
 
     python benchmarks/head_loss.py [--rounds 7]
-    python benchmarks/head_loss.py --plot docs/memory.png
+    python benchmarks/head_loss.py --plot memory.png
 
 Liger and Cut Cross-Entropy join in on a GPU, where they are installed. Without one, the GPU's shape is counted and not
 timed.

@@ -32,7 +32,7 @@ def defaults(options: Options) -> dict[str, Any]:
     return {
         "output_dir": "runs/distill",
         "mixup_alpha": 1.0,
-        "distill_temperature": 1.0,  # The validation pick in docs/results.md.
+        "distill_temperature": 1.0,  # A higher one lost on validation data.
         "per_device_train_batch_size": 32,
         "per_device_eval_batch_size": 64,
         "learning_rate": 2e-3,  # A pretrained student gets that of its family, below.

@@ -5,11 +5,13 @@ import re
 import shlex
 import shutil
 from importlib import import_module
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import hf_calib
 from hf_calib import flags, steps
@@ -74,42 +76,81 @@ def quick(tmp_path, monkeypatch, tickets, saved_model):
     return {name: f"--model_name_or_path {model} --max_steps 2 --use_cpu".split() for name, model in models.items()}
 
 
-def tutorials(language):
-    """The blocks of today's page, and those of the released one if they differ."""
-    pages = (ROOT / "docs" / "tutorials.md", ROOT / "tests" / "released" / "docs" / "release_4_tutorials.md")
-    blocks = (tuple(re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)) for page in pages)
-    return list(dict.fromkeys(blocks))
+RELEASED = ROOT / "tests" / "released" / "docs" / "release_4_tutorials.md"
 
 
-@pytest.mark.draws
-@pytest.mark.parametrize("blocks", tutorials("py"))
-def test_the_tutorials_run_in_a_notebook(quick, monkeypatch, blocks):
-    for name, words in quick.items():
-        recipe = import_module(f"hf_calib.recipes.{name.replace('-', '_')}")
-        monkeypatch.setattr(recipe, "main", lambda given, main=recipe.main, words=words: main(given + words))
+def blocks(language, *pages):
+    text = "".join((ROOT / "docs" / page).read_text("utf-8") for page in pages)
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def run_commands(say, quick, *pages):
+    for line in "".join(blocks("sh", *pages)).replace("\\\n", "").splitlines():
+        _, command, *words = shlex.split(line)
+        say(command, *words, *quick.get(command, ()))
+
+
+def run_python(*pages):
     names = {}
-    for block in blocks:
+    for block in blocks("py", *pages):
         exec(block, names)
-    for table in (names["routed"], names["translated"]):
-        assert {"prediction", "p_correct", "accepted"} <= {*table}
-    if "replies" in names:
-        routed = names["routed"]
-        assert [each["queue"] for each in names["replies"]] == routed.prediction.where(
-            routed.accepted, "review"
-        ).tolist()
+    return names
+
+
+def assert_the_scores_are_calibrated(names):
     assert names["after"].metrics["ece"]["value"] < 0.05
     held = names["sets"][np.arange(3000), names["test"].label.map(names["classes"].index)]
     assert held.mean() == pytest.approx(0.9, abs=0.025)
 
 
-@pytest.mark.parametrize("blocks", tutorials("sh"))
-def test_the_tutorials_commands_run(quick, say, blocks):
-    for line in "".join(blocks).replace("\\\n", "").splitlines():
-        _, command, *words = shlex.split(line)
-        say(command, *words, *quick.get(command, ()))
+@pytest.mark.draws
+def test_the_tutorials_of_the_last_release_run_in_a_notebook(quick, monkeypatch):
+    for name in ("translate", "classify-text"):
+        recipe = import_module(f"hf_calib.recipes.{name.replace('-', '_')}")
+        monkeypatch.setattr(recipe, "main", lambda given, main=recipe.main, words=quick[name]: main(given + words))
+    names = run_python(RELEASED)
+    for table in (names["routed"], names["translated"]):
+        assert {"prediction", "p_correct", "accepted"} <= {*table}
+    assert_the_scores_are_calibrated(names)
+
+
+@pytest.mark.parametrize("pages", [("tutorials.md", "translate.md"), (RELEASED,)], ids=["today", "released"])
+def test_the_tutorials_commands_run(quick, say, pages):
+    run_commands(say, quick, *pages)
     for name in ("translated.csv", "routed.csv"):
         assert {"prediction", "confidence", "accepted"} <= {*pd.read_csv(name)}
     assert "Which classes could it be?" in Path("after.html").read_text("utf-8")
+    if RELEASED not in pages:
+        names = run_python("tutorials.md")
+        assert names["queue"] == (names["answer"]["prediction"] if names["answer"]["accepted"] else "review")
+        assert_the_scores_are_calibrated(names)
+
+
+def test_the_tutorials_translator_is_pushed_with_its_temperature(quick, hub, saved_model, capsys):
+    (script,), names = blocks("py", "translate.md"), {}
+    exec(script.replace("google-t5/t5-small", saved_model("t5").as_posix()), names)
+    printed = re.sub(r"\d+\.\d+", "#", blocks("text", "translate.md")[0]).splitlines()[0]
+    assert printed in re.sub(r"\d+\.\d+", "#", capsys.readouterr().out)
+    assert names["figures"]["eval_perplexity"] == pytest.approx(np.exp(names["figures"]["eval_nll"]))
+    assert {"model.safetensors", "calibration.json", "README.md"} <= {*hub.files}
+
+
+def test_the_tutorials_vit_tells_photos_apart(quick, say):
+    draw = np.random.default_rng(0)
+    for split, shade, number in product(("train", "test"), (0, 130), range(20)):
+        (folder := Path("photos", split, f"shade {shade}")).mkdir(parents=True, exist_ok=True)
+        pixels = draw.integers(shade, shade + 120, (12, 16, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    for part in (tiny.classifier("vit"), tiny.image_processor()):
+        part.save_pretrained("vit")
+    run_commands(say, {"vit": ["--model_name_or_path", "vit", "--use_cpu"]}, "vit.md")
+    assert Path("runs/photos/examples.png").is_file()
+    assert pd.read_csv("photos.csv").prediction.tolist() == ["shade 0"] * 20 + ["shade 130"] * 20
+
+
+def test_the_page_on_tasks_prints_the_task_that_is_tested():
+    (script,) = blocks("py", "tasks.md")
+    assert (ROOT / "tests" / "tasks" / "stars.py").read_text("utf-8").endswith(script)
 
 
 @pytest.mark.parametrize("module", [hf_calib, flags, steps], ids=lambda module: module.__name__)

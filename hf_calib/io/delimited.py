@@ -58,12 +58,7 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool], form: Fil
             for mark in _SEPARATORS
         }
         if form.column_names and line.strip():
-            mark = (
-                "\t" if suffix_of(path) == ".tsv" and "\t" in line else max(splits, key=lambda mark: len(splits[mark]))
-            )
-            width = line.count("\t") + 1 if mark == "\t" else len(splits[mark])
-            header = [*form.column_names, *(f"column_{place + 1}" for place in range(len(form.column_names), width))]
-            return Delimited(header, _Body(path, form, number - 1, "", mark, len(header)).rows, [])
+            return _under_given_names(path, form, number, line, splits)
         for mark in sorted(splits, key=lambda mark: -len(splits[mark])):
             header = splits[mark]
             # With a single column no separator shows, so the file's name decides.
@@ -76,6 +71,16 @@ def read_delimited(path: Path, is_header: Callable[[list[str]], bool], form: Fil
     if first is None and not any(line.strip() for line in text_lines(path, form.encoding)):
         raise InputError(f"{path} is empty.")
     return first or Delimited([], lambda keeps_every_row: iter(()), [])
+
+
+def _under_given_names(path: Path, form: FileFormat, number: int, line: str, splits: dict[str, list[str]]) -> Delimited:
+    """A file without a header, whose first row is `line`."""
+    names = form.column_names or ()
+    has_tabs = suffix_of(path) == ".tsv" and "\t" in line
+    mark = "\t" if has_tabs else max(splits, key=lambda mark: len(splits[mark]))
+    width = line.count("\t") + 1 if mark == "\t" else len(splits[mark])
+    header = [*names, *(f"column_{place + 1}" for place in range(len(names), width))]
+    return Delimited(header, _Body(path, form, number - 1, "", mark, len(header)).rows, [])
 
 
 @dataclass(frozen=True)

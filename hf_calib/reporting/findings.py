@@ -178,20 +178,18 @@ def trust_in_words(analysis: Analysis, has_learned: bool, phrase: Phrase) -> str
         verdict = "Roughly: it is right on average, but too high in some ranges and too low in others."
     else:
         verdict = "No miscalibration shows, but there is too little data to rule it out."
-    measure = (
-        "its probability and what happens (ECE, positive class)"
-        if error is not ece
-        else "confidence and being right (ECE)"
-    )
-    average = f"The average gap between {measure} is {in_words(error)}"
-    chance = f"a perfect model would show about {measured.ece_of_a_perfect_model:.3f} on this much data"
-    hidden = (
-        " That average hides it, since few rows get such a probability."
-        if is_small and verdict.startswith("No:")
-        else ""
-    )
     example = _example_in_words(measured, phrase, (gap.value or 0) if is_clear else 0)
-    return f"{verdict} {example} {average}; {chance}.{hidden}"
+    return f"{verdict} {example} {_average_gap_in_words(measured, is_small and verdict.startswith(MISLEADS))}"
+
+
+def _average_gap_in_words(measured: Metrics, hides_a_large_gap: bool) -> str:
+    if "ece_positive" in measured.metrics:
+        gap = f"its probability and what happens (ECE, positive class) is {in_words(measured.metrics['ece_positive'])}"
+    else:
+        gap = f"confidence and being right (ECE) is {in_words(measured.metrics['ece'])}"
+    chance = f"a perfect model would show about {measured.ece_of_a_perfect_model:.3f} on this much data"
+    hidden = " That average hides it, since few rows get such a probability." if hides_a_large_gap else ""
+    return f"The average gap between {gap}; {chance}.{hidden}"
 
 
 def repair_in_words(analysis: Analysis) -> str:

@@ -43,7 +43,7 @@ class UsualSize(int):
 class CalibArguments(Seq2SeqTrainingArguments):
     """`Seq2SeqTrainingArguments`, with the prior and schedule of label smoothing, the fused loss and token budgets.
 
-    Each field's `help` says what it does, and `docs/training.md` and `docs/classifiers.md` explain them.
+    Each field's `help` says what it does, and `docs/training.md` and `docs/recipes.md` explain them.
 
     Example:
         args = CalibArguments("out", smoothing_schedule="auto", smoothing_prior="unigram", max_tokens_per_batch=2048)
