@@ -376,7 +376,8 @@ def _next_step(
     if loses_to_baseline(learning, analysis):
         return step("Train for longer, at another learning rate or from another model, before shipping it.")
     if analysis.results.record is not None:
-        if error := _error_to_ask_for(analysis):
+        # A looser promise mends only the fault of one that was out of reach.
+        if (error := _error_to_ask_for(analysis)) and (not has_faults or analysis.calibration.abstention):
             asked = shlex.join([*_without("--max_error", flags), "--max_error", error])
             return step("Promise an error rate for the answers that it accepts:", f"hf-calib report {path} {asked}")
         if has_faults:

@@ -78,10 +78,11 @@ def test_a_rate_that_wrecks_the_model_ends_at_the_probe_and_says_so(train, tmp_p
 
 
 def test_a_temperature_that_holds_a_new_head_back_is_not_ready(train, capsys):
-    train("--from_scratch --hidden_size 16 --num_layers 1 --head_temperature 512 --num_train_epochs 25", model=None)
+    small = "--from_scratch --hidden_size 16 --num_layers 1 --crop false --flip false"
+    train(f"{small} --head_temperature 512 --num_train_epochs 60", model=None)
     status = " ".join(capsys.readouterr().out.split())
     assert status.startswith("Not ready") and "Compare with --head_temperature none" in status
-    assert "before shipping it." in status
+    assert "Do not ship it as it is" in status and "--max_error" not in status
     assert "hf-calib export" not in status and "hf-calib predict" not in status
 
 
