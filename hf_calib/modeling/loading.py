@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -13,6 +14,7 @@ from transformers import (
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
+from transformers.utils import IMAGE_PROCESSOR_NAME
 
 from hf_calib.data.models import position_limit
 from hf_calib.errors import InputError, needs_extra
@@ -184,3 +186,11 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     """With a clear error if there is none."""
     with loading(name):
         return AutoTokenizer.from_pretrained(name)
+
+
+def load_image_processor(name: str) -> Processor:
+    """With Pillow's resizing, as in training. Where torchvision is installed, its own would give other pixels."""
+    # In a timm model's folder, Transformers would pass over the processor that a run saved.
+    saved = {"image_processor_filename": IMAGE_PROCESSOR_NAME} if Path(name, IMAGE_PROCESSOR_NAME).is_file() else {}
+    with loading(name):
+        return transformers.AutoImageProcessor.from_pretrained(name, backend="pil", **saved)

@@ -33,6 +33,16 @@ def whole_image_processor(processor: Processor, side: int | None) -> Processor:
     return type(processor).from_dict(processor.to_dict() | {"size": size, "do_center_crop": False})
 
 
+def note_in_timm_config(model: PreTrainedModel, processor: Processor) -> None:
+    """Stock Transformers takes a timm model's preprocessing from its config, so that must say the same."""
+    if model.config.model_type == "timm_wrapper":
+        size = [3, processor.size["height"], processor.size["width"]]
+        whole_image = {"input_size": size, "crop_pct": 1.0, "crop_mode": "squash"}
+        model.config.pretrained_cfg |= whole_image | {
+            "interpolation": Image.Resampling(processor.resample).name.lower()
+        }
+
+
 def takes_size(model: PreTrainedModel, side: int) -> bool:
     try:
         with observing(model):

@@ -16,7 +16,7 @@ from hf_calib.io.folder import REPORT_NAME, RESULTS_NAME
 from hf_calib.io.labels import class_order
 from hf_calib.metrics.classes import ClassMeasures
 from hf_calib.metrics.predictions import Predictions
-from hf_calib.modeling.loading import load_model
+from hf_calib.modeling.loading import load_image_processor, load_model
 from hf_calib.recipe import robustness
 from hf_calib.recipe.progress import show_progress
 from hf_calib.recipe.recipe import Recipe
@@ -27,7 +27,6 @@ from hf_calib.tasks.image_models import (
     as_classifier,
     image_batches,
     image_collator,
-    load_image_processor,
     process_images,
     small_vit,
 )

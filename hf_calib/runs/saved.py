@@ -13,7 +13,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoImageProcessor, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedModel
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedModel
 from transformers.utils.logging import disable_progress_bar
 
 from hf_calib.calibration.record import Calibration, Record
@@ -31,9 +31,9 @@ from hf_calib.modeling.cpu_kernels import fast_cpu_kernels
 from hf_calib.modeling.features import SeenStates, input_in
 from hf_calib.modeling.folding import with_fold_of
 from hf_calib.modeling.gpu_kernels import without_cudnn_attention
-from hf_calib.modeling.loading import class_settings, forget_old_classes, missing_package
+from hf_calib.modeling.loading import class_settings, forget_old_classes, load_image_processor, missing_package
 from hf_calib.modeling.memory import MOST_ROWS, Capacity, free_bytes, is_cuda, retry_on_oom
-from hf_calib.modeling.resolution import at_size
+from hf_calib.modeling.resolution import at_size, note_in_timm_config
 from hf_calib.tasks.rules import with_unfamiliar
 from hf_calib.tasks.runner import Input, Preprocessed
 from hf_calib.tasks.task import Task, is_blank, predict_rows
@@ -161,7 +161,9 @@ def _processor(folder: Path, model: PreTrainedModel) -> Processor:
     if (folder / "tokenizer_config.json").is_file():
         return AutoTokenizer.from_pretrained(folder)
     if (folder / "preprocessor_config.json").is_file():
-        return AutoImageProcessor.from_pretrained(folder)
+        processor = load_image_processor(str(folder))
+        note_in_timm_config(model, processor)  # An adapter comes with its base model's config.
+        return processor
     if model.config.model_type == "timm_wrapper":  # Its own preprocessing is a part of its config.
         return transformers.TimmWrapperImageProcessor(model.config.pretrained_cfg, model.config.architecture)
     return None

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING,
     AutoConfig,
-    AutoImageProcessor,
     AutoModelForImageClassification,
     PreTrainedModel,
     ResNetConfig,
@@ -25,8 +24,8 @@ from hf_calib.data.models import is_partitioned
 from hf_calib.errors import InputError
 from hf_calib.io.images import depth_of, open_image
 from hf_calib.modeling import ranks
-from hf_calib.modeling.loading import loading
-from hf_calib.modeling.resolution import at_size, whole_image_processor
+from hf_calib.modeling.loading import load_image_processor, loading
+from hf_calib.modeling.resolution import at_size, note_in_timm_config, whole_image_processor
 from hf_calib.tasks.class_data import encoded_labels
 from hf_calib.tasks.models import label_settings, load_classifier
 from hf_calib.tasks.options import ImageOptions
@@ -50,12 +49,6 @@ _MOST_PROBED_IMAGES = 4000
 _SELF_SUPERVISED = ("dino", "clip", "siglip", "ijepa", "aimv2")
 
 
-def load_image_processor(name: str) -> Processor:
-    """What turns images into this model's pixel values."""
-    with loading(name):
-        return AutoImageProcessor.from_pretrained(name)
-
-
 def load_image_classifier(
     name: str, names: list[str], options: ImageOptions, trains: bool
 ) -> tuple[PreTrainedModel, Processor]:
@@ -71,6 +64,7 @@ def load_image_classifier(
             processor.asked_size = options.image_size
             marks = {mark: value for mark, value in vars(model).items() if mark.startswith("hf_calib")}
             vars(model := at_size(model, options.image_size)).update(marks)
+        note_in_timm_config(model, processor)
     if options.freeze_batch_norm:
         # A small batch's statistics would move the features away from those that the head was fitted to.
         for layer in model.modules():

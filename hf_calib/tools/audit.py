@@ -165,15 +165,15 @@ def _image_features(pictures: Pictures, rows: list[int], describe: Callable[[lis
 
 def _backbone(name: str) -> Any:
     import torch
-    from transformers import AutoImageProcessor, AutoModelForImageClassification
+    from transformers import AutoModelForImageClassification
 
     from hf_calib.modeling.features import Features
-    from hf_calib.modeling.loading import loading
+    from hf_calib.modeling.loading import load_image_processor, loading
 
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     with loading(name):
         model = AutoModelForImageClassification.from_pretrained(name, dtype="float32", use_kernels=False).to(device)
-        processor = AutoImageProcessor.from_pretrained(name)
+        processor = load_image_processor(name)
 
     def describe(images: list[Cell]) -> np.ndarray:
         inputs = {"pixel_values": processor(images, return_tensors="pt")["pixel_values"].to(device)}

@@ -167,7 +167,7 @@ def test_a_text_classifiers_adapter_is_shipped_exactly(classify, tickets, tmp_pa
 @pytest.mark.timm
 @pytest.mark.skipif(find_spec("timm") is None, reason="needs the timm extra")
 @pytest.mark.parametrize("architecture", ["test_resnet", "test_vit"])
-@pytest.mark.parametrize("flags", ["", "--use_lora", "--freeze_backbone"])
+@pytest.mark.parametrize("flags", ["", "--use_lora", "--freeze_backbone", "--use_lora --image_size 96"])
 def test_a_timm_model_with_its_own_preprocessing(train, photos, tmp_path, architecture, flags):
     import timm
 
