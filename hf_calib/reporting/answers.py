@@ -25,9 +25,11 @@ _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
 
 def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
     """Of what would be shipped. `step` says what to do next."""
+    grader = analysis.calibration.grader
+    rule = [f"An answer counts as right if {grader}."] if grader else []
     if faults:
         advice = [] if step.command and step.answer != RETRAIN else [step.answer]
-        return Finding(NOT_READY, " ".join([*faults, *advice]), step.command)
+        return Finding(NOT_READY, " ".join([*faults, *rule, *advice]), step.command)
     outcome, promised = analysis.abstention, []
     if outcome is not None and outcome.promise.threshold is not None:
         promised = [
@@ -35,11 +37,9 @@ def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
             f"with at most {100 * outcome.promise.max_error:g}% of those wrong.",
             *filter(None, [outcome.promise.scope]),
         ]
-    if (grader := analysis.calibration.grader) is not None:
-        promised.append(f"An answer counts as right if {grader}.")
     limits = _limits(analysis, analysis.judged.get("answers"))
     is_limited = limits or (outcome is not None and outcome.promise.assumes_new_rows)
-    return Finding(LIMITED if is_limited else READY, " ".join([*promised, *limits]), step.command)
+    return Finding(LIMITED if is_limited else READY, " ".join([*promised, *rule, *limits]), step.command)
 
 
 def faults_of(analysis: Analysis, learning: Learning) -> list[str]:
@@ -134,7 +134,7 @@ def trust_in(judged: JudgedAnswers | None, noun: str, rule: str = "") -> str:
     use = (
         f"It tells right from wrong with a ROC AUC of {in_words(metrics['roc_auc'], '.2f')}."
         if _is_telling(judged)
-        else "It does not clearly beat giving each the same chance."
+        else "It does not clearly tell the right ones from the wrong."
     )
     return (
         f"{verdict} {rule}{share}, at a mean {name} of {metrics['p_correct'].value:.1%}. Its ECE is {in_words(error)}, "
@@ -148,10 +148,10 @@ def answer_findings(
     word_rule = "people kept it" if by_people else "it lines up with the reference, since there are no word labels"
     return [
         Finding(
-            f"Does it know which {noun} are right?",
+            f"Can the chances that it gives whole {noun} be trusted?",
             trust_in(judged.get("answers"), noun, (f"An answer is right if {grader}. " if grader else "")),
         ),
-        Finding("And which words?", trust_in(judged.get("words"), "words", f"A word is right if {word_rule}. ")),
+        Finding("And those of its words?", trust_in(judged.get("words"), "words", f"A word is right if {word_rule}. ")),
     ]
 
 

@@ -31,10 +31,10 @@ _BYTES_A_TOKEN, _STEPS, _SHORT_RUN, _RDROP_WEIGHT = 4.4, 4400, 15, 2.5
 
 
 def translator_settings(pairs: Dataset, options: ScratchOptions, args: Seq2SeqTrainingArguments) -> Json:
-    """Little data is read more often, and what is read more often needs more dropout. See `docs/translate.md`."""
+    """Much data is read less often, and what is read more often needs more dropout. See `docs/translate.md`."""
     tokens = sum(pc.sum(pc.binary_length(pairs.data[side])).as_py() for side in ("source", "target")) / _BYTES_A_TOKEN
     tokens *= len(pairs) / len(pairs.data)  # The rows may be a selection of the table.
-    epochs = round(np.clip(40 * (900_000 / tokens) ** 0.35, 5, 100))
+    epochs = round(np.clip(40 * (900_000 / tokens) ** 0.35, 5, 40))  # On 700 pairs, 100 epochs only overfitted.
     epochs = args.num_train_epochs if "num_train_epochs" in options.given else epochs
     batch = 2 ** round(np.clip(math.log2(max(1, tokens * epochs / _STEPS)), 10, 13))
     settings: Json = {"num_train_epochs": epochs, "learning_rate": 2e-3, "adam_beta2": 0.98}

@@ -64,7 +64,7 @@ def test_entities_from_training_to_prediction_against_seqeval(tmp_path, flags, s
     for name in ("precision", "recall", "f1"):
         assert results[f"test_repaired_entity_{name}"] == pytest.approx(getattr(seqeval, f"{name}_score")(truth, tags))
     assert min(results["test_entity_f1"], results["test_baseline_entity_f1"]) > 0.7
-    assert "Does it know which entities are right?" in (tmp_path / "run" / "report.html").read_text("utf-8")
+    assert "gives whole entities be trusted?" in (tmp_path / "run" / "report.html").read_text("utf-8")
     by_type = seqeval.classification_report(truth, tags, output_dict=True)
     assert run("report", tmp_path / "run")["per_label"]["place"]["f1"]["value"] == pytest.approx(
         by_type["place"]["f1-score"]

@@ -98,7 +98,7 @@ def test_one_run_learns_both_directions(tmp_path, run, family):
 
 @pytest.mark.parametrize(
     ("flags", "dropout", "weight"),
-    [("", 0.4, 2.5), ("--num_train_epochs 10", 0.1, 0), ("--dropout 0", 0, 0), ("--rdrop_weight 1", 0.4, 1)],
+    [("", 0.3, 2.5), ("--num_train_epochs 10", 0.1, 0), ("--dropout 0", 0, 0), ("--rdrop_weight 1", 0.3, 1)],
 )
 def test_a_new_translator_is_regularised_by_how_often_it_reads_its_data(tmp_path, flags, dropout, weight):
     train(tmp_path, f"--from_scratch --hidden_size 16 --num_layers 1 --save_strategy no {flags}", PAIRS[:24])
