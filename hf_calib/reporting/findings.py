@@ -321,6 +321,10 @@ def _error_to_ask_for(analysis: Analysis) -> str:
     if promise is not None:
         # Answers that may mostly be wrong still need a person.
         return f"{promise.lowest_error:g}" if promise.lowest_error and promise.lowest_error < 0.5 else ""
+    return _error_within_reach(analysis)
+
+
+def _error_within_reach(analysis: Analysis) -> str:
     return next((error for error in ("0.05", "0.1") if analysis.calibration.levels.get(error) is not None), "")
 
 
@@ -392,9 +396,9 @@ def _next_step(
     if "--validation" not in flags:
         advice = "Choose a repair on other labelled predictions of the same model, here in validation.csv:"
         return step(advice, f"{command} --validation validation.csv")
-    if analysis.guarantees or analysis.predictions.is_grouped:
+    if analysis.guarantees or analysis.predictions.is_grouped or not (error := _error_within_reach(analysis)):
         return step("Get the repair and any thresholds as numbers:", f"{command} --json")
-    return step("Find the answers that need no review:", f"{command} --max_error 0.05")
+    return step("Find the answers that need no review:", f"{command} --max_error {error}")
 
 
 def verdicts(comparison: Comparison) -> list[str]:

@@ -112,7 +112,7 @@ def usual_rate(model: PreTrainedModel, options: ImageOptions) -> float:
     if not any("attention" in type(layer).__name__.lower() for layer in model.modules()):
         return 1e-4 if is_pretrained else 3e-3
     if not is_pretrained:
-        return 2e-3 if options.is_full_recipe else 1e-3
+        return 7e-4 if options.is_full_recipe else 1e-3
     family = f"{model.config.model_type} {getattr(model.config, 'architecture', '')}"  # The second is timm's.
     return 5e-6 if any(name in family for name in _SELF_SUPERVISED) else 2e-5
 

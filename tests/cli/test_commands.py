@@ -233,12 +233,23 @@ def test_the_page_in_a_browser(tmp_path):
         )
         page.on("request", lambda request: requests.append(request.url))
         page.goto((tmp_path / "page.html").as_uri())
-        assert "overconfident" in page.locator("#findings li", has_text="Can its confidence be trusted?").inner_text()
+        # The file's own probabilities are overconfident, but the verdict is about the repaired ones.
+        verdict = page.locator("#findings li", has_text="Can its confidence be trusted?").inner_text()
+        assert "No miscalibration shows" in verdict
         assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 4
         assert page.locator("script, b").count() == 0
         assert all(text in page.inner_text("body") for text in [*names, "<img src=nowhere.png>"])
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         assert [url for url in requests if not url.startswith("data:")] == [(tmp_path / "page.html").as_uri()]
+
+
+def test_the_error_that_is_suggested_for_a_table_is_within_reach(say, tmp_path):
+    binary(1).to_csv(tmp_path / "test.csv")
+    binary(0).to_csv(tmp_path / "valid.csv")
+    words = ["report", tmp_path / "test.csv", "--validation", tmp_path / "valid.csv"]
+    assert say(*words).split()[-2:] == ["--max_error", "0.1"]
+    assert "nothing is accepted" in say(*words, "--max_error", 0.05)
+    assert "nothing is accepted" not in say(*words, "--max_error", 0.1)
 
 
 def test_repeated_inputs_are_named_as_the_cause(say, tmp_path):
