@@ -197,8 +197,8 @@ def solve_temperature(derivatives: Callable[[float], tuple[float, float]], quiet
         beta = proposed if low <= proposed <= high else math.sqrt(low * high)
     if not quiet:
         logger.warning(
-            "The validation data does not pin the temperature down: the model gets all of it right, or does no "
-            f"better than chance. The temperature stays 1 rather than {1 / beta:.3g}."
+            "The validation data does not pin the temperature down, since the model "
+            f"{'gets all of it right' if beta > 1 else 'does no better than chance'}. So the logits are not rescaled."
         )
     return 1.0
 

@@ -22,7 +22,7 @@ from hf_calib.io.flags import FileFormat
 from hf_calib.io.opening import suffix_of
 from hf_calib.io.writing import check_output, check_page, write_rows
 from hf_calib.metrics.graders import Grader
-from hf_calib.reporting.findings import RETRAIN, in_paragraphs, retraining
+from hf_calib.reporting.findings import RETRAIN, how_to_predict, in_paragraphs, retraining
 from hf_calib.reporting.page import Finding, render
 from hf_calib.reporting.tables import bullets, text_table
 from hf_calib.runs import export as exporting
@@ -48,8 +48,8 @@ def calibrate(flags: Namespace) -> None:
 def export(flags: Namespace) -> None:
     given = {name: value for name, value in vars(flags).items() if value is not None}
     show(bullets(exporting.export(**given).lines))
-    command = f"hf-calib predict {shlex.quote(str(flags.destination))} new.csv --output predictions.csv"
-    show(f"\nRun it on new data, here in new.csv:\n  {command}")
+    advice, command = how_to_predict(shlex.quote(str(flags.destination)), Record.load(flags.destination))
+    show(f"\n{advice}\n  {command}")
 
 
 def predict(flags: Namespace) -> None:
@@ -90,6 +90,11 @@ def predict(flags: Namespace) -> None:
         )
         formats = inputs.table.number_formats
         write_rows(flags.output, schema, batches, formats() if formats else ())
+    if 0 < inputs.size == answering.counts["skipped"]:
+        raise InputError(
+            f"No row got a prediction from the column {inputs.column!r}. The column "
+            f"'{flags.output_prefix}reason' of {flags.output} says why. Give a file of the kind that the model reads."
+        )
     written = f"Wrote {inputs.size:,} rows to {flags.output}, from the column {inputs.column!r}."
     show(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))
 

@@ -244,7 +244,7 @@ class Answering:
         remarks += reporter_for(self.task.outputs).remarks(calibration, self.task.class_names(self.saved))
         for count, what in (
             (counts["skipped"], "no prediction"),
-            (counts["refused"], "a prediction that is never accepted"),
+            (counts["refused"], "a prediction that is never accepted, however sure the model is"),
         ):
             if count:
                 remarks.append(

@@ -101,7 +101,7 @@ def plan_of(trainer: CalibMixin) -> str:
 
 def expected_time(seconds: float, args: CalibArguments) -> str:
     """The plan's last line, once some steps have been timed."""
-    line = f"  {'time':<10} about {duration(seconds)}"
+    line = f"  {'time':<10} about {duration(seconds)} of training"
     if seconds < _LONG_WAIT or args.max_steps > 0 or args.num_train_epochs < 2:
         return line
     return f"{line}. For a quicker run and a weaker model: --num_train_epochs {max(1, int(args.num_train_epochs // 3))}"

@@ -211,7 +211,11 @@ def analyse(
     decided = outputs.decided_targets(calibration)
     measures = partial(outputs.measures, bootstrap=bootstrap, num_bins=num_bins, decided=decided)
     analysis = Analysis(results, outputs, Metrics(measures(test)), shipped, {}, exported_repair, sliced_by=by)
-    analysis.notes = [*calibration.notes, *test.notes, *_caveats(results)]
+    analysis.notes = [
+        *calibration.notes,
+        *test.notes,
+        *_caveats(results, is_repaired=shipped is not test or calibration.folded),
+    ]
     for name, view in _views(analysis, desmooth, kind.several_labels).items():
         # Generated texts do not change with a view.
         analysis.views[name] = Metrics(measures(replace(view, texts={}, sentences=None)))
@@ -302,9 +306,9 @@ def _views(analysis: Analysis, desmooth: float | None, several_labels: bool) -> 
     return views
 
 
-def _caveats(results: Results) -> list[str]:
+def _caveats(results: Results, is_repaired: bool) -> list[str]:
     test, validation, notes = results.shown, results.predictions.get("validation"), []
-    if validation is not None and np.array_equal(validation.confidence, test.confidence):
+    if is_repaired and validation is not None and np.array_equal(validation.confidence, test.confidence):
         notes.append("The repair is measured on the rows that it was fitted on, so its figures are too hopeful.")
     if test.nll is None:
         notes.append("Only the top class's probability is known, so there is no NLL, Brier score or temperature.")

@@ -21,6 +21,7 @@ from hf_calib.reporting.tables import Table
 READY, LIMITED, NOT_READY = "Ready", "Ready with limits", "Not ready"
 _LARGE_ERROR, _FEWEST_ANSWERS, _SHOWN_TEXTS = 0.05, 100, 10
 _HELD_BACK = 0.25  # A head that is so much less sure than right has not grown.
+_OUT_OF_REACH = "The validation rows do not support even a promise of at most 10% wrong, so review every answer."
 
 
 def status(analysis: Analysis, faults: list[str], step: Finding) -> Finding:
@@ -97,11 +98,11 @@ def _limits(analysis: Analysis, judged: JudgedAnswers | None) -> list[str]:
         analysis.weak_spots: bool(analysis.weak_spots),
         "Nothing was fitted, since there is no validation data.": not judged.is_fitted,
         "No error rate is promised yet.": analysis.abstention is None and not is_out_of_reach,
-        "Even an error of at most 10% is out of reach, so review every answer.": not analysis.abstention
-        and is_out_of_reach,
+        _OUT_OF_REACH: not analysis.abstention and is_out_of_reach,
         "These figures are of the rows that it was calibrated on. Measure it on a test file.": analysis.results.split
         != "test",
-        f"{len(judged.p_correct):,} answers are too few to be sure.": len(judged.p_correct) < _FEWEST_ANSWERS,
+        f"{len(judged.p_correct):,} answers are too few to be sure of these figures.": len(judged.p_correct)
+        < _FEWEST_ANSWERS,
         texts_got_worse(analysis): bool(texts_got_worse(analysis)),
         "Its p_correct does not clearly tell right answers from wrong ones.": bool(analysis.calibration.grader)
         and not _is_telling(judged),
@@ -138,7 +139,7 @@ def trust_in(judged: JudgedAnswers | None, noun: str, rule: str = "") -> str:
     )
     return (
         f"{verdict} {rule}{share}, at a mean {name} of {metrics['p_correct'].value:.1%}. Its ECE is {in_words(error)}, "
-        f"where chance alone would give {judged.ece_of_a_perfect_model:.3f}. {use}"
+        f"where noise alone would give {judged.ece_of_a_perfect_model:.3f}. {use}"
     )
 
 
@@ -195,8 +196,9 @@ def levels_table(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutco
 
 def levels_in_words(levels: Mapping[str, AbstentionOutcome], asked: AbstentionOutcome | None) -> str:
     """One line, of the levels that are within reach."""
-    shares = [f"{share} at {error}" for error, share, _ in levels_table(levels, asked)[1:] if share != "out of reach"]
-    return f"Need no review, by the error allowed: {', '.join(shares)}." if shares else ""
+    rows = [row for row in levels_table(levels, asked)[1:] if row[1] != "out of reach"]
+    shares = "; ".join(f"{share} if {error} may be wrong" for error, share, _ in rows)
+    return f"Answers that would need no review: {shares}." if rows else ""
 
 
 LEVELS_NOTE = "Only a level that is asked for, with --max_error, is a promise."

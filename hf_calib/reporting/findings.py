@@ -333,6 +333,13 @@ def _without(flag: str, flags: Sequence[str]) -> list[str]:
     return [word for place, word in enumerate(flags) if flag not in flags[max(0, place - 1) : place + 1]]
 
 
+def how_to_predict(path: str, record: Record) -> tuple[str, str]:
+    """The advice, and its command. `path` is quoted for a shell."""
+    reads_files = record.task.get("name") in ("image_classes", "image_labels", "transcript")
+    new, kind = ("new", "folder") if reads_files else ("new.csv", "table")
+    return f"Run it on new data, here in the {kind} {new}:", f"hf-calib predict {path} {new} --output predictions.csv"
+
+
 def next_step(
     analysis: Analysis, learning: Learning, has_faults: bool, can_fold: bool, flags: Sequence[str]
 ) -> Finding:
@@ -391,7 +398,7 @@ def _next_step(
         if can_fold and analysis.calibration.remaining_repair.method != "none":
             exported = shlex.quote(f"{folder if folder.name not in ('', '..') else folder.resolve()}-export")
             return step("Write weights that hold the repair, for use anywhere:", f"hf-calib export {path} {exported}")
-        return step("Run it on new data, here in new.csv:", f"hf-calib predict {path} new.csv --output predictions.csv")
+        return step(*how_to_predict(path, analysis.results.record))
     command = f"hf-calib report {path} {shlex.join(flags)}".strip()
     if "--validation" not in flags:
         advice = "Choose a repair on other labelled predictions of the same model, here in validation.csv:"

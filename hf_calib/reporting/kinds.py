@@ -145,7 +145,7 @@ class TextReporter(TokenReporter):
                 "There is no p_correct, since this model's answers were never graded. Its confidence only ranks them. "
                 "To get one, run hf-calib calibrate with prompts and their right answers."
             ]
-        return [f"p_correct is the chance that {calibration.grader}. The confidence only ranks the outputs."]
+        return [f"An output is right if {calibration.grader}. p_correct is the chance of that; confidence only ranks."]
 
 
 class TableReporter(Reporter):

@@ -215,7 +215,7 @@ class Reporter:
         analysis = self.analysis
         of_what = f"{len(analysis.predictions.labels):,} {self.outputs.unit}"
         noise = analysis.repaired.ece_of_a_perfect_model
-        return f"ECE is the mean gap between confidence and accuracy, over {of_what}. Chance alone gives {noise:.3f}."
+        return f"ECE is the mean gap between confidence and accuracy. On {of_what}, a perfect model shows {noise:.3f}."
 
 
 def _joined(*paragraphs: str) -> str:

@@ -276,7 +276,10 @@ def export(
     if promise is not None and promise.threshold is None:
         lines.insert(0, promise.failure())
     elif promise is not None:
-        lines.append(f"Accept an answer at a {promise.on} of {promise.threshold:.6g} or more.")
+        lines.append(
+            f"Accept an answer at a {promise.on} of {promise.threshold:.6g} or more. The promise also needs "
+            "`hf-calib predict` or `hf_calib.load` to refuse inputs that the model cannot judge."
+        )
     if repository is not None:
         lines.append(f"Pushed to {uploads.push_run(repository, folder, 'Calibrated weights').repo_url}")
     return Export(folder, lines)

@@ -166,7 +166,7 @@ def suitable_model(pairs: Sequence[Pair], checkpoint: str | None) -> str:
         try:
             AutoConfig.from_pretrained(name)
         except OSError:
-            logger.info(f"{name} does not exist, or cannot be fetched.")
+            logger.info(f"{name} would suit these languages, but does not exist or cannot be fetched.")
         else:
             logger.info(f"No model was named, so this run uses {name}.")
             return name

@@ -254,10 +254,10 @@ def say_what_can_be_promised(rows: int, options: RecipeOptions, were_held_out: b
             f"A promise of {100 * error:g}% would rest on {basis}. To accept them all, at most "
             f"{most_errors(rows, error, risk):,} may be wrong."
         )
+    if rows < enough:
+        outlook += f" A real model usually needs about {enough:,}."
     if were_held_out and options.max_error is None:
         outlook += f" With --max_error {error:g}, more are held out if that can help."
-    elif rows < enough:
-        outlook += f" About {enough:,} would usually do."
     logger.log(logging.WARNING if options.max_error and rows < fewest else logging.INFO, outlook)
 
 

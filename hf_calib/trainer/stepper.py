@@ -178,7 +178,7 @@ class Stepper:
             of_which = f" of {name}" if len(validation) > 1 else ""
             logger.info(
                 f"ε starts at {start:g}, and is steered {len(self.steering.probe_steps)} times by "
-                f"{self.steering.rows:,} of the validation rows{of_which}."
+                f"{self.steering.rows:,} of the validation rows{of_which}: up if the model is too sure, and else down."
             )
             return
         self._slice = self._slice or slice_of(source, self.steering.rows)
