@@ -90,11 +90,6 @@ def predict(flags: Namespace) -> None:
         )
         formats = inputs.table.number_formats
         write_rows(flags.output, schema, batches, formats() if formats else ())
-    if 0 < inputs.size == answering.counts["skipped"]:
-        raise InputError(
-            f"No row got a prediction from the column {inputs.column!r}. The column "
-            f"'{flags.output_prefix}reason' of {flags.output} says why. Give a file of the kind that the model reads."
-        )
     written = f"Wrote {inputs.size:,} rows to {flags.output}, from the column {inputs.column!r}."
     show(bullets([*answering.remarks(flags.output_prefix + "reason"), written]))
 

@@ -52,13 +52,6 @@ def test_every_row_keeps_its_place_and_text_stays_text(tmp_path, say):
     assert "3 rows have no prediction" in said
 
 
-def test_a_file_in_which_no_row_can_be_read_fails(tmp_path, say):
-    (tmp_path / "in.csv").write_text("id,text\n1,\n2,\n")
-    with pytest.raises(SystemExit, match="No row got a prediction from the column 'text'"):
-        say("predict", CLASSIFIER, tmp_path / "in.csv", "--output", tmp_path / "out.csv")
-    assert read(tmp_path / "out.csv").reason.notna().all()
-
-
 @pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet"])
 def test_json_lines_with_a_broken_row(tmp_path, say, suffix):
     (tmp_path / "in.jsonl").write_text('{"text": "a", "n": 1}\n{"text": \n{"text": "b c", "n": 2, "tags": ["x"]}\n')

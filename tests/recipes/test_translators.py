@@ -28,12 +28,15 @@ def stock_translation(folder, text):
     model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     prefix = (getattr(model.config, "task_specific_params", None) or {}).get("translation_en_to_de", {})
     tokens = model.generate(**tokenizer(prefix.get("prefix", "") + text, return_tensors="pt"), max_length=50)
-    return tokenizer.decode(tokens[0], skip_special_tokens=True).strip()
+    # M2M100's tokenizer does not count a language as a special token.
+    start = 1 if model.generation_config.forced_bos_token_id is None else 2
+    return tokenizer.decode(tokens[0, start:], skip_special_tokens=True).strip()
 
 
 @pytest.mark.parametrize("family", slow_but_for(FAMILIES, "marian", "t5gemma"))
 def test_a_family_learns_resumes_and_exports(tmp_path, family):
-    flags = f"--model_name_or_path {saved(family, tmp_path)} --max_steps 300 --save_steps 290"
+    steps = 600 if family == "byt5" else 300  # It spells each word.
+    flags = f"--model_name_or_path {saved(family, tmp_path)} --max_steps {steps} --save_steps {steps - 10}"
     flags += " --per_device_train_batch_size 16 --label_smoothing_factor 0"
     results = train(tmp_path, f"{flags} --repair none")
     written = pd.read_parquet(tmp_path / "run" / "test_predictions.parquet")
@@ -45,7 +48,7 @@ def test_a_family_learns_resumes_and_exports(tmp_path, family):
     # M2M100 numbers its languages on from its pieces, so it can take no more of those.
     assert (tokenizer.unk_token_id in tokenizer(text_target="zwei Äpfel").input_ids) == (family == "m2m100")
 
-    shutil.copytree(tmp_path / "run" / "checkpoint-290", tmp_path / "moved")
+    shutil.copytree(tmp_path / "run" / f"checkpoint-{steps - 10}", tmp_path / "moved")
     train(tmp_path, f"{flags} --repair none --resume_from_checkpoint {tmp_path / 'moved'}", name="again")
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("run", "again")))
 
@@ -81,9 +84,9 @@ def test_one_run_learns_both_directions(tmp_path, run, family):
         for pair in PAIRS
         for source, target in (("en", "de"), ("de", "en"))
     ]
-    model = "--from_scratch --hidden_size 32 --num_layers 1 --dropout 0"
-    model = model if family == "from scratch" else f"--model_name_or_path {saved(family, tmp_path)}"
-    train(tmp_path, f"{model} --max_steps 300 --save_strategy no", rows)
+    model = "--from_scratch --hidden_size 32 --num_layers 1 --dropout 0 --max_steps 1000 --max_tokens_per_batch 512"
+    model = model if family == "from scratch" else f"--model_name_or_path {saved(family, tmp_path)} --max_steps 300"
+    train(tmp_path, f"{model} --save_strategy no", rows)
     written = pd.read_parquet(tmp_path / "run" / "test_predictions.parquet")
     slices = run("report", tmp_path / "run")["slices"]
     for name, own in (("en → de", written[::2]), ("de → en", written[1::2])):
