@@ -26,7 +26,7 @@ from hf_calib.metrics.predictions import INPUT_KEY, OTHER_CLASS, SMALLEST_PROBAB
 
 FOLDS, FEWEST_TO_FIT = 5, 10
 TRAINING, STEERING = "training", "steering"  # What a run may have used a validation row for.
-_TASKS_WITH_NAMES_FOR_INPUTS = ("image_classes", "image_labels", "transcript")
+TASKS_WITH_NAMES_FOR_INPUTS = ("image_classes", "image_labels", "transcript")
 
 Rows = np.ndarray  # Their numbers.
 
@@ -173,7 +173,7 @@ def inputs_in(texts: Mapping[str, Sequence[str]]) -> Sequence[str]:
 
 def stored_fingerprints(texts: Sequence[str], task_name: str | None) -> list[Fingerprint]:
     """Of the inputs as predictions hold them. For an image or a recording, that is only its name."""
-    fingerprint = exact_fingerprint if task_name in _TASKS_WITH_NAMES_FOR_INPUTS else text_fingerprint
+    fingerprint = exact_fingerprint if task_name in TASKS_WITH_NAMES_FOR_INPUTS else text_fingerprint
     return [fingerprint(text) if text else UNKNOWN for text in texts]
 
 
@@ -185,7 +185,7 @@ def _similar_inputs(rows: Predictions) -> np.ndarray | None:
     if not any(texts):
         return first_equals(key or None for key in keys) if keys else None
     task_name = rows.about.get("task")
-    if keys and task_name in _TASKS_WITH_NAMES_FOR_INPUTS:
+    if keys and task_name in TASKS_WITH_NAMES_FOR_INPUTS:
         texts = [key or name for key, name in zip(keys, texts, strict=True)]
     return _similar_texts(tuple(texts), task_name)
 

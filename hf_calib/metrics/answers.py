@@ -119,7 +119,7 @@ class JudgedAnswers:
         # On few rows, a gap in the mean shows before the ECE's own interval leaves 0.
         by_resampling = max(self.metrics["ece"].low or 0, gap.low or 0, -(gap.high or 0))
         # Resampling shows no spread where a few answers are all right, so the error must also be beyond chance.
-        accuracy, claimed = self.metrics["accuracy"], float(p_correct.mean())
+        accuracy, claimed = self.metrics["accuracy"], self.metrics["p_correct"].value or 0
         beyond_noise = (self.metrics["ece"].value or 0) - self.ece_of_a_perfect_model
         by_chance = max(0, beyond_noise, (accuracy.low or 0) - claimed, claimed - (accuracy.high or 1))
         self.least_error = min(by_resampling, by_chance)

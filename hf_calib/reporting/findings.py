@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hf_calib.calibration.abstention import Abstention
+from hf_calib.calibration.evidence import TASKS_WITH_NAMES_FOR_INPUTS
 from hf_calib.calibration.record import Record
 from hf_calib.io.folder import SUSPECTS_NAME
 from hf_calib.metrics.calibration import Reliability
@@ -335,7 +336,7 @@ def _without(flag: str, flags: Sequence[str]) -> list[str]:
 
 def how_to_predict(path: str, record: Record) -> tuple[str, str]:
     """The advice, and its command. `path` is quoted for a shell."""
-    reads_files = record.task.get("name") in ("image_classes", "image_labels", "transcript")
+    reads_files = record.task.get("name") in TASKS_WITH_NAMES_FOR_INPUTS
     new, kind = ("new", "folder") if reads_files else ("new.csv", "table")
     return f"Run it on new data, here in the {kind} {new}:", f"hf-calib predict {path} {new} --output predictions.csv"
 

@@ -151,6 +151,7 @@ def test_temperature_agrees_with_scipy(temperature):
 @pytest.mark.parametrize("labels", [[0, 1], [1, 0]])
 def test_a_temperature_without_a_minimum_stays_one(labels, caplog):
     assert fit_temperature(np.array([[9.0, 0.0], [0.0, 9.0]]), np.array(labels)) == 1
+    assert "does not pin the temperature down" in caplog.text
     assert ("gets all of it right" if labels == [0, 1] else "does no better than chance") in caplog.text
 
 
